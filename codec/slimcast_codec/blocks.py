@@ -7,14 +7,10 @@ from typing import Union
 
 import numpy as np
 
-from slimcast_codec import entropy, frames, scale_classes
+from slimcast_codec import entropy, frames, scale_classes, trellis
 from slimcast_codec.entropy import Bytes
-from slimcast_codec.errors import MalformedError
 from slimcast_codec.quantised import Quantised
 
-# The axis orders that put a line of the coefficients, (rows, columns, bases), last: a line is one
-# column or one row of one basis.
-_LINE_ORDERS = ((1, 2, 0), (0, 2, 1))
 # zstd's best level takes a quarter of a second on this much. It pays on a graph's text.
 _THOROUGH_BYTES = 1 << 20
 
@@ -51,17 +47,14 @@ def encode(block: Block) -> bytes:
         planes = entropy.encode_planes(block.data, block.width)
         level = 19 if block.width == 1 and len(block.data) <= _THOROUGH_BYTES else 3
         return min(frames.compress(planes), frames.compress(planes, level), key=len)
-    views = [block.coefficients.transpose(order) for order in _LINE_ORDERS]
-    matrices = [view.reshape(-1, view.shape[-1]) for view in views]
-    plans = [scale_classes.plan(matrix) for matrix in matrices]
-    best = int(plans[1].bits < plans[0].bits)
     factors = (block.row_factors, block.column_factors)
+    path = trellis.find(block.matrix)
     return frames.compress(
         [
             block.bases.astype("<i2").tobytes(),
             *(p for f in factors for p in entropy.encode_planes(f.astype("<f4").view(np.uint8), 4)),
-            bytes([best]),
-            *scale_classes.encode(matrices[best], plans[best].classes),
+            *([bytes([path.lag]), *path.encode()] if path else [bytes(1)]),
+            *scale_classes.encode(block.matrix >> 1 if path else block.matrix),
         ]
     )
 
@@ -82,11 +75,9 @@ def _decode_quantised(cursor: frames.Cursor, grid: Grid) -> Quantised:
     bases = cursor.take(grid.bases * grid.taps, "<i2").reshape(grid.bases, grid.taps)
     row_factors = entropy.decode_planes(cursor, grid.rows, 4).view("<f4")
     column_factors = entropy.decode_planes(cursor, grid.columns, 4).view("<f4")
-    orientation = cursor.byte()
-    if orientation >= len(_LINE_ORDERS):
-        raise MalformedError("a block's lines are neither columns nor rows")
-    order = _LINE_ORDERS[orientation]
-    shape = [(grid.rows, grid.columns, grid.bases)[axis] for axis in order]
-    lines = scale_classes.decode(cursor, shape[0] * shape[1], shape[2])
-    coefficients = lines.reshape(shape).transpose([order.index(axis) for axis in range(3)])
-    return Quantised(bases, row_factors, column_factors, coefficients)
+    lag, shape = cursor.byte(), (grid.rows, grid.columns * grid.bases)
+    path = trellis.Path.decode(cursor, lag, *shape) if lag else None
+    matrix = scale_classes.decode(cursor, *shape)
+    if path:
+        path.restore(matrix)
+    return Quantised(bases, row_factors, column_factors, matrix.reshape(grid.rows, -1, grid.bases))

@@ -3,10 +3,12 @@
 A Huffman code spends at least a bit on a symbol, and most coefficients are worth less. So small
 integers go several to a byte, as the digits of a radix, and a table look-up takes them apart. The
 top digit is an escape: what those values have beyond it follows as a shorter run of integers.
+Where nearly all are zero, the gaps between the others are stored instead.
 """
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Iterator
 
 import numpy as np
@@ -19,8 +21,11 @@ Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int16]
 Naturals = NDArray[np.uint16]
 
-ZEROS, WIDE = 0, 1  # the modes that are not a radix: nothing stored; a low byte and the rest
-DIGITS_PER_BYTE = {2: 8, 3: 5, 4: 4, 6: 3, 16: 2}
+# The modes that are not a radix: nothing stored; a low byte and the rest; the gaps.
+ZEROS, WIDE, SPARSE = 0, 1, 2
+# numpy looks up rows of 1, 2 or 4 values three times as fast as rows of 3 or 5.
+DIGITS_PER_BYTE = {4: 4, 10: 2, 16: 2, 255: 1}
+LONGEST_GAP = 255  # this byte skips so many zeros, and marks no value
 MAX_DEPTH = 8
 TRIAL_VALUES = 1 << 16  # enough to tell which mode is best
 ESCAPE_BITS = 0.1  # escapes are slow to decode, so a mode must save this much on each
@@ -34,8 +39,8 @@ def encode_planes(data: Bytes, width: int) -> list[bytes]:
 
 def decode_planes(cursor: frames.Cursor, count: int, width: int) -> Bytes:
     items = np.empty((count, width), np.uint8)
-    for position in range(width):
-        items[:, position] = cursor.take(count)
+    for position, plane in enumerate(cursor.take(width * count).reshape(width, count)):
+        items[:, position] = plane
     return items.reshape(-1)
 
 
@@ -47,25 +52,30 @@ def encode_integers(values: Integers) -> Iterator[bytes]:
         # Two wide runs use up any 16-bit value, so the last two end the recursion.
         mode = WIDE if depth >= MAX_DEPTH - 2 else _best_mode(rest)
         stream, rest = _split(rest, mode)
-        yield bytes([mode])
+        yield bytes([mode]) + (frames.count(len(stream)) if mode == SPARSE else b"")
         yield stream
     yield bytes([ZEROS])
 
 
-def decode_integers(cursor: frames.Cursor, count: int, depth: int = 0) -> Integers:
+def decode_integers(cursor: frames.Cursor, count: int, least: int = 0, depth: int = 0) -> Integers:
+    """`least` is what the runs around this one add to its values."""
     mode = cursor.byte()
     if mode == ZEROS:
-        return np.zeros(count, np.int16)
-    if depth == MAX_DEPTH or (mode != WIDE and mode not in _TABLES):
+        return np.full(count, _signed(least), np.int16)
+    if depth == MAX_DEPTH or mode not in (WIDE, SPARSE, *DIGITS_PER_BYTE):
         raise MalformedError("a run of integers has an unknown mode or is nested too deeply")
     if mode == WIDE:
         low = cursor.take(count)
-        return unzigzag(zigzag(decode_integers(cursor, count, depth + 1)) << 8 | low)
-    table = _TABLES[mode]
-    values = table.take(cursor.take(-(-count // table.shape[1])), axis=0).reshape(-1)[:count]
-    escapes = np.flatnonzero(values == table[mode - 1, 0])
-    beyond = zigzag(decode_integers(cursor, len(escapes), depth + 1))
-    values[escapes] = unzigzag(beyond + np.uint16(mode - 1))
+        high = zigzag(decode_integers(cursor, count, 0, depth + 1))
+        return unzigzag((high << 8 | low) + np.uint16(least))
+    if mode == SPARSE:
+        values, step = np.full(count, _signed(least), np.int16), 1
+        escapes = _places(cursor.take(cursor.count(count)), count)
+    else:
+        table, step = _table(mode, least), mode - 1
+        values = table.take(cursor.take(-(-count // table.shape[1])), axis=0).reshape(-1)[:count]
+        (escapes,) = (values == _signed(least + step)).nonzero()
+    values[escapes] = decode_integers(cursor, len(escapes), least + step, depth + 1)
     return values
 
 
@@ -75,10 +85,49 @@ def entropy_bits(counts: NDArray[np.int64]) -> NDArray[np.float64]:
     return np.asarray((counts * np.log2(total / np.maximum(counts, 1))).sum(-1))
 
 
+def zigzag(values: Integers) -> Naturals:
+    """0, -1, 1, -2, ... become 0, 1, 2, 3, ..."""
+    return ((values << 1) ^ (values >> 15)).view(np.uint16)
+
+
+def unzigzag(values: Naturals) -> Integers:
+    return (values >> 1).view(np.int16) ^ -(values & 1).view(np.int16)
+
+
+def _signed(natural: int) -> int:
+    return (natural >> 1) ^ -(natural & 1)
+
+
+@lru_cache(maxsize=256)
+def _table(radix: int, least: int) -> Integers:
+    """(byte, place): the signed value of each digit."""
+    digits = np.arange(256)[:, None] // radix ** np.arange(DIGITS_PER_BYTE[radix]) % radix
+    return unzigzag((digits + least).astype(np.uint16))
+
+
+def _gaps(places: NDArray[np.intp]) -> Bytes:
+    skips, zeros = np.divmod(np.diff(places, prepend=-1) - 1, LONGEST_GAP)
+    gaps = np.full(len(places) + skips.sum(), LONGEST_GAP, np.uint8)
+    gaps[np.cumsum(skips + 1) - 1] = zeros
+    return gaps
+
+
+def _places(gaps: Bytes, count: int) -> NDArray[np.intp]:
+    """Undo `_gaps`."""
+    marks = gaps != LONGEST_GAP
+    ends = np.cumsum(gaps + marks, dtype=np.intp)
+    if ends[-1:].sum() > count:
+        raise MalformedError("a run's gaps go past its end")
+    return np.asarray(ends[marks] - 1)
+
+
 def _split(values: Naturals, mode: int) -> tuple[bytes, Naturals]:
     """One run's stream, and the values that it leaves for the next."""
     if mode == WIDE:
         return values.astype(np.uint8).tobytes(), values >> np.uint16(8)
+    if mode == SPARSE:
+        places = np.flatnonzero(values > 0)
+        return _gaps(places).tobytes(), values[places] - np.uint16(1)
     per_byte, escape = DIGITS_PER_BYTE[mode], np.uint16(mode - 1)
     digits = np.zeros(-(-len(values) // per_byte) * per_byte, np.uint8)
     digits[: len(values)] = np.minimum(values, escape)
@@ -93,29 +142,12 @@ def _best_mode(values: Naturals) -> int:
 
     def cost(mode: int) -> float:
         stream, rest = _split(trial, mode)
-        bits = 0.0 if mode == WIDE else ESCAPE_BITS * len(rest)
+        bits = ESCAPE_BITS * len(rest)
         if rest.any():
             bits += 8 * STREAM_BYTES + float(entropy_bits(np.bincount(rest)))
         return len(frames.compress([stream])) + bits / 8
 
-    # A radix that most values overflow only puts the work off.
-    radices = [radix for radix in DIGITS_PER_BYTE if np.mean(trial >= radix) < 0.25]
-    return min([*radices[:3], WIDE], key=cost)
-
-
-def zigzag(values: Integers) -> Naturals:
-    """0, -1, 1, -2, ... become 0, 1, 2, 3, ..."""
-    return ((values << 1) ^ (values >> 15)).view(np.uint16)
-
-
-def unzigzag(values: Naturals) -> Integers:
-    return (values >> 1).view(np.int16) ^ -(values & 1).view(np.int16)
-
-
-# Per radix, (byte, place): the signed value of each digit.
-_TABLES = {
-    radix: unzigzag(
-        (np.arange(256)[:, None] // radix ** np.arange(per_byte) % radix).astype(np.uint16)
-    )
-    for radix, per_byte in DIGITS_PER_BYTE.items()
-}
+    # A mode that most values overflow only puts the work off.
+    held = {SPARSE: 1, **{radix: radix for radix in DIGITS_PER_BYTE}}
+    modes = [mode for mode, size in held.items() if np.mean(trial >= size) < 0.25][:3]
+    return min(modes if len(modes) > 1 else [*modes, WIDE], key=cost)

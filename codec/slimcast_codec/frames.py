@@ -18,6 +18,7 @@ _HUFFMAN_ONLY = zstandard.ZstdCompressionParameters(
 )
 # A shorter stream cannot pay for a Huffman table, so it shares the next one's.
 _OWN_TABLE_BYTES = 16
+_COUNT_BYTES = 3  # a block has under 2**24 values
 
 
 def compress(streams: Iterable[bytes], level: int | None = None) -> bytes:
@@ -46,22 +47,35 @@ def decompress(frame: bytes, limit: int = limits.FRAME_BYTES) -> bytes:
         raise MalformedError(f"a frame is not valid zstandard ({error})") from error
 
 
+def count(number: int) -> bytes:
+    """As `Cursor.count` reads it."""
+    return number.to_bytes(_COUNT_BYTES, "little")
+
+
 class Cursor:
     """Reads a frame's contents from front to back, and never past the end."""
 
     def __init__(self, frame: bytes) -> None:
-        self._data = decompress(frame)
+        self._data = memoryview(decompress(frame))
         self._position = 0
 
     def take(self, count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
-        start, self._position = self._position, self._position + count * np.dtype(dtype).itemsize
-        if self._position > len(self._data):
-            raise MalformedError("a block holds less than its shape needs")
-        return np.frombuffer(self._data, dtype, count, start)
+        return np.frombuffer(self._read(count * np.dtype(dtype).itemsize), dtype)
 
     def byte(self) -> int:
-        return int(self.take(1)[0])
+        return self._read(1)[0]
+
+    def count(self, most: int) -> int:
+        if (number := int.from_bytes(self._read(_COUNT_BYTES), "little")) > most:
+            raise MalformedError("a block holds more than its shape needs")
+        return number
 
     def finish(self) -> None:
         if self._position != len(self._data):
             raise MalformedError("a block holds more than its shape needs")
+
+    def _read(self, size: int) -> memoryview:
+        start, self._position = self._position, self._position + size
+        if self._position > len(self._data):
+            raise MalformedError("a block holds less than its shape needs")
+        return self._data[start : self._position]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -30,6 +31,11 @@ class Quantised:
     column_factors: NDArray[np.float32]  # (columns,)
     coefficients: Integers  # (rows, columns, bases)
 
+    @property
+    def matrix(self) -> Integers:
+        """The coefficients as (rows, columns * bases)."""
+        return self.coefficients.reshape(len(self.coefficients), -1)
+
     def part(self, start: int, stop: int) -> Quantised:
         rows = slice(start, stop)
         return replace(
@@ -51,27 +57,31 @@ class Quantised:
 
     def chunks(self, dtype: str) -> Iterator[NDArray[Any]]:
         """The tensor a few rows at a time. The bytes are the same on every machine."""
-        for factors in (self.row_factors, self.column_factors):
-            if not ((factors >= SMALLEST_FACTOR) & (factors <= LARGEST_FACTOR)).all():
-                raise MalformedError("a block has a factor outside the format's range")
-        bases: NDArray[Any] = self.bases.astype(self._exact_type())
-        count, taps = bases.shape
-        column_factors = np.repeat(self.column_factors, taps)
+        factors = np.concatenate([self.row_factors, self.column_factors])
+        if not SMALLEST_FACTOR <= factors.min() <= factors.max() <= LARGEST_FACTOR:
+            raise MalformedError("a block has a factor outside the format's range")
+        column_factors = self.column_factors.repeat(self.bases.shape[1])
         step = max(1, CHUNK_WEIGHTS // len(column_factors))
         for start in range(0, len(self.row_factors), step):
-            integers = self.coefficients[start : start + step]
-            sums = integers.astype(bases.dtype, order="C").reshape(-1, count)
-            sums = sums @ bases if taps > 1 else np.multiply(sums, bases[0, 0], out=sums)
-            chunk = sums.astype(np.float32, copy=False).reshape(len(integers), -1)
+            chunk = self._sums(self.coefficients[start : start + step])
             chunk *= self.row_factors[start : start + step, None]
             chunk *= column_factors
-            chunk += np.float32(0)  # the sign of a zero sum depends on the BLAS
             with np.errstate(over="ignore"):
-                chunk = chunk.astype(dtype, copy=False)
-            yield chunk
+                converted = chunk.astype(dtype, copy=False)
+            yield converted
 
-    def _exact_type(self) -> type:
-        """The faster float type in which every partial sum of the product is exact."""
+    def _sums(self, integers: Integers) -> NDArray[np.float32]:
+        """Of some rows' coefficients with the bases, as (rows, columns * taps)."""
+        if self.bases.size == 1 and self.bases[0, 0] == 1:
+            return integers[:, :, 0].astype(np.float32, order="C")
+        bases = self._float_bases
+        sums = integers.astype(bases.dtype, order="C").reshape(-1, len(bases)) @ bases
+        sums += 0  # the sign of a zero sum depends on the BLAS
+        return np.asarray(sums, np.float32).reshape(len(integers), -1)
+
+    @cached_property
+    def _float_bases(self) -> NDArray[Any]:
+        """In the faster float type in which every partial sum of the product is exact."""
         largest = max(int(self.coefficients.max()), -int(self.coefficients.min()))
         bound = largest * int(np.abs(self.bases.astype(np.int64)).sum(0).max())
-        return np.float32 if bound < FLOAT32_INTEGERS else np.float64
+        return self.bases.astype(np.float32 if bound < FLOAT32_INTEGERS else np.float64)

@@ -9,7 +9,7 @@ from slimcast_codec.errors import MalformedError
 
 
 def coded(matrix):
-    frame = frames.compress(scale_classes.encode(matrix, scale_classes.plan(matrix).classes))
+    frame = frames.compress(scale_classes.encode(matrix))
     cursor = frames.Cursor(frame)
     decoded = scale_classes.decode(cursor, *matrix.shape)
     cursor.finish()
@@ -34,22 +34,36 @@ def test_any_integers_come_back(matrix):
     coded(matrix)
 
 
-@pytest.mark.parametrize("spread", [0.2, 0.35, 0.6, 1, 2, 5, 20, 300])
+@pytest.mark.parametrize("spread", [0.14, 0.2, 0.35, 0.6, 1, 2, 5, 20, 300])
 def test_size_is_near_the_entropy(spread):
-    values = np.rint(np.random.default_rng(0).laplace(0, spread, (300, 700))).astype(np.int16)
-    # Under half a bit a value, a byte of eight zeros is so common that Huffman codes waste more.
-    assert coded(values) < (1.07 if spread < 0.3 else 1.05) * ideal_bytes(values)
+    values = np.rint(np.random.default_rng(0).laplace(0, spread, (600, 700))).astype(np.int16)
+    assert coded(values) < 1.04 * ideal_bytes(values)
 
 
-def test_lines_of_different_scales_are_coded_apart():
+@pytest.mark.parametrize("shape", [(400, 1), (1, 500), (400, 500)], ids=["rows", "columns", "both"])
+def test_rows_and_columns_of_different_scales_are_coded_apart(shape):
     rng = np.random.default_rng(0)
-    spreads = rng.choice([0, 0.4, 3, 30], (400, 1))
+    spreads = rng.choice([0.5, 2, 8], (shape[0], 1)) * rng.choice([0.5, 2, 8], shape[1])
     values = np.rint(rng.normal(0, 1, (400, 500)) * spreads).astype(np.int16)
-    apart = sum(ideal_bytes(values[spreads[:, 0] == s]) for s in np.unique(spreads))
-    assert coded(values) < 1.05 * apart < 0.85 * ideal_bytes(values)
+    spreads = np.broadcast_to(spreads, values.shape)
+    apart = sum(ideal_bytes(values[spreads == s]) for s in np.unique(spreads))
+    assert coded(values) < 1.03 * apart < 0.93 * ideal_bytes(values)
+
+
+@pytest.mark.parametrize("gap", [254, 255, 256, 510, 70_000])
+def test_long_gaps(gap):
+    values = np.zeros((1, 40 * (gap + 1) + 3), np.int16)
+    values[0, gap :: gap + 1] = -7
+    coded(values)
 
 
 def test_endless_escapes_are_refused():
-    cursor = frames.Cursor(frames.compress([bytes([2, 1]) * 5000]))
+    cursor = frames.Cursor(frames.compress([bytes([4, 3]) * 5000]))
     with pytest.raises(MalformedError, match="nested too deeply"):
         entropy.decode_integers(cursor, 1)
+
+
+def test_a_gap_past_the_end_is_refused():
+    cursor = frames.Cursor(frames.compress([bytes([entropy.SPARSE, 1, 0, 0, 9, entropy.ZEROS])]))
+    with pytest.raises(MalformedError, match="past its end"):
+        entropy.decode_integers(cursor, 9)

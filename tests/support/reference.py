@@ -8,7 +8,7 @@ import struct
 import numpy as np
 import zstandard
 
-DIGITS = {2: 8, 3: 5, 4: 4, 6: 3, 16: 2}
+DIGITS = {4: 4, 10: 2, 16: 2, 255: 1}
 
 
 def decode(data):
@@ -43,17 +43,36 @@ def quantised(frames, dtype, rows, columns, taps, bases):
         block = next(frames)
         b = np.frombuffer(block.read(2 * bases * taps), "<i2").reshape(bases, taps)
         r, c = (np.frombuffer(planes(block, 4 * n, 4), "<f4") for n in (height, columns))
-        (order,) = block.read(1)
-        shape = (height, bases, columns) if order else (columns, bases, height)
-        classes = np.array(run(block, shape[0] * bases))
-        lines = np.zeros((len(classes), shape[2]), np.int64)
-        for members in (classes == number for number in range(classes.max() + 1)):
-            lines[members] = np.reshape(run(block, members.sum() * shape[2]), (-1, shape[2]))
-        a = np.where(lines % 2, -(lines + 1) // 2, lines // 2).reshape(shape)
-        sums = np.einsum("rkc,kt->rct" if order else "ckr,kt->rct", a, b.astype(np.int64))
+        a = coefficients(block, height, columns * bases).reshape(height, columns, bases)
+        sums = a @ b.astype(np.int64)
         values = sums.astype(np.float32) * r[:, None, None] * c[:, None] + np.float32(0)
         weights += values.astype(dtype).tobytes()
     return weights
+
+
+def coefficients(block, height, width):
+    (lag,) = block.read(1)
+    if not lag:
+        return matrix(block, height, width)
+    coded = np.unpackbits(np.frombuffer(block.read(-(-width // 8)), np.uint8))
+    faults = np.unpackbits(np.uint8(run(block, height * len(coded) // 8))).reshape(height, -1)
+    halves = matrix(block, height, width)
+    high, low = dict(enumerate(halves % 2 * coded[:width])), {}
+    for r in range(height):
+        earlier = low.get(r - 2 * lag, 0) + high.get(r - 3 * lag, 0) + low.get(r - 5 * lag, 0)
+        low[r] = (faults[r, :width] + earlier) % 2
+    return 2 * halves + list(low.values())
+
+
+def matrix(block, height, width):
+    rows, columns, values = block.read(height), block.read(width), []
+    while len(values) < height * width:
+        values += run(block, int.from_bytes(block.read(3), "little"))
+    places = sorted((a + b, a, r, c) for r, a in enumerate(rows) for c, b in enumerate(columns))
+    found = np.zeros((height, width), np.int64)
+    for (_, _, r, c), value in zip(places, values):
+        found[r, c] = -(value + 1) // 2 if value % 2 else value // 2
+    return found
 
 
 def run(block, count):
@@ -62,6 +81,12 @@ def run(block, count):
         return [0] * count
     if mode == 1:
         return [low + 256 * high for low, high in zip(block.read(count), run(block, count))]
+    if mode == 2:
+        gaps = block.read(int.from_bytes(block.read(3), "little"))
+        beyond, values = iter(run(block, len(gaps) - gaps.count(255))), []
+        for gap in gaps:
+            values += [0] * gap + ([] if gap == 255 else [1 + next(beyond)])
+        return values + [0] * (count - len(values))
     packed = block.read(-(-count // DIGITS[mode]))
     digits = [byte // mode**place % mode for byte in packed for place in range(DIGITS[mode])]
     beyond = iter(run(block, digits[:count].count(mode - 1)))
