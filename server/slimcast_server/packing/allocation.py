@@ -13,6 +13,7 @@ from slimcast_server.packing.bases import fit_bases
 from slimcast_server.packing.calibration import input_moments, tap_covariances
 from slimcast_server.packing.judge import Judge
 from slimcast_server.packing.layers import Layer
+from slimcast_server.packing.measures import Measure
 from slimcast_server.packing.progress import Progress
 from slimcast_server.packing.quantiser import Quantiser
 from slimcast_server.packing.runner import Tensors
@@ -54,17 +55,21 @@ def allocate(
     progress: Progress,
 ) -> Allocation:
     """A layer whose effect the samples do not show is left out, and so stays exact."""
-    quantisers = list(_calibrate(model, layers, feeds, progress))
+    quantisers = list(_calibrate(model, layers, feeds, judge.probe_measure, progress))
     measured = {q: _sensitivity(model, q, judge) for q in progress(quantisers, "Weighing layers")}
     return Allocation({q: s for q, s in measured.items() if 0 < s < math.inf})
 
 
 def _calibrate(
-    model: onnx.ModelProto, layers: Sequence[Layer], feeds: Sequence[Tensors], progress: Progress
+    model: onnx.ModelProto,
+    layers: Sequence[Layer],
+    feeds: Sequence[Tensors],
+    measure: Measure,
+    progress: Progress,
 ) -> Iterator[Quantiser]:
     taps = tap_covariances(model, layers, feeds)
     bases = {layer.name: fit_bases(layer, taps.get(layer.name)) for layer in layers}
-    moments = input_moments(model, layers, bases, feeds, progress)
+    moments = input_moments(model, layers, bases, feeds, measure, progress)
     for layer in layers:
         if layer.name in moments:
             yield new_quantiser(layer, bases[layer.name], moments.pop(layer.name))
@@ -74,7 +79,7 @@ def _sensitivity(model: onnx.ModelProto, quantiser: Quantiser, judge: Judge) -> 
     """Round this layer alone, and see how far the outputs move for its error."""
     step = PROBE_STEP * quantiser.spread
     for _ in range(PROBE_TRIES):
-        rounded = quantiser.round(step)
+        rounded = quantiser.round(step, trellis=False)
         disturbance = judge.disturbance(with_rounding(model, {quantiser.layer: rounded}))
         if disturbance <= LINEAR_RANGE:
             break

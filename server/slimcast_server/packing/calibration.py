@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
 from slimcast_server.packing.layers import Floats, Layer
-from slimcast_server.packing.progress import Progress, silent
-from slimcast_server.packing.runner import Runner, Tensors
-from slimcast_server.packing.windows import sample_windows
+from slimcast_server.packing.measures import Measure
+from slimcast_server.packing.observing import observe
+from slimcast_server.packing.progress import Progress
+from slimcast_server.packing.runner import Tensors
 
 WINDOWS = 32768  # per layer, over all samples: 16 for each input of the widest span
 SPAN = 2048  # wider layers are taken in spans, which keeps time and memory linear in the width
 TAP_SAMPLES, TAP_WINDOWS = 16, 2048  # a taps x taps matrix needs little data
 # An error that is the same all over an image survives pooling and later kernels, where one that
 # varies averages out. So each sample's mean input counts this many times over.
-COHERENCE = 3.0
+COHERENCE = 2.5
 BATCH_WINDOWS = 512  # a matrix product of this many rows runs at full speed
 
 
@@ -29,6 +30,7 @@ class Moments:
     covariances: tuple[Floats, ...]  # per span, (groups, bases or 1, inputs, inputs)
     mean: Floats  # (groups, inputs, taps)
     windows: int
+    importances: Floats | None = None  # of each output channel, where gradients reach it
 
 
 def _spans(inputs: int) -> list[slice]:
@@ -43,7 +45,8 @@ def tap_covariances(
     spatial = [layer for layer in layers if layer.role.kind == "conv" and layer.taps > 1]
     sums = {layer.name: np.zeros((layer.taps,) * 2, np.float32) for layer in spatial}
     some = [feeds[index] for index in range(min(TAP_SAMPLES, len(feeds)))]
-    for layer, windows in _windows(model, spatial, some, TAP_WINDOWS):
+    for seen in observe(model, spatial, some, -(-TAP_WINDOWS // len(some))):
+        layer, windows = seen.layer, seen.windows
         centred = windows - windows.mean((0, 1)) if layer.bias is not None else windows
         # Each channel counts alike, since its own step will make up for its scale.
         spread = np.sqrt(np.square(centred).mean((0, 1)))
@@ -57,13 +60,15 @@ def input_moments(
     layers: Sequence[Layer],
     bases: Mapping[str, Floats],
     feeds: Sequence[Tensors],
+    measure: Measure,
     progress: Progress,
 ) -> dict[str, Moments]:
     """A layer that the samples never reach, or overflow in, is left out."""
     fed = [layer for layer in layers if layer.role.kind != "table"]
     sums = {layer.name: _Sums(layer, bases[layer.name]) for layer in fed}
-    for layer, windows in _windows(model, fed, feeds, WINDOWS, progress):
-        sums[layer.name].add(windows)
+    count = -(-WINDOWS // len(feeds))
+    for seen in observe(model, fed, progress(feeds, "Calibrating"), count, measure):
+        sums[seen.layer.name].add(seen.windows, seen.importances)
     moments = {
         layer.name: sums.pop(layer.name).moments() if layer.name in sums else _uniform(layer)
         for layer in layers
@@ -78,25 +83,6 @@ def _uniform(table: Layer) -> Moments:
     return Moments(tuple(eyes), np.zeros((1, width, 1), np.float32), 1)
 
 
-def _windows(
-    model: onnx.ModelProto,
-    layers: Sequence[Layer],
-    feeds: Sequence[Tensors],
-    total: int,
-    progress: Progress = silent,
-) -> Iterator[tuple[Layer, Floats]]:
-    if not layers:
-        return
-    run = Runner(model, [node.input[0] for layer in layers for node in layer.nodes])
-    rng, count = np.random.default_rng(0), -(-total // len(feeds))
-    for index in progress(range(len(feeds)), "Calibrating"):
-        tensors = run(feeds[index])
-        for layer in layers:
-            for node in layer.nodes:
-                if (x := tensors[node.input[0]]).size:
-                    yield layer, sample_windows(layer, node, x, count, rng)
-
-
 class _Sums:
     """Running sums for one layer, taken about the first batch's mean to keep float32 precise."""
 
@@ -105,6 +91,7 @@ class _Sums:
         self._bases = bases if layer.role.kind == "conv" else np.ones((1, 1), np.float32)
         self._waiting: list[Floats] = []
         self._count = 0
+        self._importances: Floats | None = None
         groups, _, inputs, _ = layer.weights.shape
         count, taps = self._bases.shape
         self._origin: Floats = np.zeros((taps, 1, groups * inputs), np.float32)
@@ -112,8 +99,11 @@ class _Sums:
         widths = [span.stop - span.start for span in _spans(inputs)]
         self._products = [np.zeros((groups, count, width, width), np.float32) for width in widths]
 
-    def add(self, windows: Floats) -> None:
-        """One sample's windows."""
+    def add(self, windows: Floats, importances: Floats | None) -> None:
+        """Of one sample. Each counts alike, however large its gradients are."""
+        if importances is not None:
+            before = 0 if self._importances is None else self._importances
+            self._importances = before + importances / importances.sum()
         self._waiting.append(windows + (COHERENCE - 1) * windows.mean(1, keepdims=True))
         if sum(batch.shape[1] for batch in self._waiting) >= BATCH_WINDOWS:
             self._flush()
@@ -128,7 +118,8 @@ class _Sums:
             if self._layer.bias is not None:
                 product -= mean.swapaxes(2, 3) * mean
         mean = (self._origin + offset)[:, 0].T.reshape(self._layer.role.groups, -1, len(offset))
-        return Moments(tuple(self._products), mean / np.float32(COHERENCE), self._count)
+        mean /= np.float32(COHERENCE)
+        return Moments(tuple(self._products), mean, self._count, self._importances)
 
     def _flush(self) -> None:
         if not self._waiting:

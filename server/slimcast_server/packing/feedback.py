@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +17,16 @@ from slimcast_server.packing.layers import Floats
 
 # Covariances from a few hundred samples overstate how well inputs stand in for each other, so
 # their off-diagonal is shrunk, and the more so the fewer windows there are for each input.
-LEAST_SHRINKAGE = 0.1
+LEAST_SHRINKAGE = 0.2
 # An input that was silent on the samples may not be in the field: it counts as this share of the
 # mean variance.
-VARIANCE_FLOOR = 0.03
-BLOCK = 64  # inputs rounded between two large matrix products
+VARIANCE_FLOOR = 0.15
+# Inputs are rounded in so many stages, and only later stages make up for earlier ones. The last
+# are the narrowest, as the strongest inputs are there.
+STAGES = 64
+
+# Takes the values wanted for some inputs and those inputs' numbers, and gives whole numbers.
+Choose = Callable[[Floats, NDArray[np.intp]], Floats]
 
 
 @dataclass(frozen=True)
@@ -71,24 +77,21 @@ def factorise(covariance: Floats, first_input: int, windows: int) -> Feedback:
 
 
 def round_span(
-    feedback: Feedback,
-    values: Floats,
-    steps: Floats,
-    choose: Callable[[Floats, int], Floats],
-    integers: NDArray[np.int16],
+    feedback: Feedback, values: Floats, steps: Floats, choose: Choose, integers: NDArray[np.int16]
 ) -> None:
-    """Fill the span's part of `integers`, in units of `steps`, (groups, inputs).
-
-    `choose(wanted, input)` gives the whole numbers for one input.
-    """
+    """Fill the span's part of `integers`, in units of `steps`, (groups, inputs)."""
     values = values[:, :, feedback.inputs]
     errors = np.empty_like(values)
-    for start in range(0, len(feedback.inputs), BLOCK):
-        block = slice(start, start + BLOCK)
-        targets = values[:, :, block] + feedback.carry[:, :, block, :start] @ errors[:, :, :start]
-        for place, index in enumerate(feedback.inputs[block], start):
-            recent = feedback.carry[:, :, place, None, start:place] @ errors[:, :, start:place]
-            step = steps[:, index, None, None]
-            whole = choose((targets[:, :, place - start] + recent[:, :, 0]) / step, index)
-            integers[:, :, index] = whole
-            errors[:, :, place] = values[:, :, place] - whole * step
+    for stage in _stages(len(feedback.inputs)):
+        inputs, done = feedback.inputs[stage], slice(stage.start)
+        within = feedback.carry[:, :, stage, stage] + np.eye(len(inputs), dtype=np.float32)
+        carried = np.linalg.inv(within) @ (feedback.carry[:, :, stage, done] @ errors[:, :, done])
+        step = steps[:, None, inputs, None]
+        integers[:, :, inputs] = whole = choose((values[:, :, stage] + carried) / step, inputs)
+        errors[:, :, stage] = values[:, :, stage] - whole * step
+
+
+def _stages(width: int) -> list[slice]:
+    count = min(width, STAGES)
+    edges = [i + round((width - count) * (1 - (1 - i / count) ** 2)) for i in range(count + 1)]
+    return [slice(*pair) for pair in pairwise(edges)]

@@ -24,8 +24,7 @@ from slimcast_server.packing.task import observed_tensors
 
 log = logging.getLogger(__name__)
 
-PROBE_SAMPLES = 32  # an error of a third in a layer's sensitivity costs only 0.005 bit a weight
-# Of so few samples, one or two close calls would make up all the KL. Softened, they all count.
+# Of the few probes, one or two close calls would make up all the KL. Softened, they all count.
 PROBE_TEMPERATURE = 2.0
 
 
@@ -63,23 +62,24 @@ class Judge:
         outputs = [port.name for port in described.outputs if port.dtype != "other"]
         self._names = [*observed, *outputs]
         run = Runner(emulate_half(original), self._names)
-        probes = splits.calibration[: -(-PROBE_SAMPLES // len(splits.calibration.batches[0]))]
-        self._probes, self._search, self._check = self._answer(
-            run, (probes, splits.search, splits.check), file
+        further = splits.calibration[-len(splits.probes) * 2 :]  # to show what is typical
+        self._search, self._check, typical = self._answer(
+            run, (splits.search, splits.check, further), file
         )
-        seen = self._probes.originals + self._search.originals
+        self._probes = _Answered(splits.probes, self._search.originals[: len(splits.probes)])
+        seen = self._search.originals + typical.originals
         self.scores = described.scores and measures.kind_of_scores(
             seen[0][described.outputs[0].name]
         )
-        self.measure, self._probe_measure = self._choose_measures(observed, seen, trusted)
+        self.measure, self.probe_measure = self._choose_measures(observed, seen, trusted)
         if user_measure:
             self.measure = measures.custom(
                 lambda *both: user_measure(*({n: t[n] for n in outputs} for t in both))
             )
 
     def disturbance(self, model: onnx.ModelProto) -> float:
-        """On a few calibration samples, in default budgets. It grows as the squared error does."""
-        measure = self._probe_measure
+        """On the probes, in default budgets. It grows as the squared error does."""
+        measure = self.probe_measure
         errors = self._errors(measure, model, self._probes)
         return float(errors.mean(0).sum() / measure.default_budget**measure.power)
 

@@ -31,6 +31,9 @@ class Measure:
     errors: Callable[[Tensors, Tensors], Errors]
     default_budget: float = float("nan")
     power: int = 1  # drift to this power grows as the weights' squared error does
+    reads: Sequence[str] = ()
+    # For each tensor that it reads, how much each value's squared error counts, broadcast.
+    weights: Callable[[Tensors], Tensors] = lambda _: {}
 
     def drift(self, errors: Errors, margin: float = 0.0) -> float:
         """Of (samples, entries), plus `margin` standard errors."""
@@ -45,7 +48,8 @@ def kl(name: str, scores: Scores, temperature: float = 1.0) -> Measure:
         p, q = (log_probabilities(t[name], scores, temperature) for t in (original, rebuilt))
         return np.array([temperature**2 * (np.exp(p) * (p - q)).sum(1).mean()])
 
-    return Measure("kl", errors, DEFAULT_KL)
+    # All classes count alike, as the field holds many that the samples do not.
+    return Measure("kl", errors, DEFAULT_KL, reads=[name], weights=lambda _: {name: np.ones(1)})
 
 
 def custom(measure: UserMeasure) -> Measure:
@@ -61,7 +65,10 @@ def relative(names: Sequence[str], originals: Sequence[Tensors]) -> Measure:
     def errors(original: Tensors, rebuilt: Tensors) -> Errors:
         return np.array([scales[name].error(original[name], rebuilt[name]) for name in names])
 
-    return Measure("relative", errors, DEFAULT_RELATIVE, power=2)
+    def weights(tensors: Tensors) -> Tensors:
+        return {name: scales[name].weights(tensors[name]) for name in names}
+
+    return Measure("relative", errors, DEFAULT_RELATIVE, 2, names, weights)
 
 
 def log_probabilities(output: NDArray[Any], scores: Scores, temperature: float = 1.0) -> Errors:
@@ -97,6 +104,10 @@ class _Scale:
         difference = _by_channel(original, self.axis) - _by_channel(rebuilt, self.axis)
         with np.errstate(over="ignore"):
             return float((np.square(difference).mean(1) / self.variances).mean())
+
+    def weights(self, array: NDArray[Any]) -> Errors:
+        shape = [-1 if axis == self.axis else 1 for axis in range(array.ndim)]
+        return np.reshape(1 / (self.variances * max(array.size, 1)), shape)
 
 
 def _scale(name: str, originals: Sequence[Tensors]) -> _Scale:

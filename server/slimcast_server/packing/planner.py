@@ -60,7 +60,7 @@ class Planner:
 
         # Doubling the step saves about a bit a weight, and less as the bits run out.
         bits = 8 * most / max(sum(layer.weights.size for layer in self.layers), 1)
-        return Search(slope=-1.44 / (bits + 0.7), tolerance=0.012, resolution=1e-4).run(
+        return Search(slope=-1.44 / (bits + 0.7), tolerance=0.004, resolution=1e-4).run(
             attempt,
             most,
             start or self._allocation.level_for(1.0),
@@ -102,7 +102,8 @@ class Planner:
 
     @cached_property
     def _anchored(self) -> dict[Layer, Anchored]:
-        return anchor(self.model, self.old_grids, self.calibration, self.progress)
+        measure = self.judge.probe_measure
+        return anchor(self.model, self.old_grids, self.calibration, measure, self.progress)
 
     def _judged(self, level: float, rounding: Rounding, margin: float) -> Trial:
         drift = self.judge.bound(with_rounding(self.shipped, rounding), margin)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 from slimcast_codec.entropy import Integers
 from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.packing.bases import coefficients
-from slimcast_server.packing.feedback import Feedback, output_covariance, round_span
+from slimcast_server.packing.choosing import Sizes
+from slimcast_server.packing.feedback import Choose, Feedback, output_covariance, round_span
 from slimcast_server.packing.layers import Floats, Layer
 
-# Magnitudes round up only beyond 0.5 plus this, as a smaller integer costs fewer bits.
-DEAD_ZONE = 0.1
 LARGEST_INTEGER = 16000  # half of int16, so that feedback and later releases have room
 COARSEST_STEP = 4.0  # times the coefficients' spread; beyond it a layer would be erased
 LARGEST_GAIN = 1.5  # an output that needs more has lost too much to be scaled back
@@ -55,10 +54,14 @@ class Quantiser:
     def step_range(self) -> tuple[float, float]:
         return float(np.abs(self._in_steps()).max()) / LARGEST_INTEGER, COARSEST_STEP * self.spread
 
-    def round(self, step: float) -> Rounded:
+    def round(self, step: float, trellis: bool = True) -> Rounded:
         """Weak bases round to zero by themselves, and are dropped."""
         finest, coarsest = self.step_range
-        rounded = self.round_by(max(min(step, coarsest), finest), lambda wanted, _: nearest(wanted))
+        step = max(min(step, coarsest), finest)
+        # The format's paths run down the rows, which must be the outputs of one group.
+        trellis &= self.layer.role.groups == 1 and not self.layer.role.inputs_first
+        parts = 2 if trellis and step >= 2 * finest and self._sizes.suit_trellis(step) else 1
+        rounded = self.round_by(step, partial(self._sizes.choose, step, parts), parts)
         whole = rounded.quantised
         used = np.asarray(whole.coefficients.any((0, 1)))
         used[0] |= not used.any()
@@ -67,15 +70,18 @@ class Quantiser:
         kept = replace(whole, bases=whole.bases[used], coefficients=whole.coefficients[:, :, used])
         return replace(rounded, quantised=kept)
 
-    def round_by(self, step: float, choose: Callable[[Floats, int], Floats]) -> Rounded:
+    def round_by(self, step: float, choose: Choose, parts: int = 1) -> Rounded:
+        """`choose` counts in this many parts of a step."""
         integers = np.empty(self.values.shape, np.int16)
-        steps = np.float32(step) * self.input_scales
+        steps = np.float32(step / parts) * self.input_scales
         for feedback in self.feedbacks:
             round_span(feedback, self.values, steps, choose, integers)
-        variances = output_covariance(self.feedbacks, integers * steps[:, None, :, None])
+        # Each output's error is made independent of the output, as any shrinkage would add up
+        # from layer to layer.
+        kept = output_covariance(self.feedbacks, integers * steps[:, None, :, None], self.values)
         with np.errstate(all="ignore"):
-            gains = np.where(variances > 0, np.sqrt(self._variances / variances), 1)
-        factors = step * self.output_scales * gains.clip(1 / LARGEST_GAIN, LARGEST_GAIN)
+            gains = np.where(kept > 0, self._variances / kept, 1)
+        factors = step / parts * self.output_scales * gains.clip(1 / LARGEST_GAIN, LARGEST_GAIN)
         bits = max(OUTPUT_FACTOR_BITS, int(self.spread / step).bit_length() + SPARE_FACTOR_BITS)
         quantised = self._store(integers, factors, bits)
         return Rounded(quantised, self._corrected_bias(quantised, step))
@@ -89,6 +95,10 @@ class Quantiser:
     @cached_property
     def _variances(self) -> Floats:
         return output_covariance(self.feedbacks, self.values)
+
+    @cached_property
+    def _sizes(self) -> Sizes:
+        return Sizes.of(self._in_steps(), self.spread)
 
     def _in_steps(self) -> Floats:
         return self.values / self.input_scales[:, None, :, None]
@@ -117,11 +127,6 @@ class Quantiser:
             np.floor(np.log2(0.5 * step * self.output_scales.ravel().astype(np.float64)))
         )
         return np.asarray(np.rint(bias / grid) * grid + 0.0, np.float32)
-
-
-def nearest(wanted: Floats, dead_zone: float = DEAD_ZONE) -> Floats:
-    whole = np.floor(np.abs(wanted) + np.float32(0.5 - dead_zone))
-    return np.asarray(np.copysign(np.minimum(whole, 2**15 - 1), wanted))
 
 
 def keep_bits(factors: NDArray[Any], bits: int) -> Floats:

@@ -7,14 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
+from slimcast_codec import trellis
 from slimcast_codec.entropy import Integers
 from slimcast_codec.package import Package
 from slimcast_codec.quantised import Quantised
 from slimcast_server.packing.calibration import input_moments
+from slimcast_server.packing.choosing import LARGEST_WANTED
 from slimcast_server.packing.layers import Floats, Layer
+from slimcast_server.packing.measures import Measure
 from slimcast_server.packing.progress import Progress
-from slimcast_server.packing.quantiser import Quantiser, Rounded, nearest
+from slimcast_server.packing.quantiser import Quantiser, Rounded
 from slimcast_server.packing.runner import Tensors
 from slimcast_server.packing.scales import old_quantiser
 
@@ -27,18 +31,23 @@ MOST_MOVED = 0.3
 class Anchored:
     quantiser: Quantiser
     old: Integers  # (groups, bases, inputs, outputs)
+    parts: int  # of a step, that the old integers count in: 2 if they follow a trellis
 
     def round(self, slack: float, split: int = 1) -> Rounded:
         """Keep each old value that is within `slack` steps of the one wanted.
 
         Each old step is `split` new ones.
         """
+        finer = max(split // self.parts, 1)
+        step = self.parts * finer // split  # in new integers
 
-        def choose(wanted: Floats, index: int) -> Floats:
-            old = self.old[:, :, index] * np.float32(split)
-            return np.where(np.abs(wanted - old) <= slack, old, nearest(wanted, dead_zone=0))
+        def choose(wanted: Floats, inputs: NDArray[np.intp]) -> Floats:
+            old = self.old[:, :, inputs] * np.float32(finer)
+            moves = (wanted - old) / step
+            moved = old + step * np.rint(moves) * (np.abs(moves) > slack)
+            return np.asarray(moved.clip(-LARGEST_WANTED, LARGEST_WANTED))
 
-        return self.quantiser.round_by(1 / split, choose)
+        return self.quantiser.round_by(step / finer, choose, step)
 
     def serves(self) -> bool:
         old = self.quantiser.layer.stored(self.old.transpose(0, 3, 2, 1))
@@ -61,14 +70,15 @@ def anchor(
     model: onnx.ModelProto,
     grids: Mapping[Layer, Quantised],
     feeds: Sequence[Tensors],
+    measure: Measure,
     progress: Progress,
 ) -> dict[Layer, Anchored]:
     """The layers whose old grids still serve."""
     bases = {layer.name: old.bases.astype(np.float32) for layer, old in grids.items()}
-    moments = input_moments(model, list(grids), bases, feeds, progress)
-    anchored = {
-        layer: Anchored(*old_quantiser(layer, old, moments.pop(layer.name)))
-        for layer, old in grids.items()
-        if layer.name in moments
-    }
+    moments = input_moments(model, list(grids), bases, feeds, measure, progress)
+    anchored = {}
+    for layer, old in grids.items():
+        if layer.name in moments:
+            quantiser, integers = old_quantiser(layer, old, moments.pop(layer.name))
+            anchored[layer] = Anchored(quantiser, integers, 2 if trellis.find(old.matrix) else 1)
     return {layer: kept for layer, kept in anchored.items() if kept.serves()}

@@ -21,6 +21,7 @@ from slimcast_server.packing.spool import Spool
 MIN_SAMPLES = 64  # 16 to search on and 16 to check on: fewer say little about a mean
 MIN_BATCHES = 8  # the same, for a model with a large fixed batch
 MAX_SAMPLES = 1024  # more cost time and change the package very little
+PROBE_SAMPLES = 32  # an error of a third in a layer's sensitivity costs only 0.005 bit a weight
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class Feeds(Sequence[Tensors]):
 @dataclass(frozen=True)
 class Splits:
     calibration: Feeds  # fits the grids
-    search: Feeds  # chooses the step
+    # These weigh the layers. On its own calibration samples, a layer's rounding looks too good.
+    probes: Feeds
+    search: Feeds  # chooses the step; it begins with the probes
     check: Feeds  # gives the drift that is reported
 
 
@@ -93,7 +96,7 @@ def spool_samples(samples: Iterable[Sample], ports: Sequence[Port], file: IO[byt
 
 
 def split(feeds: Feeds, searching: bool) -> Splits:
-    """A search for a size needs no samples, so then its quarter calibrates too."""
+    """A search for a size needs no samples, so then all but its probes calibrate too."""
     needed = max(MIN_SAMPLES, MIN_BATCHES * len(feeds.batches[0]))
     if feeds.samples < needed:
         raise SamplesError(
@@ -101,8 +104,10 @@ def split(feeds: Feeds, searching: bool) -> Splits:
             f"give at least {needed}, or use --lossless."
         )
     quarter = len(feeds) // 4
-    check, search, rest = feeds[:quarter], feeds[quarter : 2 * quarter], feeds[2 * quarter :]
-    return Splits(rest if searching else feeds[quarter:], search, check)
+    search = feeds[quarter : 2 * quarter]
+    probes = search[: -(-PROBE_SAMPLES // len(feeds.batches[0]))]
+    calibration = feeds[quarter + len(search if searching else probes) :]
+    return Splits(calibration, probes, search, feeds[:quarter])
 
 
 def _batch_size(ports: Sequence[Port], feed: Tensors) -> int:

@@ -18,6 +18,9 @@ INPUT_FACTOR_BITS = 2  # of mantissa: a step that is 6% off costs next to nothin
 # An output's step follows its spread, but is no finer than for this share of the typical spread.
 # So dead channels round to zero.
 SPREAD_FLOOR = 0.1
+# A channel that the samples leave idle may not be so in the field. Each counts as at least this
+# share of the mean.
+IMPORTANCE_FLOOR = 0.5
 LARGEST_RESCALE = 2.0  # of an old row, which retraining a batch norm can scale as a whole
 
 
@@ -44,10 +47,10 @@ def new_quantiser(layer: Layer, bases: Floats, moments: Moments) -> Quantiser:
 
     values = coefficients(layer.weights, whole)
     spreads = np.sqrt(output_covariance(feedbacks, values)) / by_group
+    outputs = _output_steps(spreads.astype(np.float32), moments.importances)
     if layer.role.inputs_first:
-        spreads = np.broadcast_to(spreads.mean(0), spreads.shape)
-    typical = np.median(spreads[spreads >= 1e-3 * spreads.max()]) or 1
-    outputs = keep_bits(np.maximum(spreads / typical, SPREAD_FLOOR) * by_group, OUTPUT_FACTOR_BITS)
+        outputs = np.broadcast_to(outputs.mean(0), outputs.shape)
+    outputs = keep_bits(outputs * by_group, OUTPUT_FACTOR_BITS)
     inputs = keep_bits(np.exp(by_input), INPUT_FACTOR_BITS)
     values /= outputs[:, None, None]
     return Quantiser(layer, whole, values, outputs, inputs, feedbacks, moments.mean)
@@ -74,6 +77,16 @@ def old_quantiser(layer: Layer, old: Quantised, moments: Moments) -> tuple[Quant
         layer, old.bases, values, outputs * rescale, inputs, feedbacks, moments.mean
     )
     return quantiser, integers
+
+
+def _output_steps(spreads: Floats, importances: Floats | None) -> Floats:
+    """(groups, outputs). Without `importances`, errors count by their share of the spread."""
+    typical = np.median(spreads[spreads >= 1e-3 * spreads.max()]) or 1
+    steps = np.maximum(spreads / typical, SPREAD_FLOOR)
+    if importances is None:
+        return steps
+    harm = importances.repeat(steps.size // len(importances)).reshape(steps.shape) * steps**2
+    return np.asarray(steps / np.sqrt(harm / harm.mean() + IMPORTANCE_FLOOR))
 
 
 def _feedbacks(moments: Moments) -> list[Feedback]:

@@ -35,15 +35,17 @@ def test_the_budget_is_met_on_new_samples_and_not_wasted(packed, budget):
     assert 0.4 * budget < outcome.kl(x=UNSEEN) < 1.1 * budget
 
 
-def test_the_three_splits_share_no_sample(packed, monkeypatch):
+@pytest.mark.parametrize("goal", [{}, {"ratio": 5}])
+def test_the_three_splits_share_no_sample(packed, monkeypatch, goal):
     seen, start = [], Judge.__init__
 
     def spy(self, original, described, splits, *rest):
-        seen.extend({feed["x"].tobytes() for feed in part} for part in vars(splits).values())
+        parts = splits.calibration, splits.search if goal == {} else splits.probes, splits.check
+        seen.extend({feed["x"].tobytes() for feed in part} for part in parts)
         start(self, original, described, splits, *rest)
 
     monkeypatch.setattr(Judge, "__init__", spy)
-    packed(classifier(), {"x": np.concatenate([SAMPLES["x"][:80]] * 3)})
+    packed(classifier(), {"x": np.concatenate([SAMPLES["x"][:80]] * 3)}, **goal)
     assert [len(part) for part in seen] == [40, 20, 20] and len(set.union(*seen)) == 80
 
 
