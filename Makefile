@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/slimcast demo $(if $(DATA),--data "$(DATA)")
@@ -16,6 +16,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)-peers/.peers
+	$(VENV)-peers/bin/python -m benchmarks.peers $(if $(DATA),"$(DATA)")
+
+$(VENV)-peers/.peers: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --editable ".[peers]"
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

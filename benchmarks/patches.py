@@ -1,6 +1,6 @@
 """Patch sizes after retraining ResNet-18, and drift over successive updates.
 
-Run compression.py first, for the first release. The retraining uses the validation images' labels,
+Run `make bench` first, for the first release. The retraining uses the validation images' labels,
 on one half of them; drift is measured on the other half.
 """
 

@@ -25,12 +25,14 @@ SIDE = 224
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
-def parser(description, data=True):
+def parser(description, **options):
     arguments = argparse.ArgumentParser(description=description)
-    if data:
-        arguments.add_argument(
-            "data", type=Path, help="holds calibration/, and validation/ with a labels.csv"
-        )
+    arguments.add_argument(
+        "data",
+        type=Path,
+        help="holds calibration/, and validation/ with a labels.csv",
+        **options,
+    )
     arguments.add_argument("--work", type=Path, default=Path("build/benchmarks"))
     return arguments
 
@@ -52,6 +54,11 @@ def rebuilt(package):
     return out.getvalue()
 
 
+def images(folder):
+    known = Image.registered_extensions()
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in known)
+
+
 def tensor(path):
     """The middle 224x224 pixels, with no resizing."""
     pixels = np.asarray(Image.open(path).convert("RGB"), np.float32) / 255
@@ -64,10 +71,11 @@ class Validation:
     folder: Path
 
     def __post_init__(self):
-        with (self.folder / "labels.csv").open() as file:
-            rows = list(csv.DictReader(file))
-        self.files = [self.folder / row["file"] for row in rows]
-        self.labels = np.array([int(row["label"]) for row in rows])
+        self.files, self.labels = images(self.folder), None
+        if (table := self.folder / "labels.csv").exists():
+            rows = list(csv.DictReader(table.read_text().splitlines()))
+            self.files = [self.folder / row["file"] for row in rows]
+            self.labels = np.array([int(row["label"]) for row in rows])
 
     def log_probabilities(self, model):
         options = onnxruntime.SessionOptions()
@@ -79,7 +87,7 @@ class Validation:
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
     def top1(self, logs):
-        return np.mean(logs.argmax(1) == self.labels)
+        return None if self.labels is None else np.mean(logs.argmax(1) == self.labels)
 
 
 def drift(original, rebuilt):

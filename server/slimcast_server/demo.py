@@ -54,7 +54,7 @@ def demo(
 
     log.info("Fetching timm's %s and exporting it to %s.", MODEL, model)
     export_pretrained(MODEL, model)
-    packed = pack(model, package, data=data or _crops(folder / "samples"), progress=progress)
+    packed = pack(model, package, data=data or photo_crops(folder / "samples"), progress=progress)
 
     log.info("Signing it, publishing it to %s, and updating %s.", store, device)
     if not key.exists():
@@ -85,7 +85,7 @@ def export_pretrained(name: str, path: Path) -> None:
     export_onnx(network, samples, path, class_names=names)
 
 
-def _crops(folder: Path) -> Path:
+def photo_crops(folder: Path) -> Path:
     folder.mkdir(exist_ok=True)
     rng = random.Random(0)
     for name in PHOTOS:
