@@ -14,14 +14,15 @@ from hypothesis import strategies as st
 from slimcast_codec import errors, frames
 from slimcast_codec.package import Package
 from slimcast_codec.rebuild import rebuild
+from tests.support.golden import GOLDEN
 from tests.support.packages import tiny_package
 
 seeded = settings(derandomize=True, deadline=None, max_examples=250)
 
 
 class Specimen:
-    def __init__(self, folder):
-        self.data = tiny_package(folder / "good.slim", width=16).read_bytes()
+    def __init__(self, folder, source=None):
+        self.data = (source or tiny_package(folder / "good.slim", width=16)).read_bytes()
         self.path = folder / "damaged.slim"
         self.model = self.rebuild(self.data)
         (count,) = struct.unpack_from("<I", self.data, 6)
@@ -96,9 +97,11 @@ def test_any_altered_byte(specimen, data):
         specimen.rebuild(altered)
 
 
+@pytest.mark.parametrize("name", ["cnn", "every-mode", "trellis"])
 @seeded
 @given(st.data())
-def test_any_altered_block_under_a_valid_checksum(specimen, data):
+def test_any_altered_block_under_a_valid_checksum(tmp_path_factory, name, data):
+    specimen = Specimen(tmp_path_factory.getbasetemp(), GOLDEN / f"{name}.slim")
     index = data.draw(st.integers(0, len(specimen.frames) - 1))
     content = bytearray(frames.decompress(specimen.frames[index]))
     start = data.draw(st.integers(0, len(content) - 1))

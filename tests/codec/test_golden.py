@@ -6,7 +6,7 @@ import io
 import onnxruntime
 import pytest
 
-from slimcast_codec import selftest
+from slimcast_codec import entropy, selftest, trellis
 from slimcast_codec.package import Package
 from slimcast_codec.patch import apply_patch
 from slimcast_codec.rebuild import rebuild
@@ -19,6 +19,7 @@ MODELS = {
     "cnn-next": "d44fc84230662629a3916da80a5af4ef62a5b029d0b3912b6b34cb2fc2de6476",
     "cnn": "09952e6b8b2de80f7f56b32e2333b3245d4fffdfd2dd51838f6d73bdd7d35221",
     "every-mode": "75c0cfaa74dfc1838053de58f70558a21a4031c6bcffa5cb6cd239c0eea8a053",
+    "trellis": "632f1ccae0e1d13a7b9fbbd1a9be4a7d514764545d2586871001745e2f4f3827",
     "lossless": "a9c8d215cd479dcc7430a52342d829e04f346f039577d71e26d8bee3196c3983",
 }
 
@@ -41,6 +42,21 @@ def test_a_package_rebuilds_to_the_same_bytes_and_passes_its_self_test(name):
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     assert test.sketches
     selftest.check(test, {"y": session.run(None, selftest.inputs(test))[0]})
+
+
+def test_they_hold_every_mode_and_a_trellis_with_faults(monkeypatch):
+    modes, run = set(), reference.run
+
+    def spy(block, count):
+        modes.add(block.getvalue()[block.tell()])
+        return run(block, count)
+
+    monkeypatch.setattr(reference, "run", spy)
+    reference.decode((GOLDEN / "every-mode.slim").read_bytes())
+    assert modes == {entropy.ZEROS, entropy.WIDE, entropy.SPARSE, *entropy.DIGITS_PER_BYTE}
+    with Package(GOLDEN / "trellis.slim") as package:
+        path = trellis.find(package.block(1).matrix)
+    assert path.lag == 2 and path.faults.any() and path.coded[0] not in (0, 255)
 
 
 def test_the_patch_gives_the_next_release(tmp_path):
