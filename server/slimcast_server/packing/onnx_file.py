@@ -19,6 +19,7 @@ from slimcast_server.packing.errors import ModelError
 class OnnxFile:
     model: onnx.ModelProto  # with its external data inside it
     size: int  # on disk, external data included
+    data_files: tuple[Path, ...] = ()
 
 
 def read(path: Path) -> OnnxFile:
@@ -32,6 +33,7 @@ def read(path: Path) -> OnnxFile:
     if not model.graph.output or not model.opset_import:
         raise ModelError(f"{path} is not an ONNX model with outputs; export it again.")
     external = [t for t in tensors(model) if external_data_helper.uses_external_data(t)]
+    places = {e.value for tensor in external for e in tensor.external_data if e.key == "location"}
     try:
         for tensor in external:
             external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
@@ -43,7 +45,7 @@ def read(path: Path) -> OnnxFile:
             f"The external data of {path} cannot be read ({str(error).rstrip('.')}); "
             "put its data files beside it."
         ) from error
-    return OnnxFile(model, size)
+    return OnnxFile(model, size, tuple(path.parent / place for place in places))
 
 
 def tensors(message: Message) -> Iterator[onnx.TensorProto]:

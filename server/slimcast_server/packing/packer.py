@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import onnx
@@ -22,7 +23,7 @@ from slimcast_codec.rebuild import rebuild
 from slimcast_server.packing import onnx_file
 from slimcast_server.packing.assembly import to_package
 from slimcast_server.packing.describing import describe, inherited_task, own_budget
-from slimcast_server.packing.destination import check_destination
+from slimcast_server.packing.destination import check_destination, spare
 from slimcast_server.packing.errors import SamplesError, UnloadableError, UsageError
 from slimcast_server.packing.folding import fold
 from slimcast_server.packing.goal import Goal
@@ -91,6 +92,7 @@ def pack(
         before = previous.description if previous else None
         task = task or inherited_task(source, before)
         files = None if data is None else find_samples(Path(data))
+        spare(Path(output), chain(source.data_files, files.paths() if files else ()))
         described = describe(
             source,
             files,

@@ -34,6 +34,10 @@ class SampleFiles:
     are_images: bool
     labels: Path | None = None
 
+    def paths(self) -> Iterator[Path]:
+        yield from (self.root / name for name in self.names)
+        yield from [self.labels] if self.labels else []
+
     def shuffled(
         self, ports: Sequence[Port], how: Preprocessing | None, most: int
     ) -> Iterator[Sample]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from slimcast_codec.description import Description
 from slimcast_server.packing import measures
+from slimcast_server.packing.evidence import doubt
 from slimcast_server.packing.half import emulate_half
 from slimcast_server.packing.progress import Progress
 from slimcast_server.packing.runner import Runner, Tensors
@@ -69,9 +70,9 @@ class Comparer:
         floats = [name for name in original.observed if first[name].dtype.kind == "f"]
         if not floats:
             raise ReportError("The model has no floating-point result to compare.")
-        self._scores = floats[0] if described.scores else None
-        if described.scores and (described.drift is None or described.drift.measure == "kl"):
-            self._measure = measures.kl(floats[0], described.scores)
+        self._scores = floats[0] if self._classifies(floats[0]) else None
+        if self._scores and described.scores:
+            self._measure = measures.kl(self._scores, described.scores)
         else:
             self._measure = measures.relative(floats, self._answers)
 
@@ -101,6 +102,15 @@ class Comparer:
             accuracy=() if best is None else tuple(self._accuracies(best)),
             most_changed=tuple(self._most_changed(np.array(errors), ranks)),
         )
+
+    def _classifies(self, output: str) -> bool:
+        """As `pack` found, or as it would have if it measured nothing."""
+        scores, drift = self._described.scores, self._described.drift
+        if scores is None or (drift and drift.measure != "custom"):
+            return bool(scores and drift and drift.measure == "kl")
+        logs = [measures.log_probabilities(answer[output], scores) for answer in self._answers]
+        known = self._described.class_names or scores == "probabilities" or any(self._feeds.labels)
+        return doubt(np.concatenate(logs), bool(known)) is None
 
     def _run(self, subject: Subject, model: onnx.ModelProto, stage: str) -> Iterator[Tensors]:
         """By the original's names."""

@@ -1,6 +1,7 @@
 """The original's speed and memory against the rebuilt model's, here or on a real device."""
 
 import hashlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,15 +15,15 @@ from slimcast_client.bench import Benchmark
 from slimcast_client.hardware import memory_figure, this_machine
 from slimcast_client.runtimes.child import in_child
 from slimcast_server.packing import onnx_file
+from slimcast_server.packing.folding import fold
 from slimcast_server.packing.runner import Runner
 from slimcast_server.reporting import work
 from slimcast_server.reporting.errors import ReportError
-from slimcast_server.reporting.intervals import Estimate, quartiles
 from slimcast_server.reporting.subjects import Subject
 
 WARM_UP, FEWEST_TURNS, MOST_TURNS, SECONDS = 3, 20, 300, 10
 MAX_BENCH_BYTES = 1_000_000
-PRUNED = 0.99  # of the original's MACs, or less
+SAME_WORK = 0.01  # MACs that differ by less than this share
 
 
 @dataclass(frozen=True)
@@ -40,25 +41,26 @@ class Timed:
     runtime: str
     original: Speed | None  # None if only the package was benched
     rebuilt: Speed
-    times_faster: Estimate | None  # here, with the middle half of the turns
+    times_faster: float | None
+    middle_half: tuple[float, float] | None = None  # of that, over the turns taken here
 
 
 @dataclass(frozen=True)
 class Inference:
     macs: tuple[int, int]  # the original's, and the rebuilt model's
     parameters: tuple[int, int]
-    pruned: bool
+    same_work: bool
     on_device: bool
-    timed: tuple[Timed, ...]  # the rebuilt model's fastest runtime first
+    timed: tuple[Timed, ...]  # those that ran both models first, and then by speed
 
 
 def inference(
     original: Subject, rebuilt: Subject, benched: Sequence[Timed], scratch: Path
 ) -> Inference:
     macs = work.macs(original), work.macs(rebuilt)
-    parameters = work.parameters(original.model), work.parameters(rebuilt.model)
+    parameters = work.parameters(fold(original.model)), work.parameters(fold(rebuilt.model))
     timed = tuple(benched) or (_timed_here(original, rebuilt, scratch),)
-    return Inference(macs, parameters, macs[1] < PRUNED * macs[0], bool(benched), timed)
+    return Inference(macs, parameters, math.isclose(*macs, rel_tol=SAME_WORK), bool(benched), timed)
 
 
 def read_benches(files: Sequence[Path], original: Subject, rebuilt_sha256: str) -> list[Timed]:
@@ -80,25 +82,27 @@ def read_benches(files: Sequence[Path], original: Subject, rebuilt_sha256: str) 
         raise ReportError("No --bench file has a timing of the package; add one.")
     if theirs and theirs.hardware.name != ours.hardware.name:
         raise ReportError("The --bench files are from different machines; use one device for both.")
-    before = _speeds(theirs) if theirs else {}
-    timed = []
-    for runtime, speed in sorted(_speeds(ours).items(), key=lambda item: item[1].p50_ms):
-        ratio = before[runtime].p50_ms / speed.p50_ms if runtime in before else None
-        faster = None if ratio is None else Estimate(ratio, ratio, ratio)
+    if theirs and [*theirs.input_shapes.values()] != [*ours.input_shapes.values()]:
+        raise ReportError(
+            "The --bench files timed inputs of different shapes; pack both with the same --data."
+        )
+    before, timed = _speeds(theirs) if theirs else {}, []
+    for runtime, speed in _speeds(ours).items():
+        faster = before[runtime].p50_ms / speed.p50_ms if runtime in before else None
         timed.append(Timed(ours.hardware.name, runtime, before.get(runtime), speed, faster))
-    return timed
+    return sorted(timed, key=lambda each: (each.original is None, each.rebuilt.p50_ms))
 
 
 def _read_bench(file: Path) -> Benchmark:
     with file.open("rb") as opened:
         try:
             bench = msgspec.json.decode(opened.read(MAX_BENCH_BYTES), type=Benchmark)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise ReportError(
                 f"{file} is not what `slimcast-device bench --json` prints ({error})."
             ) from error
-    if not all(timing.p50_ms > 0 for timing in bench.timings):
-        raise ReportError(f"{file} has a timing of zero; bench the model again.")
+    if not all(t.p50_ms > 0 and 0 <= (t.peak_memory_bytes or 0) < 2**63 for t in bench.timings):
+        raise ReportError(f"{file} has a figure that cannot be right; bench the model again.")
     return bench
 
 
@@ -132,12 +136,14 @@ def _timed_here(original: Subject, rebuilt: Subject, scratch: Path) -> Timed:
         return Speed(len(times), p50, p99, (low, high), _memory(subject, scratch))
 
     speeds = speed(original, before), speed(rebuilt, after)
-    return Timed(this_machine().name, "cpu", *speeds, quartiles(before / after))
+    low, faster, high = np.percentile(before / after, [25, 50, 75]).tolist()
+    return Timed(this_machine().name, "cpu", *speeds, faster, (low, high))
 
 
 def _memory(subject: Subject, scratch: Path) -> int | None:
     np.savez(scratch / "example.npz", *subject.example.values())
-    paths = {"model": str(subject.path), "example": str(scratch / "example.npz")}
+    (scratch / "example.onnx").write_bytes(subject.model.SerializeToString())
+    paths = {"model": str(scratch / "example.onnx"), "example": str(scratch / "example.npz")}
     (grown,) = in_child(f"{__name__}:memory_taken", int, names=list(subject.example), **paths)
     return grown or None
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from slimcast_server.packing.measures import Errors, Measure
@@ -38,8 +37,3 @@ def change(before: NDArray[Any], after: NDArray[Any]) -> Estimate:
 
 def drift(measure: Measure, errors: Errors) -> Estimate:
     return Estimate(*(measure.drift(errors, margin) for margin in (0, -Z, Z)))
-
-
-def quartiles(values: NDArray[np.float64]) -> Estimate:
-    """No 95% interval: the median, and the middle half of the values."""
-    return Estimate(*np.percentile(values, [50, 25, 75]).tolist())

@@ -6,6 +6,7 @@ from slimcast_server.reporting.errors import ReportError
 
 # For each of the record and the package, one to connect and one to ask. TLS would add more.
 ROUND_TRIPS_A_FILE, FILES = 2, 2
+LONGEST_DELAY_MS = 5000  # two round trips must end before the client takes them for a stall
 
 
 @dataclass(frozen=True)
@@ -15,8 +16,8 @@ class Connection:
     delay_ms: float  # there and back
 
     def __post_init__(self) -> None:
-        if not (0.001 <= self.megabits <= 100_000 and 0 <= self.delay_ms <= 10_000):
-            raise ReportError("A link has 0.001 to 100,000 Mbit/s, and a delay of up to 10,000 ms.")
+        if not (0.001 <= self.megabits <= 100_000 and 0 <= self.delay_ms <= LONGEST_DELAY_MS):
+            raise ReportError("A link has 0.001 to 100,000 Mbit/s, and a delay of up to 5,000 ms.")
 
     def sending(self, size: int) -> float:
         return 8 * size / (self.megabits * 1e6)

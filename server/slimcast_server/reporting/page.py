@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jinja2
 
 from slimcast_client.terminal import human_bytes, printable
-from slimcast_server.reporting.headlines import duration, headlines
+from slimcast_server.reporting import headlines
 from slimcast_server.reporting.pictures import Filters
 from slimcast_server.reporting.results import Report
 
@@ -19,10 +19,16 @@ def render(report: Report, filters: Sequence[Filters], thumbnails: Mapping[str, 
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.filters.update(bytes=human_bytes, text=printable, log=math.log, show=format)
     templates.filters.update(
-        bytes=human_bytes, duration=duration, text=printable, log=math.log, show=format
+        duration=headlines.duration, drift=headlines.drift, ms=headlines.milliseconds
     )
     page = templates.get_template("report.html").render(
-        report=report, headlines=headlines(report), filters=filters, thumbnails=thumbnails
+        report=report,
+        headlines=headlines.headlines(report),
+        caveat=headlines.caveat(report),
+        savings=headlines.savings(report),
+        filters=filters,
+        thumbnails=thumbnails,
     )
     return page.encode(errors="backslashreplace")

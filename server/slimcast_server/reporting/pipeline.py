@@ -5,6 +5,9 @@ import logging
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
+from math import isfinite
 from pathlib import Path
 from typing import IO
 
@@ -14,11 +17,12 @@ from slimcast_codec.files import atomic_write
 from slimcast_codec.package import Package
 from slimcast_codec.patch import make_patch
 from slimcast_server import packing
-from slimcast_server.packing import onnx_file
-from slimcast_server.packing.destination import check_destination
+from slimcast_server.packing import LayerSummary, onnx_file
+from slimcast_server.packing.destination import check_destination, spare
 from slimcast_server.packing.progress import Progress, silent
 from slimcast_server.packing.sample_files import SampleFiles, find_samples
 from slimcast_server.packing.samples import MAX_SAMPLES, Feeds, spool_samples
+from slimcast_server.publishing.succession import PATCH_PAYS
 from slimcast_server.reporting import alternatives, pictures
 from slimcast_server.reporting.delivery import deliveries
 from slimcast_server.reporting.errors import ReportError
@@ -65,8 +69,10 @@ def report(
         opened = stack.enter_context(Package(package))
         patch_bytes = None if base is None else _patch_bytes(Path(base), opened)
         source, files = onnx_file.read(original), find_samples(Path(data))
+        if output:
+            spare(Path(output), chain(source.data_files, files.paths()))
         feeds = _feeds(source, files, opened.description, spool, progress)
-        before = original_subject(original, source, feeds[0])
+        before = original_subject(source, feeds[0])
         after = rebuilt_subject(packing.unpack(package, scratch / "rebuilt.onnx").path, before)
         benched = read_benches([*map(Path, benches)], before, opened.model_sha256)
 
@@ -89,7 +95,7 @@ def report(
             inference=inference(before, after, benched, scratch),
             fidelity=fidelity,
             held_out_drift=opened.description.drift,
-            layers=packing.inspect(package).layers,
+            layers=_with_widths(packing.inspect(package).layers, before),
         )
         if output:
             shown = {changed.name for changed in fidelity.most_changed} & set(files.names)
@@ -127,11 +133,26 @@ def _other_downloads(original: Subject, comparer: Comparer) -> Iterator[Download
         ("int8 + zstd", alternatives.as_int8),
     ):
         other = make(original.model)
-        drift = comparer.drift(other.model, name)
-        yield Download(name, other.bytes, original.bytes / other.bytes, drift)
+        if isfinite(drift := comparer.drift(other.model, name)):
+            yield Download(name, other.bytes, original.bytes / other.bytes, drift)
+        else:
+            log.warning("Leaving out %s, with which the model gives NaN or infinity.", name)
+
+
+def _with_widths(layers: Sequence[LayerSummary], original: Subject) -> tuple[LayerSummary, ...]:
+    """A model pruned elsewhere does not state its old widths, but the original has them."""
+    old = {t.name: t.dims[0] for t in original.model.graph.initializer if len(t.dims) > 2}
+    narrower = any(layer.shape[0] < old.get(layer.name, 0) for layer in layers)
+    if not narrower or any(layer.widths for layer in layers):
+        return tuple(layers)
+    return tuple(
+        replace(layer, widths=(old[layer.name], layer.shape[0])) if layer.name in old else layer
+        for layer in layers
+    )
 
 
 def _patch_bytes(base: Path, package: Package) -> int:
+    """What a device on `base` fetches: the package itself, where `publish` would keep no patch."""
     with Package(base) as previous:
         make_patch(previous, package, patch := io.BytesIO())
-    return patch.tell()
+    return patch.tell() if patch.tell() <= PATCH_PAYS * package.size else package.size

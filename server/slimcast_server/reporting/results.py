@@ -25,7 +25,7 @@ class Report:
     precision: str
     machine: str  # on which the times were measured
     downloads: tuple[Download, ...]  # the original first, and the package last
-    patch_bytes: int | None
+    patch_bytes: int | None  # the package's own size, if a patch would not pay
     fleet: int
     fleet_saved_bytes: int  # by one release, fetched whole
     deliveries: Deliveries

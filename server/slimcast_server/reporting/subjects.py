@@ -13,7 +13,6 @@ from slimcast_server.reporting.errors import ReportError
 
 @dataclass(frozen=True)
 class Subject:
-    path: Path
     model: onnx.ModelProto
     bytes: int
     # Its own names for the original's inputs, and for the tensors that drift is measured on.
@@ -22,9 +21,9 @@ class Subject:
     example: Tensors  # the first sample
 
 
-def original_subject(path: Path, file: onnx_file.OnnxFile, example: Tensors) -> Subject:
+def original_subject(file: onnx_file.OnnxFile, example: Tensors) -> Subject:
     inputs = {name: name for name in example}
-    return Subject(path, file.model, file.size, inputs, (*observed_tensors(file.model),), example)
+    return Subject(file.model, file.size, inputs, (*observed_tensors(file.model),), example)
 
 
 def rebuilt_subject(path: Path, original: Subject) -> Subject:
@@ -33,14 +32,14 @@ def rebuilt_subject(path: Path, original: Subject) -> Subject:
     inputs = _matched(wanted, [port.name for port in onnx_file.inputs(file.model)], "inputs")
     observed = _matched(list(original.observed), observed_tensors(file.model), "outputs")
     example = {inputs[name]: array for name, array in original.example.items()}
-    return Subject(path, file.model, file.size, inputs, tuple(observed.values()), example)
+    return Subject(file.model, file.size, inputs, tuple(observed.values()), example)
 
 
 def _matched(theirs: list[str], ours: list[str], what: str) -> dict[str, str]:
     """By name if they have the same ones, and otherwise by place."""
     if len(theirs) != len(ours):
         raise ReportError(
-            f"The original has {len(theirs)} {what} and the package {len(ours)}; give the model "
-            "that the package was made from."
+            f"The original and the package have different {what}; give the model that the package "
+            "was made from."
         )
     return dict(zip(theirs, theirs if set(theirs) == set(ours) else ours, strict=True))

@@ -19,7 +19,7 @@ from slimcast_server import packing, publishing
 from slimcast_server.cli import main
 from slimcast_server.packing.onnx_file import OnnxFile
 from slimcast_server.reporting import Connection, delivery, inference, intervals, report, work
-from slimcast_server.reporting.headlines import headlines
+from slimcast_server.reporting.headlines import caveat, headlines
 from slimcast_server.reporting.subjects import original_subject
 from slimcast_server.reporting.throttling import throttled
 from tests.support.graphs import Builder, classifier, run, smooth_noise
@@ -89,7 +89,7 @@ def test_the_figures_are_those_of_a_plain_run_and_the_page_keeps_names_as_text(g
     sizes, errors = zip(*((each.bytes, each.drift) for each in found.downloads), strict=True)
     assert list(sizes) == sorted(sizes, reverse=True) and 0 < errors[2] < errors[3] < errors[4]
     assert found.fleet_saved_bytes == 7 * (given.original.stat().st_size - sizes[-1])
-    assert headlines(found)[2].answer == "No faster"
+    assert headlines(found)[2].answer == "No faster" and caveat(found) is None
 
     page = Page(tmp_path / "r.html")
     assert not page.tags & {"script", "i", "link"}
@@ -125,8 +125,8 @@ def test_a_larger_original_with_other_names_and_a_devices_benches(given, tmp_pat
     files = tmp_path / "wide.onnx", given.package, tmp_path / "r.html"
     found = report(*files, data=given.data, benches=benches).inference
     wide_ms, small_ms = (json.loads(b.read_text())["timings"][0]["p50_ms"] for b in benches)
-    assert found.pruned and found.on_device
-    assert found.timed[0].times_faster.value == wide_ms / small_ms
+    assert found.on_device and not found.same_work
+    assert found.timed[0].times_faster == wide_ms / small_ms
     with pytest.raises(SlimcastError, match="another model"):
         report(given.original, given.package, data=given.data, benches=benches)
 
@@ -139,17 +139,42 @@ def test_a_lossless_model_that_is_no_classifier(tmp_path):
     packing.pack(tmp_path / "a.onnx", tmp_path / "a.slim", lossless=True)
     found = report(*(tmp_path / n for n in ("a.onnx", "a.slim", "r.html")), data=tmp_path / "x.npy")
     assert (found.fidelity.drift.value, found.fidelity.most_changed) == (0, ())
-    assert "0.0% error" in Page(tmp_path / "r.html").text
+    assert "nothing changed" in Page(tmp_path / "r.html").text
+
+
+def test_other_weights_are_pointed_out_and_a_useless_patch_is_not_offered(given, tmp_path):
+    onnx.save(classifier(seed=5), tmp_path / "b.onnx")
+    base = packing.pack(tmp_path / "b.onnx", tmp_path / "b.slim", lossless=True).path
+    report(tmp_path / "b.onnx", given.package, tmp_path / "r.html", data=given.data, base=base)
+    text = Page(tmp_path / "r.html").text
+    assert "made from other weights" in text and "too unlike it for a patch" in text
+    assert "as a patch" not in text
+
+
+def test_a_regression_that_was_pruned_elsewhere(tmp_path):
+    for name, width in (("a", 16), ("b", 12)):
+        b = Builder()
+        pooled = b.Flatten(b.GlobalAveragePool(b.Conv("x", b.weight(width, 3, 3, 3, name="w"))))
+        b.Gemm(pooled, b.weight(4, width), b.constant([1, 2, 9, 3]), transB=1, out="y")
+        onnx.save(b.model({"x": ["n", 3, 6, 6]}, {"y": ["n", 4]}), tmp_path / f"{name}.onnx")
+    np.save(tmp_path / "x.npy", smooth_noise(16, 3, 6, 6))
+    packing.pack(tmp_path / "b.onnx", tmp_path / "b.slim", lossless=True)
+    found = report(tmp_path / "a.onnx", tmp_path / "b.slim", data=tmp_path / "x.npy")
+    assert headlines(found)[3].answer.endswith("% error")
+    assert found.layers[0].widths == (16, 12)
 
 
 def test_what_does_not_belong_together_is_refused_and_nothing_is_written(given, tmp_path):
     onnx.save(classifier(classes=4), tmp_path / "other.onnx")
+    onnx.save(classifier(), tmp_path / "e.onnx", save_as_external_data=True, location="weights")
     np.save(tmp_path / "few.npy", smooth_noise(3, 3, 12, 12))
     for cause, changes in {
         "has shape": {"original": tmp_path / "other.onnx"},
         "at least 8": {"data": tmp_path / "few.npy"},
         "bench --json": {"benches": [tmp_path / "few.npy"]},
         "would be lost": {"output": given.package},
+        "labels.csv is an input": {"output": given.data / "labels.csv"},
+        "weights is an input": {"original": tmp_path / "e.onnx", "output": tmp_path / "weights"},
     }.items():
         arguments = {"original": given.original, "package": given.package, "data": given.data}
         with pytest.raises(SlimcastError, match=cause):
@@ -163,7 +188,7 @@ def test_macs_of_each_kind_of_layer():
     h = b.ConvTranspose(h, b.weight(8, 5, 2, 2), strides=[2, 2])  # 5 x 8 x 8
     b.Gemm(b.Flatten(b.MatMul(h, b.weight(8, 3))), b.weight(7, 120), transB=1, out="y")
     model = b.model({"x": ["n", 4, 6, 6]}, {"y": ["n", 7]})
-    subject = original_subject(None, OnnxFile(model, 0), {"x": smooth_noise(1, 4, 6, 6)})
+    subject = original_subject(OnnxFile(model, 0), {"x": smooth_noise(1, 4, 6, 6)})
     assert work.macs(subject) == 128 * 18 + 128 * 20 + 120 * 8 + 7 * 120
     assert work.parameters(model) == 144 + 160 + 24 + 840
 
