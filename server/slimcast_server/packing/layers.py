@@ -52,6 +52,11 @@ class Layer:
     def taps(self) -> int:
         return int(self.weights.shape[3])
 
+    @property
+    def block_rows(self) -> int:
+        """Of the stored tensor, in one block of a package."""
+        return min(self.shape[0], limits.BLOCK_WEIGHTS // math.prod(self.shape[1:]))
+
     def stored(self, array: NDArray[Any]) -> NDArray[Any]:
         """To (rows, columns, ...), the order of the ONNX tensor."""
         array = array.swapaxes(1, 2) if self.role.inputs_first else array

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import onnx
 
+from slimcast_server.packing.errors import ModelError
 from slimcast_server.packing.gradients import Backward
 from slimcast_server.packing.layers import Floats, Layer
 from slimcast_server.packing.measures import Measure
 from slimcast_server.packing.runner import Runner, Tensors
 from slimcast_server.packing.windows import sample_windows
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,19 +40,52 @@ def observe(
     uses = [(layer, node) for layer in layers for node in layer.nodes]
     if not uses:
         return
-    backward = Backward(model, {n.output[0] for _, n in uses}, measure.reads if measure else ())
-    run = Runner(model, [*(node.input[0] for _, node in uses), *backward.reads])
     rng = np.random.default_rng(0)
+    trace = _Trace(model, [node for _, node in uses], measure, rng)
     for feed in feeds:
-        tensors = run(feed)
-        weights = measure.weights(tensors) if measure else {}
-        signs = {name: rng.choice([-1, 1], tensors[name].shape) for name in weights}
-        gradients = backward(tensors, {n: np.sqrt(weights[n]) * signs[n] for n in weights})
+        try:
+            tensors, gradients = trace(feed)
+        except (ModelError, ArithmeticError, ValueError) as error:  # an operator's rarer forms
+            if trace.measure is None:
+                raise
+            log.debug("The backward pass failed: %s", error)
+            log.info("This graph gives no gradients, so the package will be a little larger.")
+            trace = replace(trace, measure=None)
+            tensors, gradients = trace(feed)
         for layer, node in uses:
             if (x := tensors[node.input[0]]).size:
                 by_channel, by_window = _energies(layer, gradients.get(node.output[0]))
                 seen = sample_windows(layer, node, x, windows, rng, by_window)
                 yield Observation(layer, seen, by_channel)
+
+
+@dataclass(frozen=True)
+class _Trace:
+    """Gives the inputs of some nodes, and the gradients of their outputs."""
+
+    model: onnx.ModelProto
+    nodes: Sequence[onnx.NodeProto]
+    measure: Measure | None
+    rng: np.random.Generator
+
+    def __call__(self, feed: Tensors) -> tuple[Tensors, dict[str, Floats]]:
+        tensors = self._run(feed)
+        weights = self.measure.weights(tensors) if self.measure else {}
+        seeds = {
+            name: np.sqrt(weight) * self.rng.choice([-1, 1], tensors[name].shape)
+            for name, weight in weights.items()
+        }
+        with np.errstate(all="ignore"):
+            return tensors, self._backward(tensors, seeds)
+
+    @cached_property
+    def _backward(self) -> Backward:
+        ends = self.measure.reads if self.measure else ()
+        return Backward(self.model, {node.output[0] for node in self.nodes}, ends)
+
+    @cached_property
+    def _run(self) -> Runner:
+        return Runner(self.model, [*(node.input[0] for node in self.nodes), *self._backward.reads])
 
 
 def _energies(layer: Layer, gradient: Floats | None) -> tuple[Floats | None, Floats | None]:

@@ -27,6 +27,7 @@ SLACKS = (3.0, 1.4, 1.1, 0.9, 0.8)
 # shares of the weights get half the step, which costs a third of what new grids would.
 REFINED_SHARES = (0.02, 0.04, 0.07, 0.1, 0.13, 0.16, 0.2, 0.26, 0.34, 0.45)
 REFINED_SLACK = 0.6
+LAST_SLACKS = (0.7, 0.6, 0.5)  # these move many integers, but cost less than new grids
 
 
 @dataclass
@@ -95,6 +96,11 @@ class Planner:
             if (chosen := _first_that_fit(ranked, share)) != before:
                 yield rounding | {layer: refined(layer) for layer in chosen}
             before = chosen
+        for slack in LAST_SLACKS:
+            yield rounding | {
+                layer: refined(layer) if layer in before else old.round(slack)
+                for layer, old in self._anchored.items()
+            }
 
     @cached_property
     def _allocation(self) -> Allocation:

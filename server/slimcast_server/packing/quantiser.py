@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from slimcast_codec.entropy import Integers
 from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.packing.bases import coefficients
-from slimcast_server.packing.choosing import Sizes
+from slimcast_server.packing.choosing import Chooser
 from slimcast_server.packing.feedback import Choose, Feedback, output_covariance, round_span
 from slimcast_server.packing.layers import Floats, Layer
 
@@ -58,10 +58,8 @@ class Quantiser:
         """Weak bases round to zero by themselves, and are dropped."""
         finest, coarsest = self.step_range
         step = max(min(step, coarsest), finest)
-        # The format's paths run down the rows, which must be the outputs of one group.
-        trellis &= self.layer.role.groups == 1 and not self.layer.role.inputs_first
-        parts = 2 if trellis and step >= 2 * finest and self._sizes.suit_trellis(step) else 1
-        rounded = self.round_by(step, partial(self._sizes.choose, step, parts), parts)
+        parts = 2 if trellis and step >= 2 * finest and self._chooser.suits_trellis(step) else 1
+        rounded = self.round_by(step, partial(self._chooser.choose, step, parts), parts)
         whole = rounded.quantised
         used = np.asarray(whole.coefficients.any((0, 1)))
         used[0] |= not used.any()
@@ -97,8 +95,8 @@ class Quantiser:
         return output_covariance(self.feedbacks, self.values)
 
     @cached_property
-    def _sizes(self) -> Sizes:
-        return Sizes.of(self._in_steps(), self.spread)
+    def _chooser(self) -> Chooser:
+        return Chooser.of(self.layer, self._in_steps(), self.spread)
 
     def _in_steps(self) -> Floats:
         return self.values / self.input_scales[:, None, :, None]

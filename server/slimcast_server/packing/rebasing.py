@@ -80,5 +80,6 @@ def anchor(
     for layer, old in grids.items():
         if layer.name in moments:
             quantiser, integers = old_quantiser(layer, old, moments.pop(layer.name))
-            anchored[layer] = Anchored(quantiser, integers, 2 if trellis.find(old.matrix) else 1)
+            parts = 2 if trellis.find(old.matrix[: layer.block_rows]) else 1
+            anchored[layer] = Anchored(quantiser, integers, parts)
     return {layer: kept for layer, kept in anchored.items() if kept.serves()}

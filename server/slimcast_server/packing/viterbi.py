@@ -29,8 +29,19 @@ def _branches() -> tuple[np.ndarray, np.ndarray]:
 _SOURCES, _REMAINDERS = _branches()
 
 
-def nearest_paths(wanted: Floats) -> Floats:
-    """The whole numbers nearest to `wanted`, (rows, columns), whose columns follow the code."""
+def nearest_paths(wanted: Floats, block_rows: int | None = None) -> Floats:
+    """The whole numbers nearest to `wanted`, (rows, columns), whose columns follow the code.
+
+    The paths start anew in each block of rows.
+    """
+    height, width = block_rows or len(wanted), wanted.shape[1]
+    full = len(wanted) // height * height
+    side_by_side = wanted[:full].reshape(-1, height, width).swapaxes(0, 1).reshape(height, -1)
+    found = _interleaved(side_by_side).reshape(height, -1, width).swapaxes(0, 1).reshape(-1, width)
+    return found if full == len(wanted) else np.concatenate([found, _interleaved(wanted[full:])])
+
+
+def _interleaved(wanted: Floats) -> Floats:
     lag = max(lag for lag in LAGS if lag == 1 or lag * SHORTEST_PATH <= len(wanted))
     padded = np.pad(wanted, ((0, -len(wanted) % lag), (0, 0)))
     return _search(padded.reshape(len(padded) // lag, -1)).reshape(padded.shape)[: len(wanted)]

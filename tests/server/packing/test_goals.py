@@ -35,8 +35,8 @@ def test_the_budget_is_met_on_new_samples_and_not_wasted(packed, budget):
     assert 0.4 * budget < outcome.kl(x=UNSEEN) < 1.1 * budget
 
 
-@pytest.mark.parametrize("goal", [{}, {"ratio": 5}])
-def test_the_three_splits_share_no_sample(packed, monkeypatch, goal):
+@pytest.mark.parametrize("goal, sizes", [({}, [80, 40, 40]), ({"ratio": 5}, [88, 32, 40])])
+def test_the_three_splits_share_no_sample(packed, monkeypatch, goal, sizes):
     seen, start = [], Judge.__init__
 
     def spy(self, original, described, splits, *rest):
@@ -45,8 +45,8 @@ def test_the_three_splits_share_no_sample(packed, monkeypatch, goal):
         start(self, original, described, splits, *rest)
 
     monkeypatch.setattr(Judge, "__init__", spy)
-    packed(classifier(), {"x": np.concatenate([SAMPLES["x"][:80]] * 3)}, **goal)
-    assert [len(part) for part in seen] == [40, 20, 20] and len(set.union(*seen)) == 80
+    packed(classifier(), {"x": np.concatenate([smooth_noise(160, 3, 12, 12)] * 3)}, **goal)
+    assert [len(part) for part in seen] == sizes and len(set.union(*seen)) == 160
 
 
 @pytest.mark.parametrize("ratio", [3, 8, 16])

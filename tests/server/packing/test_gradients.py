@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from slimcast_server.packing import allocation, calibration
+from slimcast_server.packing import allocation, calibration, measures
 from slimcast_server.packing.gradients import Backward
 from slimcast_server.packing.gradients.rules import RULES
+from slimcast_server.packing.layers import find_layers
+from slimcast_server.packing.observing import observe
 from slimcast_server.packing.runner import Runner
 from tests.server.packing.test_operators import CONVOLUTIONS, OTHERS
 from tests.support.graphs import Builder, smooth_noise
@@ -105,6 +107,23 @@ def test_a_path_without_a_rule_leaves_no_partial_gradient():
 def test_a_class_that_never_comes_up_counts_as_much_as_the_others():
     model, x = model_of((1, 3), lambda b, x: b.Softmax(x)), np.float32([[9, 0, -90]])
     assert np.abs(gradients(model, x, np.ones((1, 3)))["start"]).tolist() == [[1, 1, 1]]
+
+
+def test_a_graph_that_the_backward_pass_fails_on_still_packs(packed, caplog):
+    caplog.set_level("INFO")
+    b = Builder()
+    b.ReduceMean(b.Conv("x", b.weight(8, 4, 3, 3, name="w")), axes=[3, -1], keepdims=0, out="y")
+    assert packed(b.model({"x": ["n", 4, 6, 6]}, {"y": None})).compressed("w")
+    assert "no gradients" in caplog.text
+
+
+def test_windows_come_from_where_the_outputs_depend_on_them():
+    b = Builder()
+    b.Mul(b.Conv("x", b.weight(64, 1, 1)), b.constant([0, 0, 1, 0]), out="y")
+    model, feed = b.model({"x": [1, 1, 4]}, {"y": None}), {"x": np.float32([[[5, 6, 7, 8]]])}
+    measure = measures.relative(["y"], [Runner(model, ["y"])(feed)])
+    (seen,) = observe(model, find_layers(model), [feed], 4, measure)
+    assert seen.windows.ravel().tolist() == [7] * 4
 
 
 def test_channels_that_matter_little_make_the_package_smaller(packed, monkeypatch):

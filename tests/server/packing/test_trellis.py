@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from slimcast_codec import blocks, trellis
+from slimcast_codec import blocks, limits, trellis
+from slimcast_codec.package import Package
+from slimcast_server.packing import choosing
 from slimcast_server.packing.viterbi import nearest_paths
 from tests.support.graphs import Builder
 from tests.support.packages import random_quantised
@@ -45,15 +47,40 @@ def test_other_integers_are_stored_plainly():
     assert trellis.find(np.rint(wanted(300, spread=0.2)).astype(np.int16)) is None
 
 
-def test_a_patch_keeps_a_layer_on_its_trellis(packed, tmp_path):
-    def model(moved):
-        b = Builder()
-        weights = wanted(128, 96, 0.1)
-        weights[:2] += moved * wanted(2, 96, 0.1)[::-1]
-        b.Gemm("x", b.constant(weights, name="w"), transB=1, out="y")
-        return b.model({"x": ["n", 96]}, {"y": ["n", 128]})
+def dense(weights):
+    b = Builder()
+    b.Gemm("x", b.constant(weights, name="w"), transB=1, out="y")
+    return b.model({"x": ["n", weights.shape[1]]}, {"y": ["n", len(weights)]})
 
-    first = packed(model(0), name="first", task="other").result
-    second = packed(model(0.3), name="second", base=first.path).result
+
+def paths(package):
+    with Package(package) as opened:
+        return [trellis.find(opened.block(index).matrix) for index in opened.indices(1)]
+
+
+def test_each_block_of_a_large_layer_has_paths_of_its_own(packed, monkeypatch):
+    monkeypatch.setattr(limits, "BLOCK_WEIGHTS", 130 * 96)
+    found = paths(packed(dense(wanted(330, 96, 0.1)), task="other").result.path)
+    assert [(path.lag, path.faults.any()) for path in found] == [(2, False)] * 2 + [(1, False)]
+
+
+def test_a_layer_of_few_outputs_is_rounded_plainly(packed, monkeypatch):
+    monkeypatch.setattr(choosing, "nearest_paths", None)
+    assert packed(dense(wanted(4, 1200, 0.1)), task="other").compressed("w")
+
+
+def test_a_patch_keeps_a_layer_on_its_trellis(packed):
+    weights = wanted(128, 96, 0.1)
+    first = packed(dense(weights), name="first", task="other").result
+    weights[:2] += 0.3 * weights[2:4]
+    second = packed(dense(weights), name="second", base=first.path).result
     assert second.patch_bytes < 0.15 * first.bytes
-    assert second.bytes < 1.05 * first.bytes  # off the trellis, it would be a seventh larger
+    assert paths(second.path)[0].faults.any() and second.bytes < 1.05 * first.bytes
+
+
+def test_the_rate_term_moves_small_values_to_zero_and_leaves_large_ones():
+    def chosen(size):
+        chooser = choosing.Chooser(None, np.full((1, 1, 1, 1), size), np.ones((1, 1, 1, 1)))
+        return chooser.choose(1.0, 1, np.float32([[[[0.6, -0.6, 0.9]]]]), [0]).ravel().tolist()
+
+    assert chosen(0.3) == [0, 0, 1] and chosen(5) == [1, -1, 1]

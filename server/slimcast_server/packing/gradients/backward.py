@@ -44,9 +44,8 @@ class Backward:
                 call = Call(node, attributes(node), self._opset, inputs, name, tensors[name])
                 for index, (source, x) in enumerate(zip(node.input, inputs, strict=True)):
                     if source in self._varying and x.dtype.kind == "f" and gradient.size:
-                        with np.errstate(all="ignore"):
-                            part = _summed_to(x.shape, rule(call, gradient, index))
-                            flowing[source] = flowing[source] + part if source in flowing else part
+                        part = _summed_to(x.shape, rule(call, gradient, index))
+                        flowing[source] = flowing[source] + part if source in flowing else part
         return {name: flowing[name] for name in self._starts if name in flowing}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from onnx.reference import ReferenceEvaluator
 from slimcast_server.packing.sliding import Sliding
 
 Array = NDArray[Any]
+
+TAPS_AT_ONCE = 9  # each holds a copy of the activations
 
 
 @dataclass(frozen=True)
@@ -105,28 +107,40 @@ def _gemm(call: Call, g: Array, index: int) -> Array:
 
 
 def _convolution(call: Call, g: Array) -> Array:
-    x, weights, groups = call.x, call.inputs[1], call.settings.get("group", 1)
-    sliding = Sliding.of(call.settings, weights.shape[2:], x.shape[2:])
-    matrices = weights.reshape(groups, len(weights) // groups, -1).swapaxes(1, 2)
-    grouped = g.reshape(len(g), groups, len(weights) // groups, -1)
-    products = matrices * grouped if matrices.shape[2] == 1 else matrices @ grouped
-    by_tap = np.moveaxis(products.reshape(*x.shape[:2], -1, *g.shape[2:]), 2, 0)
+    x, weights = call.x, call.inputs[1]
+    grouped = g.reshape(len(g), call.settings.get("group", 1), -1, math.prod(g.shape[2:]))
     part = np.zeros_like(x)
-    for (inputs, outputs), product in zip(sliding.overlaps(), by_tap, strict=True):
-        part[inputs] += product[outputs]
+    for kernels, overlaps in _by_taps(
+        call, Sliding.of(call.settings, weights.shape[2:], x.shape[2:])
+    ):
+        matrices = kernels.swapaxes(1, 2)
+        products = matrices * grouped if matrices.shape[2] == 1 else matrices @ grouped
+        products = products.reshape(*x.shape[:2], -1, *g.shape[2:])
+        for tap, (inputs, outputs) in enumerate(overlaps):
+            part[inputs] += products[:, :, tap][outputs]
     return part
 
 
 def _transposed_convolution(call: Call, g: Array) -> Array:
-    x, weights, groups = call.x, call.inputs[1], call.settings.get("group", 1)
+    x, weights = call.x, call.inputs[1]
+    part = np.zeros_like(x)
     sliding = Sliding.of(call.settings, weights.shape[2:], g.shape[2:], x.shape[2:])
-    windows = np.zeros((*g.shape[:2], math.prod(weights.shape[2:]), *x.shape[2:]), np.float32)
-    for (inputs, outputs), window in zip(
-        sliding.overlaps(), np.moveaxis(windows, 2, 0), strict=True
-    ):
-        window[outputs] = g[inputs]
-    matrices = weights.reshape(groups, len(weights) // groups, -1)
-    return np.reshape(matrices @ windows.reshape(len(g), groups, matrices.shape[2], -1), x.shape)
+    for kernels, overlaps in _by_taps(call, sliding):
+        windows = np.zeros((*g.shape[:2], len(overlaps), *x.shape[2:]), np.float32)
+        for tap, (inputs, outputs) in enumerate(overlaps):
+            windows[:, :, tap][outputs] = g[inputs]
+        grouped = windows.reshape(len(g), len(kernels), kernels.shape[2], -1)
+        part += (kernels @ grouped).reshape(x.shape)
+    return part
+
+
+def _by_taps(call: Call, sliding: Sliding) -> Iterator[tuple[Array, list[Any]]]:
+    """A few taps at a time: their weights as (groups, rows, columns * taps), and their overlaps."""
+    weights, groups = call.inputs[1], call.settings.get("group", 1)
+    weights, overlaps = weights.reshape(*weights.shape[:2], -1), list(sliding.overlaps())
+    for start in range(0, len(overlaps), TAPS_AT_ONCE):
+        taps = slice(start, start + TAPS_AT_ONCE)
+        yield weights[:, :, taps].reshape(groups, len(weights) // groups, -1), overlaps[taps]
 
 
 def _pooling(call: Call, g: Array) -> Array:
@@ -143,8 +157,10 @@ def _resize(call: Call, g: Array) -> Array:
     """As if each output were its nearest input."""
     for axis, (old, new) in enumerate(zip(call.x.shape, g.shape, strict=True)):
         if old != new:
-            nearest = np.arange(new)[:, None] * old // new == np.arange(old)
-            g = np.moveaxis(np.tensordot(g, nearest.astype(np.float32), (axis, 0)), -1, axis)
+            nearest, starts = np.unique(np.arange(new) * old // new, return_index=True)
+            sums = np.zeros((*g.shape[:axis], old, *g.shape[axis + 1 :]), np.float32)
+            sums[(slice(None),) * axis + (nearest,)] = np.add.reduceat(g, starts, axis)
+            g = sums
     return g
 
 
