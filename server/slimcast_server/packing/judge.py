@@ -13,7 +13,7 @@ import onnx
 from slimcast_codec.description import Description, Drift
 from slimcast_server.packing import measures
 from slimcast_server.packing.errors import ModelError
-from slimcast_server.packing.evidence import doubt
+from slimcast_server.packing.evidence import doubt, softening
 from slimcast_server.packing.half import emulate_half
 from slimcast_server.packing.measures import Errors, Measure, UserMeasure
 from slimcast_server.packing.progress import Progress
@@ -23,9 +23,6 @@ from slimcast_server.packing.spool import Spool
 from slimcast_server.packing.task import observed_tensors
 
 log = logging.getLogger(__name__)
-
-# Of the few probes, one or two close calls would make up all the KL. Softened, they all count.
-PROBE_TEMPERATURE = 2.0
 
 
 @dataclass(frozen=True)
@@ -136,7 +133,7 @@ class Judge:
             labelled = len(set(self._check.feeds.labels) - {None}) == logs.shape[1]
             has_classes = labelled or scores == "probabilities" or bool(self._described.class_names)
             if trusted or not (reason := doubt(logs, has_classes)):
-                return measures.kl(name, scores), measures.kl(name, scores, PROBE_TEMPERATURE)
+                return measures.kl(name, scores), measures.kl(name, scores, softening(logs))
             log.warning(
                 "%s, so drift is measured as relative error; if it is a classifier, "
                 "--task classifier gives a smaller package.",

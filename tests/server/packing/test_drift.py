@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from slimcast_server import packing
 from slimcast_server.packing import measures
-from slimcast_server.packing.evidence import doubt
+from slimcast_server.packing.evidence import doubt, softening
 from slimcast_server.packing.task import guess_scores, observed_tensors
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
@@ -153,3 +153,8 @@ def test_a_regression_or_an_embedding_is_not_taken_for_a_classifier(packed, outp
 def test_scores_of_which_one_stands_out_are_a_classifiers():
     logits = RNG.normal(size=(48, 20)) + 6 * np.eye(20)[RNG.integers(20, size=48)]
     assert doubt(measures.log_probabilities(logits, "logits"), has_classes=False) is None
+
+
+@pytest.mark.parametrize("margin, temperature", [(3, 2), (20, 8), (500, 16)])
+def test_a_surer_classifier_is_softened_more_to_weigh_its_layers(margin, temperature):
+    assert softening(np.array([[0, -margin], [-margin, 0], [0, -0.1]])) == temperature
