@@ -23,6 +23,7 @@ RESOLUTIONS = ((0, 0), (0, 1), (1, 0), (1, 1), (0, 2), (2, 0), (2, 2))
 RUN_BITS = 8 * 90  # the Huffman tables and block headers that another run brings
 TILE_BITS = 16  # tiles cost no bits, but they take time to decode
 SAMPLE_VALUES = 1 << 15  # enough to estimate every class's histogram
+CHUNK_VALUES = 1 << 16  # columns are put back a few rows at a time, as fresh memory is slow
 
 # Magnitudes to histogram buckets: exact when small, about four an octave above.
 _BUCKETS = np.rint(6 * np.log1p(np.arange(2**15 + 1))).astype(np.uint8)
@@ -51,20 +52,20 @@ def encode(matrix: Integers) -> Iterator[bytes]:
 def decode(cursor: frames.Cursor, height: int, width: int) -> Integers:
     rows, columns = cursor.take(height), cursor.take(width)
     matrix, run = np.empty((height, width), np.int16), np.empty(0, np.int16)
-    left = matrix.size
-    for tile in _tiles(rows, columns):
-        place = matrix[tile]
+    order, left = _order(rows), matrix.size
+    for band, across in _tiles(rows, columns):
+        size = (band.stop - band.start) * (across.stop - across.start)
         if not len(run):
             run = entropy.decode_integers(cursor, cursor.count(left))
-        if len(run) < place.size:
+        if len(run) < size:
             raise MalformedError("a run of coefficients ends inside a tile")
-        place[:], run = run[: place.size].reshape(place.shape), run[place.size :]
-        left -= place.size
-    for axis, classes in enumerate((rows, columns)):
-        if classes.any():
-            ranks = np.empty(len(classes), np.intp)
-            ranks[_order(classes)] = np.arange(len(classes))
-            matrix = matrix.take(ranks, axis)
+        matrix[order[band], across] = run[:size].reshape(band.stop - band.start, -1)
+        run, left = run[size:], left - size
+    if columns.any():
+        ranks, step = np.empty(width, np.intp), -(-CHUNK_VALUES // width)
+        ranks[_order(columns)] = np.arange(width)
+        for start in range(0, height, step):
+            matrix[start : start + step] = matrix[start : start + step].take(ranks, 1)
     return matrix
 
 

@@ -74,7 +74,9 @@ def _faults(matrix: Integers, lag: int) -> tuple[Bytes, Bytes]:
 
 
 def _lowest_bits(matrix: Integers) -> Bytes:
-    return matrix.astype(np.uint8) & np.uint8(1)
+    bits = matrix.astype(np.uint8)
+    bits &= 1
+    return bits
 
 
 def _delayed(bits: Bytes, delays: tuple[int, ...], lag: int) -> Bytes:
