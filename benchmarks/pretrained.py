@@ -13,6 +13,7 @@ import numpy as np
 import onnxruntime
 from PIL import Image
 
+from slimcast_client.images import SUFFIXES
 from slimcast_codec.package import Package
 from slimcast_codec.rebuild import rebuild
 
@@ -55,8 +56,7 @@ def rebuilt(package):
 
 
 def images(folder):
-    known = Image.registered_extensions()
-    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in known)
+    return sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in SUFFIXES)
 
 
 def tensor(path):

@@ -15,3 +15,8 @@ TAPS = 64
 RANK = 32
 # Per input of the self-test, and per preprocessed image: a batch of eight 1080p frames fits.
 INPUT_VALUES = 1 << 26
+
+
+def block_rows(row_weights: int) -> int:
+    """How many rows of a quantised tensor one block holds."""
+    return BLOCK_WEIGHTS // row_weights

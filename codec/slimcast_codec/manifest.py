@@ -33,7 +33,7 @@ class Tensor(Struct, frozen=True, omit_defaults=True):
         if self.grid is None:
             yield from exact_layouts(self.size, self.width)
             return
-        step = limits.BLOCK_WEIGHTS // (self.grid.columns * self.grid.taps)
+        step = limits.block_rows(self.grid.columns * self.grid.taps)
         for start in range(0, self.grid.rows, step):
             yield replace(self.grid, rows=min(step, self.grid.rows - start))
 

@@ -55,7 +55,7 @@ class Layer:
     @property
     def block_rows(self) -> int:
         """Of the stored tensor, in one block of a package."""
-        return min(self.shape[0], limits.BLOCK_WEIGHTS // math.prod(self.shape[1:]))
+        return min(self.shape[0], limits.block_rows(math.prod(self.shape[1:])))
 
     def stored(self, array: NDArray[Any]) -> NDArray[Any]:
         """To (rows, columns, ...), the order of the ONNX tensor."""
