@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, Optional
 from slimcast_client.errors import DamagedError, NotInstalledError
 from slimcast_client.identity import device_identity
 from slimcast_client.install.folder import CACHE, ModelFolder
-from slimcast_client.install.state import Failure, Installed, State
+from slimcast_client.install.state import Failure, State
 from slimcast_client.release_files import MODEL_FILE
 from slimcast_client.runtimes import Skipped
 from slimcast_client.stores import Link, open_store
@@ -54,11 +54,14 @@ class Device:
         """The active release, ready to call. "auto" is the runtime that its update prepared."""
         from slimcast_client.live import LiveModel
 
-        return LiveModel(self, name, runtime)
+        return LiveModel(self.folder(name), runtime)
 
     def path(self, name: str) -> Path:
         """The active release's ONNX file, verified. It stays until the second update from now."""
-        return self.folder(name).release(self.verified(name).id) / MODEL_FILE
+        from slimcast_client.install.contents import verified_active
+
+        folder = self.folder(name)
+        return folder.release(verified_active(folder).id) / MODEL_FILE
 
     def update(
         self,
@@ -121,7 +124,7 @@ class Device:
 
         folder = self.folder(name)
         if not folder.path.is_dir():
-            raise self._not_installed(name)
+            raise folder.not_installed()
         state = folder.state()
         active, seen = state.active, state.seen.get(state.channel or "")
         standing, failure = _standing(state), state.failure_of(state.wanted)
@@ -148,28 +151,6 @@ class Device:
 
     def folder(self, name: str) -> ModelFolder:
         return ModelFolder(self.directory, name)
-
-    def verified(self, name: str) -> Installed:
-        """The active release, after checking its files and rebuilding a damaged model."""
-        from slimcast_client.install.contents import mend
-
-        folder = self.folder(name)
-        while True:
-            active = folder.state().active
-            if active is None:
-                raise self._not_installed(name)
-            if mend(folder, active.id, active.model):
-                return active
-            if folder.state().active == active:  # else it was cleaned up meanwhile
-                raise DamagedError(
-                    f"The active release of {name} is damaged; run `slimcast-device update`."
-                )
-
-    def _not_installed(self, name: str) -> NotInstalledError:
-        return NotInstalledError(
-            f"{self.directory} has no active release of {name}; run `slimcast-device update`, or "
-            "check the name and the folder."
-        )
 
 
 def _standing(state: State) -> Standing:

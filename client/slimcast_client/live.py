@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
 
+from slimcast_client.install.contents import verified_active
+from slimcast_client.install.folder import ModelFolder
 from slimcast_client.model import Model
 from slimcast_codec.errors import SlimcastError
-
-if TYPE_CHECKING:
-    from slimcast_client.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -17,18 +15,16 @@ log = logging.getLogger(__name__)
 class LiveModel(Model):
     """It stays on the release that it loaded, whatever happens on disk, until `refresh`."""
 
-    def __init__(self, device: Device, name: str, runtime: str = "auto") -> None:
-        self._device, self._name, self._asked = device, name, runtime
+    def __init__(self, folder: ModelFolder, runtime: str = "auto") -> None:
+        self._folder, self._asked = folder, runtime
         while True:
-            self._considered = active = device.verified(name)
+            self._considered = active = verified_active(folder)
             chosen = active.prepared.runtime if runtime == "auto" else runtime
             try:
-                super().__init__(
-                    device.folder(name).release(active.id), runtime=chosen, cache=device.cache
-                )
+                super().__init__(folder.release(active.id), runtime=chosen, cache=folder.cache)
                 break
             except (SlimcastError, OSError):
-                if device.folder(name).state().active == active:  # else it went while loading
+                if folder.state().active == active:  # else it went while loading
                     raise
         self.release = active.id
 
@@ -39,12 +35,12 @@ class LiveModel(Model):
         the new one cannot be loaded, that is logged once and the old one goes on serving.
         """
         try:
-            active = self._device.folder(self._name).state().active
+            active = self._folder.state().active
             if self._session is None or active is None or active == self._considered:
                 return False
             self._considered = active
-            vars(self).update(vars(LiveModel(self._device, self._name, self._asked)))
+            vars(self).update(vars(LiveModel(self._folder, self._asked)))
         except (SlimcastError, OSError) as error:
-            log.warning("%s stays on the release that it has. %s", self._name, error)
+            log.warning("%s stays on the release that it has. %s", self._folder.name, error)
             return False
         return True

@@ -8,8 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Optional
 
 from slimcast_client.disk import make_folder
-from slimcast_client.errors import AccessError, AlteredError, DiskFullError, MissingError
+from slimcast_client.errors import (
+    AccessError,
+    AlteredError,
+    DamagedError,
+    DiskFullError,
+    MissingError,
+)
 from slimcast_client.install.folder import PARTIAL_SUFFIX, ModelFolder
+from slimcast_client.install.state import Installed
 from slimcast_client.release_files import MODEL_FILE, PACKAGE_FILE
 from slimcast_client.spare_manifest import read_manifest, write_spare
 from slimcast_codec.errors import ChecksumError, PackageError
@@ -73,6 +80,20 @@ def mend(folder: ModelFolder, release: str, model: Blob) -> bool:
             return False
         log.warning("The model of %s was damaged, and has been rebuilt.", folder.name)
     return True
+
+
+def verified_active(folder: ModelFolder) -> Installed:
+    """Return the active release, after checking its files and rebuilding a damaged model."""
+    while True:
+        active = folder.state().active
+        if active is None:
+            raise folder.not_installed()
+        if mend(folder, active.id, active.model):
+            return active
+        if folder.state().active == active:  # else it was cleaned up meanwhile
+            raise DamagedError(
+                f"The active release of {folder.name} is damaged; run `slimcast-device update`."
+            )
 
 
 def require_room(place: Path, release: Release, patch: Optional[Patch]) -> None:

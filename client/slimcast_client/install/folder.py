@@ -15,6 +15,7 @@ from typing import Callable, ContextManager, Optional
 import msgspec
 
 from slimcast_client.disk import locked
+from slimcast_client.errors import NotInstalledError
 from slimcast_client.install.state import State
 from slimcast_codec.documents import Document, DocumentError, NewerDocumentError, decode
 from slimcast_codec.files import TEMPORARY_SUFFIX, atomic_write
@@ -49,6 +50,12 @@ class ModelFolder:
 
     def release(self, release: str) -> Path:
         return self._releases / release
+
+    def not_installed(self) -> NotInstalledError:
+        return NotInstalledError(
+            f"{self.device} has no active release of {self.name}; run `slimcast-device update`, or "
+            "check the name and the folder."
+        )
 
     def updating(self) -> ContextManager[None]:
         """The lock that is held for a whole update."""
