@@ -16,7 +16,7 @@ from slimcast_client import Device
 from slimcast_client.terminal import echo_json, echo_table, json_option
 from slimcast_server import packing, publishing, training
 from slimcast_server.training import Bases, Images, Parts, Settings
-from slimcast_server.training.run_folder import ONNX, WEIGHTS, read_card
+from slimcast_server.training.runs.run_folder import ONNX, WEIGHTS, read_card
 
 NORMAL = Parts(None, Bases(3, "normal", seed=1), Bases(3, "normal", seed=2))
 # Each halves the range of sizes in which the dense model's accuracy crosses the other's.

@@ -15,8 +15,8 @@ import torch
 from slimcast_client.terminal import echo_json, echo_table, json_option
 from slimcast_server import training
 from slimcast_server.training.hardware import World, joined_world
-from slimcast_server.training.losses import classification
-from slimcast_server.training.step import Step
+from slimcast_server.training.loop.losses import classification
+from slimcast_server.training.loop.step import Step
 
 WARM_UP_PAIRS = 2
 

@@ -22,7 +22,7 @@ from slimcast_client.terminal import echo_json, echo_table, json_option
 from slimcast_server import training
 from slimcast_server.training import Bases, Images, Parts, Recipe
 from slimcast_server.training.hardware import World
-from slimcast_server.training.sources import SMALL_IMAGES
+from slimcast_server.training.models.sources import SMALL_IMAGES
 
 # First, middle and last part, and the paper's top-1 on CIFAR-10 for VGG-16 and ResNet-18.
 TABLE = {

@@ -24,15 +24,15 @@ from torch.nn.functional import cross_entropy
 from slimcast_server import pruning, training
 from slimcast_server.pruning import Budget, Method, MixupDistillation, Trainer
 from slimcast_server.pruning.budget import descend
-from slimcast_server.pruning.criteria import weight_sums
-from slimcast_server.pruning.global_cut import cuttable, plan
-from slimcast_server.pruning.recovery import LONG_RECOVERY, REFINING_EPOCHS
+from slimcast_server.pruning.importance.criteria import weight_sums
+from slimcast_server.pruning.methods.curl import cuttable, plan
+from slimcast_server.pruning.methods.recovery import LONG_RECOVERY, REFINING_EPOCHS
 from slimcast_server.pruning.widths import knobs_for
 from slimcast_server.training import FINE_TUNING, Images, Settings
-from slimcast_server.training.evaluation import predict
 from slimcast_server.training.hardware import World
-from slimcast_server.training.losses import classification
-from slimcast_server.training.run_folder import ONNX, WEIGHTS
+from slimcast_server.training.loop.losses import classification
+from slimcast_server.training.models.evaluation import predict
+from slimcast_server.training.runs.run_folder import ONNX, WEIGHTS
 
 HALF = Budget(0.5)
 ON_GPU = torch.cuda.is_available()

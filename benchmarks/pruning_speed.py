@@ -13,8 +13,8 @@ import torch
 from pretrained import MODELS, parser, tensor
 
 from slimcast_server import pruning
-from slimcast_server.pruning.global_cut import cuttable, plan
-from slimcast_server.training.export import checked_onnx
+from slimcast_server.pruning.methods.curl import cuttable, plan
+from slimcast_server.training.models.export import checked_onnx
 
 CALLS = 200
 

@@ -66,7 +66,7 @@ def _conform(port: Port, value: ArrayLike) -> Any:
         array = np.asarray(value)
     except ValueError as error:
         raise InputError(f"Input {port.name!r} is not rectangular; pass an array.") from error
-    if port.shape is not None and not _fits(array.shape, port.shape):
+    if port.shape is not None and not fits(array.shape, port.shape):
         wanted = ", ".join("any" if size is None else str(size) for size in port.shape)
         raise InputError(
             f"Input {port.name!r} has the shape {array.shape}; pass one of the shape ({wanted})."
@@ -74,7 +74,7 @@ def _conform(port: Port, value: ArrayLike) -> Any:
     return array if array.dtype == port.dtype else convert(port.name, array, np.dtype(port.dtype))
 
 
-def _fits(shape: Sequence[int], declared: Sequence[object]) -> bool:
+def fits(shape: Sequence[int], declared: Sequence[object]) -> bool:
     return len(shape) == len(declared) and all(
         size == wanted for size, wanted in zip(shape, declared) if isinstance(wanted, int)
     )

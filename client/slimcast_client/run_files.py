@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Sequence
@@ -11,14 +10,13 @@ from typing import Any, Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_client.feeds import by_name, fixed_batch, image_feeds
+from slimcast_client.feeds import fixed_batch, image_feeds
 from slimcast_client.model import Model
-from slimcast_client.runtimes.errors import InputError, brief
+from slimcast_client.runtimes.errors import InputError
 from slimcast_client.runtimes.interface import Tensors
+from slimcast_client.tensor_files import TENSOR_SUFFIXES, read_arrays
 from slimcast_codec.description import Description, Port
 from slimcast_codec.files import atomic_write
-
-TENSOR_SUFFIXES = (".npy", ".npz")
 
 
 @dataclass(frozen=True)
@@ -60,21 +58,7 @@ def save_answers(answers: Sequence[Answer], path: Path) -> None:
 
 
 def _read_tensors(path: Path, ports: Sequence[Port]) -> Tensors:
-    names = {port.name for port in ports}
-    try:
-        stored = np.load(path, mmap_mode="r", allow_pickle=False)
-        if not isinstance(stored, np.ndarray):
-            with stored as archive:
-                keys = names if names <= set(archive) else archive  # labels may lie beside them
-                stored = {key: np.asarray(archive[key]) for key in keys}
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        cause = "it is pickled, or of another kind" if "pickle" in str(error) else brief(error)
-        raise InputError(
-            f"The file cannot be read as tensors ({cause}); save plain arrays with numpy."
-        ) from error
-    if isinstance(stored, dict) and len(stored) == len(ports) == 1:
-        (stored,) = stored.values()
-    arrays = by_name(ports, stored)
+    arrays = read_arrays(path, ports)
     return {port.name: _with_batch_axis(arrays[port.name], port) for port in ports}
 
 

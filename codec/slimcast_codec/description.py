@@ -6,9 +6,10 @@ from typing import Dict, Literal, Optional, Tuple, Union
 
 from msgspec import Struct, field
 
-Task = Literal["classifier", "other"]
+TaskName = Literal["classifier", "other"]
 Scores = Literal["logits", "probabilities"]
 Precision = Literal["fp32", "fp16"]
+MeasureName = Literal["kl", "relative", "custom"]
 Resize = Literal["crop", "stretch", "letterbox"]
 Channels = Literal["rgb", "bgr", "grey"]
 Layout = Literal["nchw", "nhwc"]
@@ -51,7 +52,7 @@ class Drift(Struct, frozen=True):
     """How far the rebuilt model's outputs are from the original's, on held-out samples."""
 
     value: float
-    measure: Literal["kl", "relative", "custom"]
+    measure: MeasureName
     samples: int
 
 
@@ -88,7 +89,7 @@ class Description(Struct, frozen=True, kw_only=True):
     self_test: SelfTest
     original_bytes: int  # the ONNX file that was packed, with its external data
     precision: Precision = "fp32"
-    task: Task = "other"
+    task: TaskName = "other"
     scores: Optional[Scores] = None  # what a classifier's one output holds
     class_names: Tuple[str, ...] = ()
     preprocessing: Optional[Preprocessing] = None

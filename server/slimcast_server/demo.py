@@ -19,9 +19,9 @@ from slimcast_client.images import read_image
 from slimcast_client.model import Prediction
 from slimcast_codec.errors import SlimcastError
 from slimcast_server.packing import Packed, pack
-from slimcast_server.packing.progress import Progress, silent
+from slimcast_server.progress import Progress, silent
 from slimcast_server.publishing import keygen, publish
-from slimcast_server.training.export import export_onnx
+from slimcast_server.training import export_onnx
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, numpy_helper
 
-from slimcast_server.packing.errors import SamplesError
-from slimcast_server.packing.half import emulate_half, to_half
+from slimcast_server.errors import SamplesError
+from slimcast_server.graphs.half.conversion import to_half
+from slimcast_server.graphs.half.emulation import emulate_half
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3, 4)).astype(np.float32)

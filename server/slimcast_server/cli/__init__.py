@@ -9,7 +9,7 @@ from slimcast_server.cli import demo, packing, pruning, publishing, reporting, t
 
 # The extra that brings each package that a plain install lacks.
 EXTRAS = {
-    **dict.fromkeys(("google", "jinja2", "onnx", "onnxruntime", "tqdm"), "server"),
+    **dict.fromkeys(("google", "jinja2", "onnx", "onnx_ir", "onnxruntime", "tqdm"), "server"),
     **dict.fromkeys(("networkx", "safetensors", "timm", "torch", "torchvision"), "train"),
     "skimage": "demo",
 }

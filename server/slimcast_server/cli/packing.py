@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import click
 
 from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
-from slimcast_codec.description import Channels, Drift, Layout, Port, Resize, Task
+from slimcast_codec.description import Channels, Drift, Layout, Port, Resize, TaskName
 
 if TYPE_CHECKING:
     from slimcast_server.packing import Inspection, Packed
@@ -69,7 +69,7 @@ def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
     default=None,
     help="FP16 inside, with FP32 inputs and outputs.  [default: as the base, or else FP32]",
 )
-@click.option("--task", type=choice(Task), help="Override the guess at what the model is.")
+@click.option("--task", type=choice(TaskName), help="Override the guess at what the model is.")
 @click.option("--class-names", type=PATH, help="A text file of one name a line, or a JSON list.")
 @click.option(
     "--preprocess",
@@ -147,7 +147,7 @@ def echo_packed(packed: Packed) -> None:
 
 
 def echo_inspection(found: Inspection) -> None:
-    from slimcast_server.packing.preprocessing import explain
+    from slimcast_server.samples import explain
 
     names = f", {len(found.class_names)} class names" if found.class_names else ""
     echo_table(

@@ -50,7 +50,7 @@ def rate_and_delay(text: str) -> tuple[float, float]:
 def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any) -> None:
     """Show what PACKAGE saves and costs against the ONNX model ORIGINAL."""
     from slimcast_server import reporting
-    from slimcast_server.reporting.headlines import caveat, drift, headlines, savings
+    from slimcast_server.reporting import caveat, drift_text, headlines, savings
 
     own = [reporting.Connection(f"a link of {rate:g} Mbit/s", rate, delay) for rate, delay in links]
     result = reporting.report(**options, links=own or reporting.NAMED_LINKS, progress=progress_bar)
@@ -60,7 +60,7 @@ def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any
     echo_table((each.topic, each.answer, each.detail) for each in headlines(result))
     click.echo("\n".join(["", *filter(None, (caveat(result), savings(result))), ""]))
     rows = (
-        (d.name, human_bytes(d.bytes), f"{d.times_smaller:.1f}", drift(d.drift))
+        (d.name, human_bytes(d.bytes), f"{d.times_smaller:.1f}", drift_text(d.drift))
         for d in result.downloads
     )
     echo_table([("sent as", "size", "times smaller", "drift"), *rows])

@@ -1,15 +1,9 @@
-"""Making packages from ONNX files, and looking inside them. Start reading at `packer.pack`."""
+"""Making packages from ONNX files, and looking inside them. Start reading at `pipeline.pack`."""
 
-from slimcast_server.packing.errors import (
-    ModelError,
-    OptionError,
-    SamplesError,
-    TargetError,
-    UsageError,
-)
-from slimcast_server.packing.opening import Inspection, LayerSummary, Unpacked, inspect, unpack
-from slimcast_server.packing.packer import Packed, pack
-from slimcast_server.packing.preprocessing import ImageOptions
+from slimcast_server.errors import ModelError, OptionError, SamplesError, TargetError, UsageError
+from slimcast_server.packing.inspection import Inspection, LayerSummary, Unpacked, inspect, unpack
+from slimcast_server.packing.pipeline import Packed, pack
+from slimcast_server.samples import ImageOptions
 
 __all__ = [
     "ImageOptions",

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 
 from slimcast_codec.description import Description
 from slimcast_codec.package import Hole, write_package
-from slimcast_server.packing import onnx_file
-from slimcast_server.packing.layers import Layer
-from slimcast_server.packing.quantiser import Rounded
+from slimcast_server.graphs import Layer, all_tensors, dtype_name, set_data
+from slimcast_server.packing.quantiser.rounding import Rounded
 
 Rounding = Mapping[Layer, Rounded]
 
@@ -22,13 +19,13 @@ SMALLEST_HOLE = 256  # bytes; a smaller tensor costs less inside the graph than 
 
 
 def with_rounding(model: onnx.ModelProto, rounding: Rounding) -> onnx.ModelProto:
-    """A copy whose weights come from the device's own decoder."""
+    """Return a copy whose weights come from the device's own decoder."""
     weights = {layer.name: rounded.quantised for layer, rounded in rounding.items()}
     biases = {layer.bias_name: r.bias for layer, r in rounding.items() if r.bias is not None}
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     for tensor in copy.graph.initializer:
-        dtype = onnx_file.dtype_name(tensor.data_type)
+        dtype = dtype_name(tensor.data_type)
         if tensor.name in weights:
             set_data(tensor, weights[tensor.name].weights(dtype))
         elif tensor.name in biases:
@@ -36,14 +33,8 @@ def with_rounding(model: onnx.ModelProto, rounding: Rounding) -> onnx.ModelProto
     return copy
 
 
-def set_data(tensor: onnx.TensorProto, array: NDArray[Any]) -> None:
-    tensor.ClearField("float_data")
-    tensor.ClearField("int32_data")
-    tensor.raw_data = array.tobytes()
-
-
 def to_package(model: onnx.ModelProto, rounding: Rounding, description: Description) -> bytes:
-    """`model` already holds the rounding."""
+    """Return the bytes of the package of `model`, which already holds the rounding."""
     data, out = model.SerializeToString(), io.BytesIO()
     write_package(out, data, list(_holes(model, data, rounding)), description)
     return out.getvalue()
@@ -55,7 +46,7 @@ def _holes(model: onnx.ModelProto, data: bytes, rounding: Rounding) -> Iterator[
     initializers = list(model.graph.initializer)  # a subgraph's tensor may share a name with one
     quantised = {id(tensor): by_name.get(tensor.name) for tensor in initializers}
     end = 0
-    for tensor in onnx_file.tensors(model):
+    for tensor in all_tensors(model):
         raw = tensor.raw_data or np.array(tensor.float_data, "<f4").tobytes()
         form = quantised.get(id(tensor))
         if (form or len(raw) >= SMALLEST_HOLE) and (offset := _find(data, raw, end)) >= 0:

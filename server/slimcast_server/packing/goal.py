@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from slimcast_server.packing.errors import UsageError
+from slimcast_server.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@
 with a `Trainer` of its own. `analyse` is the channel analysis under all three.
 """
 
-from slimcast_server.pruning.adjustment import adjust
+from slimcast_server.pruning.analysis.channels import Channels, Cost, Group, analyse
 from slimcast_server.pruning.budget import Budget
-from slimcast_server.pruning.channels import Channels, Cost, Group, analyse
 from slimcast_server.pruning.errors import BudgetError, PruningError
-from slimcast_server.pruning.global_cut import curl
+from slimcast_server.pruning.importance.scoring import score_channels
+from slimcast_server.pruning.methods.adjustment import adjust
+from slimcast_server.pruning.methods.curl import curl
+from slimcast_server.pruning.methods.recovery import MixupDistillation, refine
+from slimcast_server.pruning.methods.weak_layer import weak_layer
 from slimcast_server.pruning.pipeline import Method, Summary, prune
-from slimcast_server.pruning.recovery import MixupDistillation, refine
-from slimcast_server.pruning.scoring import score_channels
-from slimcast_server.pruning.soft_pruning import weak_layer
 from slimcast_server.pruning.surgery import masked, resized
 from slimcast_server.pruning.trainer import Pruned, Trainer
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 
-from slimcast_server.pruning.channels import Channels, Group
+from slimcast_server.pruning.analysis.channels import Channels, Group
+from slimcast_server.pruning.analysis.strands import Indices
 from slimcast_server.pruning.errors import BudgetError
-from slimcast_server.pruning.strands import Indices
 from slimcast_server.pruning.widths import Knobs, Scores, best_first, knobs_for
 
 TOLERANCE = 0.02  # of the MACs asked for

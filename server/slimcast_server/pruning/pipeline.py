@@ -9,25 +9,36 @@ from typing import Literal, get_args
 
 from torch import nn
 
-from slimcast_server.pruning.adjustment import ROUNDS, adjust
+from slimcast_server.pruning.analysis.channels import Cost, analyse
 from slimcast_server.pruning.budget import Budget
-from slimcast_server.pruning.channels import Cost, analyse
 from slimcast_server.pruning.errors import PruningError
-from slimcast_server.pruning.global_cut import check_budget, curl
-from slimcast_server.pruning.recovery import LONG_RECOVERY, MixupDistillation, refine
-from slimcast_server.pruning.scoring import Scoring
-from slimcast_server.pruning.soft_pruning import NU, weak_layer
+from slimcast_server.pruning.importance.scoring import Scoring
+from slimcast_server.pruning.methods.adjustment import ROUNDS, adjust
+from slimcast_server.pruning.methods.curl import check_budget, curl
+from slimcast_server.pruning.methods.recovery import LONG_RECOVERY, MixupDistillation, refine
+from slimcast_server.pruning.methods.weak_layer import NU, weak_layer
 from slimcast_server.pruning.surgery import rehearse_cut
 from slimcast_server.pruning.trainer import Pruned, Trainer
-from slimcast_server.training import finishing, preparation, run_folder, shapes
-from slimcast_server.training.checkpoint import write_metrics
-from slimcast_server.training.errors import DataError
-from slimcast_server.training.export import checked_onnx
-from slimcast_server.training.hardware import joined_world
-from slimcast_server.training.preparation import EVALUATION_BATCH, Data
-from slimcast_server.training.run_folder import Result
-from slimcast_server.training.settings import Settings
-from slimcast_server.training.sources import Network
+from slimcast_server.training import DataError, joined_world
+from slimcast_server.training.loop import write_metrics
+from slimcast_server.training.models import Network, checked_onnx, widths
+from slimcast_server.training.runs import (
+    EVALUATION_BATCH,
+    STAGES,
+    Data,
+    Result,
+    Settings,
+    begin_run,
+    card_for,
+    claimed_folder,
+    decode_images,
+    fingerprint,
+    fit_head,
+    load_inputs,
+    measure_result,
+    save_run,
+    validation_score,
+)
 
 log = logging.getLogger(__name__)
 
@@ -75,28 +86,28 @@ def prune(
     if settings.bases is not None:
         raise PruningError("Pruning gives no bases; train the pruned run with them afterwards.")
     with joined_world() as world, ExitStack() as held:
-        world.from_leader(lambda: held.enter_context(run_folder.claimed(folder)))
-        splits, network = world.leader_first(lambda: preparation.load(model, data, settings))
+        world.from_leader(lambda: held.enter_context(claimed_folder(folder)))
+        splits, network = world.leader_first(lambda: load_inputs(model, data, settings))
         if not splits.classes and not (network.trained and method.name == "curl"):
             raise DataError(
                 f"The images in {data} have no labels, which serves only to prune a trained "
                 "model with curl; sort them into a folder for each class."
             )
         others = settings.shift, settings.flip, world.size, budget, method
-        fingerprint = preparation.fingerprint(network, splits, *others)
-        images = preparation.decode(splits, network, settings)
+        digest = fingerprint(network, splits, *others)
+        images = decode_images(splits, network, settings)
 
         original = copy.deepcopy(network.module).to(world.device) if network.trained else None
-        network, familiar = preparation.fit_head(network, splits.classes, original, images)
+        network, familiar = fit_head(network, splits.classes, original, images)
         _check(network.module, images, budget, method)
 
         recipe = settings.recipe_for(trained=network.trained)
-        card = finishing.card_for(network, recipe, settings.batch_size, fingerprint)
+        card = card_for(network, recipe, settings.batch_size, digest)
         batches = images.train.shuffled(settings.batch_size, recipe.seed, world)
-        score = preparation.validation_score(original, images)
-        stages = folder / run_folder.STAGES
+        score = validation_score(original, images)
+        stages = folder / STAGES
         trainer = Trainer(batches, recipe, None, score, stages, from_scratch=not network.trained)
-        world.from_leader(lambda: run_folder.begin(card, folder))
+        world.from_leader(lambda: begin_run(card, folder))
         if method.name == "curl" and not familiar:
             log.info("The model does not know these classes yet, so it is trained on them first.")
             trainer.fit(network.module, "dense")
@@ -107,13 +118,13 @@ def prune(
         def finish() -> Summary:
             smaller = _as_network(pruned, network)
             peer = original if familiar else None
-            result = finishing.measure(smaller.module, peer, images, pruned.history)
+            result = measure_result(smaller.module, peer, images, pruned.history)
             write_metrics(pruned.history.epochs, folder)
-            card = finishing.card_for(smaller, recipe, settings.batch_size, fingerprint)
-            finishing.save(smaller, images, card, result, folder)
-            before, after = shapes.widths(network.module), shapes.widths(smaller.module)
-            widths = {name: (before[name], after[name]) for name in after}
-            return Summary(result, pruned.before, pruned.after, widths, pruned.left_whole)
+            card = card_for(smaller, recipe, settings.batch_size, digest)
+            save_run(smaller, images, card, result, folder)
+            before, after = widths(network.module), widths(smaller.module)
+            changes = {name: (before[name], after[name]) for name in after}
+            return Summary(result, pruned.before, pruned.after, changes, pruned.left_whole)
 
         return world.from_leader(finish)
 
@@ -160,6 +171,6 @@ def _as_network(pruned: Pruned, network: Network) -> Network:
     return replace(
         network,
         module=pruned.model,
-        widths_before=network.widths_before or shapes.widths(network.module),
+        widths_before=network.widths_before or widths(network.module),
         padded_sums=network.padded_sums or pruned.padded_sums,
     )

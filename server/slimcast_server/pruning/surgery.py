@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from slimcast_server.pruning.channels import Channels
+from slimcast_server.errors import gist
+from slimcast_server.pruning.analysis.channels import Channels
+from slimcast_server.pruning.analysis.layers import Layer, filters_of, outputs_first
+from slimcast_server.pruning.analysis.strands import Indices, Layout
 from slimcast_server.pruning.errors import PruningError
-from slimcast_server.pruning.layers import Layer, filters_of, outputs_first
-from slimcast_server.pruning.strands import Indices, Layout
 from slimcast_server.pruning.widths import knobs_for
-from slimcast_server.training.errors import gist
-from slimcast_server.training.observation import evaluating
-from slimcast_server.training.shapes import Convolution, own_tensors, reshape_layer
+from slimcast_server.training import evaluating
+from slimcast_server.training.models import Convolution, own_tensors, reshape_layer
 
 # Of an output's largest value. TF32 and sums in another order stay well under it.
 TOLERANCE = 5e-3

@@ -11,14 +11,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from slimcast_codec.files import atomic_write
-from slimcast_server.pruning.channels import Cost
+from slimcast_server.pruning.analysis.channels import Cost
 from slimcast_server.pruning.widths import Scores
-from slimcast_server.training.errors import RunError
-from slimcast_server.training.hardware import joined_world
-from slimcast_server.training.loop import History, fit
-from slimcast_server.training.losses import Loss, classification
-from slimcast_server.training.recipe import FINE_TUNING, Recipe
-from slimcast_server.training.weights import same_model, sketch
+from slimcast_server.training import RunError, joined_world
+from slimcast_server.training.loop import FINE_TUNING, History, Loss, Recipe, classification, fit
+from slimcast_server.training.models import same_model, sketch
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_server.pruning.channels import Channels, Cost, Group
-from slimcast_server.pruning.strands import Indices
+from slimcast_server.pruning.analysis.channels import Channels, Cost, Group
+from slimcast_server.pruning.analysis.strands import Indices
 
 Scores = NDArray[np.float64]  # for each unit; the lowest goes first
 

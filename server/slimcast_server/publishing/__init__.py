@@ -7,8 +7,10 @@ from slimcast_server.publishing.keys import KeyChange, KeyPair, keygen, set_keys
 from slimcast_server.publishing.listing import Listed, releases
 from slimcast_server.publishing.releasing import promote, publish, rollback, rollout
 from slimcast_server.publishing.reports import Fleet, Sighting, fleet
+from slimcast_server.publishing.succession import PATCH_PAYS
 
 __all__ = [
+    "PATCH_PAYS",
     "Collected",
     "Fleet",
     "InterfaceError",

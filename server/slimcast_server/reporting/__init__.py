@@ -4,5 +4,16 @@ from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
 from slimcast_server.reporting.pipeline import report
 from slimcast_server.reporting.results import Report
+from slimcast_server.reporting.wording import caveat, drift_text, headlines, savings
 
-__all__ = ["NAMED_LINKS", "Connection", "Report", "ReportError", "report"]
+__all__ = [
+    "NAMED_LINKS",
+    "Connection",
+    "Report",
+    "ReportError",
+    "caveat",
+    "drift_text",
+    "headlines",
+    "report",
+    "savings",
+]

@@ -8,9 +8,7 @@ import onnx
 import zstandard
 from onnx import numpy_helper
 
-from slimcast_server.packing.assembly import set_data
-from slimcast_server.packing.folding import fold
-from slimcast_server.packing.layers import Layer, find_layers
+from slimcast_server.graphs import Layer, find_layers, fold, set_data
 
 
 @dataclass(frozen=True)

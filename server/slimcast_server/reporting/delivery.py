@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from slimcast_client import Device
 from slimcast_server import packing, publishing
-from slimcast_server.packing.runner import Runner
+from slimcast_server.graphs import open_session
 from slimcast_server.reporting.links import Connection
 from slimcast_server.reporting.subjects import Subject
 from slimcast_server.reporting.throttling import throttled
@@ -74,7 +74,7 @@ def deliveries(
             return update(address)
 
     def load_original() -> None:
-        Runner(original.model, original.observed)(original.example)
+        open_session(original.model.SerializeToString()).run(None, original.example)
 
     local = statistics.median(update(store) for _ in range(TURNS))
     rebuild = min(local, _seconds(lambda: packing.unpack(package, scratch / "timed.onnx")))

@@ -9,15 +9,11 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import onnxruntime
 
 from slimcast_client.bench import Benchmark
 from slimcast_client.hardware import memory_figure, this_machine
 from slimcast_client.runtimes.child import in_child
-from slimcast_server.packing import onnx_file
-from slimcast_server.packing.folding import fold
-from slimcast_server.packing.runner import Runner
-from slimcast_server.reporting import work
+from slimcast_server.graphs import Runner, fold, macs, open_session, output_ports, parameters
 from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.subjects import Subject
 
@@ -57,10 +53,10 @@ class Inference:
 def inference(
     original: Subject, rebuilt: Subject, benched: Sequence[Timed], scratch: Path
 ) -> Inference:
-    macs = work.macs(original), work.macs(rebuilt)
-    parameters = work.parameters(fold(original.model)), work.parameters(fold(rebuilt.model))
+    work = macs(original.model, original.example), macs(rebuilt.model, rebuilt.example)
+    sizes = parameters(fold(original.model)), parameters(fold(rebuilt.model))
     timed = tuple(benched) or (_timed_here(original, rebuilt, scratch),)
-    return Inference(macs, parameters, math.isclose(*macs, rel_tol=SAME_WORK), bool(benched), timed)
+    return Inference(work, sizes, math.isclose(*work, rel_tol=SAME_WORK), bool(benched), timed)
 
 
 def read_benches(files: Sequence[Path], original: Subject, rebuilt_sha256: str) -> list[Timed]:
@@ -116,9 +112,7 @@ def _speeds(bench: Benchmark) -> dict[str, Speed]:
 def _timed_here(original: Subject, rebuilt: Subject, scratch: Path) -> Timed:
     """The two take turns, and go first in turn, so that other work slows both alike."""
     subjects = original, rebuilt
-    runners = [
-        Runner(s.model, [port.name for port in onnx_file.outputs(s.model)]) for s in subjects
-    ]
+    runners = [Runner(s.model, [port.name for port in output_ports(s.model)]) for s in subjects]
     turns, deadline = [], time.monotonic() + SECONDS
     for turn in range(WARM_UP + MOST_TURNS):
         times = [0.0, 0.0]
@@ -153,5 +147,5 @@ def memory_taken(model: str, example: str, names: list[str]) -> Iterator[int]:
     with np.load(example) as arrays:
         feed = dict(zip(names, arrays.values(), strict=True))
     before = memory_figure("/proc/self/status", "VmRSS") or 0
-    onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, feed)
+    open_session(model).run(None, feed)
     yield (memory_figure("/proc/self/status", "VmHWM") or 0) - before

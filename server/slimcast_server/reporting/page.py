@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import jinja2
 
 from slimcast_client.terminal import human_bytes, printable
-from slimcast_server.reporting import headlines
+from slimcast_server.reporting import wording
 from slimcast_server.reporting.pictures import Filters
 from slimcast_server.reporting.results import Report
 
@@ -21,13 +21,13 @@ def render(report: Report, filters: Sequence[Filters], thumbnails: Mapping[str, 
     )
     templates.filters.update(bytes=human_bytes, text=printable, log=math.log, show=format)
     templates.filters.update(
-        duration=headlines.duration, drift=headlines.drift, ms=headlines.milliseconds
+        duration=wording.duration, drift=wording.drift_text, ms=wording.milliseconds
     )
     page = templates.get_template("report.html").render(
         report=report,
-        headlines=headlines.headlines(report),
-        caveat=headlines.caveat(report),
-        savings=headlines.savings(report),
+        headlines=wording.headlines(report),
+        caveat=wording.caveat(report),
+        savings=wording.savings(report),
         filters=filters,
         thumbnails=thumbnails,
     )

@@ -17,21 +17,21 @@ from slimcast_codec.files import atomic_write
 from slimcast_codec.package import Package
 from slimcast_codec.patch import make_patch
 from slimcast_server import packing
-from slimcast_server.packing import LayerSummary, onnx_file
-from slimcast_server.packing.destination import check_destination, spare
-from slimcast_server.packing.progress import Progress, silent
-from slimcast_server.packing.sample_files import SampleFiles, find_samples
-from slimcast_server.packing.samples import MAX_SAMPLES, Feeds, spool_samples
-from slimcast_server.publishing.succession import PATCH_PAYS
+from slimcast_server.fidelity import Evaluator, record, settle_task
+from slimcast_server.graphs import OnnxFile, input_ports, read_onnx
+from slimcast_server.output_files import check_destination, spare
+from slimcast_server.packing import LayerSummary
+from slimcast_server.progress import Progress, silent
+from slimcast_server.publishing import PATCH_PAYS
 from slimcast_server.reporting import alternatives, pictures
 from slimcast_server.reporting.delivery import deliveries
 from slimcast_server.reporting.errors import ReportError
-from slimcast_server.reporting.fidelity import Comparer
 from slimcast_server.reporting.inference import inference, read_benches
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
 from slimcast_server.reporting.page import render
 from slimcast_server.reporting.results import Download, Report
-from slimcast_server.reporting.subjects import Subject, original_subject, rebuilt_subject
+from slimcast_server.reporting.subjects import Subject, rebuilt_subject
+from slimcast_server.samples import MAX_SAMPLES, Feeds, SampleFiles, find_samples, spool_samples
 
 log = logging.getLogger(__name__)
 
@@ -68,18 +68,26 @@ def report(
         spool = stack.enter_context(tempfile.TemporaryFile())
         opened = stack.enter_context(Package(package))
         patch_bytes = None if base is None else _patch_bytes(Path(base), opened)
-        source, files = onnx_file.read(original), find_samples(Path(data))
+        source, files = read_onnx(original), find_samples(Path(data))
         if output:
             spare(Path(output), chain(source.data_files, files.paths()))
         feeds = _feeds(source, files, opened.description, spool, progress)
-        before = original_subject(source, feeds[0])
-        after = rebuilt_subject(packing.unpack(package, scratch / "rebuilt.onnx").path, before)
+        recording = record(source.model, feeds, spool, progress)
+        before = Subject(source.model, source.size, feeds[0], {})
+        rebuilt = packing.unpack(package, scratch / "rebuilt.onnx").path
+        after = rebuilt_subject(rebuilt, before, recording)
         benched = read_benches([*map(Path, benches)], before, opened.model_sha256)
 
-        comparer = Comparer(before, opened.description, feeds, spool, progress)
-        fidelity = comparer.fidelity(after)
+        packed = opened.description.drift
+        task, _ = settle_task(
+            opened.description, recording, bool(packed and packed.measure == "kl")
+        )
+        evaluator = Evaluator(task, recording)
+        fidelity = evaluator.fidelity(after.model, progress, after.aliases)
+        if not isfinite(fidelity.drift.value):
+            raise ReportError("The package's model gives NaN or infinity here; check the samples.")
         ours = Download("Slimcast", opened.size, before.bytes / opened.size, fidelity.drift.value)
-        downloads = (*_other_downloads(before, comparer), ours)
+        downloads = (*_other_downloads(before, evaluator), ours)
         log.info("Timing the update and the inference.")
         result = Report(
             original=original.name,
@@ -107,7 +115,7 @@ def report(
 
 
 def _feeds(
-    source: onnx_file.OnnxFile,
+    source: OnnxFile,
     files: SampleFiles,
     described: Description,
     spool: IO[bytes],
@@ -115,7 +123,7 @@ def _feeds(
 ) -> Feeds:
     if files.are_images and described.preprocessing is None:
         raise ReportError("The package has no preprocessing for images; give .npy or .npz samples.")
-    ports = onnx_file.inputs(source.model)
+    ports = input_ports(source.model)
     samples = files.shuffled(ports, described.preprocessing, MAX_SAMPLES)
     feeds = spool_samples(progress(samples, "Reading samples"), ports, spool)
     if len(feeds) < FEWEST_BATCHES:
@@ -124,7 +132,7 @@ def _feeds(
     return feeds
 
 
-def _other_downloads(original: Subject, comparer: Comparer) -> Iterator[Download]:
+def _other_downloads(original: Subject, evaluator: Evaluator) -> Iterator[Download]:
     size = alternatives.zstd_bytes(original.model)
     yield Download("ONNX", original.bytes, 1.0, 0.0)
     yield Download("zstd", size, original.bytes / size, 0.0)
@@ -132,8 +140,9 @@ def _other_downloads(original: Subject, comparer: Comparer) -> Iterator[Download
         ("FP16 + zstd", alternatives.as_fp16),
         ("int8 + zstd", alternatives.as_int8),
     ):
+        log.info("Running %s.", name)
         other = make(original.model)
-        if isfinite(drift := comparer.drift(other.model, name)):
+        if isfinite(drift := evaluator.drift(other.model)):
             yield Download(name, other.bytes, original.bytes / other.bytes, drift)
         else:
             log.warning("Leaving out %s, with which the model gives NaN or infinity.", name)

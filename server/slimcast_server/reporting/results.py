@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from slimcast_codec.description import Drift
+from slimcast_server.fidelity import Fidelity
 from slimcast_server.packing import LayerSummary
 from slimcast_server.reporting.delivery import Deliveries
-from slimcast_server.reporting.fidelity import Fidelity
 from slimcast_server.reporting.inference import Inference
 
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from slimcast_server.packing import onnx_file
-from slimcast_server.packing.runner import Tensors
-from slimcast_server.packing.task import observed_tensors
+from slimcast_server.fidelity import Recording, kind_of_scores
+from slimcast_server.graphs import Runner, Tensors, input_ports, observed_tensors, read_onnx
 from slimcast_server.reporting.errors import ReportError
 
 
@@ -15,24 +14,27 @@ from slimcast_server.reporting.errors import ReportError
 class Subject:
     model: onnx.ModelProto
     bytes: int
-    # Its own names for the original's inputs, and for the tensors that drift is measured on.
-    inputs: dict[str, str]
-    observed: tuple[str, ...]
-    example: Tensors  # the first sample
+    example: Tensors  # the first sample, under this model's names
+    aliases: dict[str, str]  # its names for the original's inputs and for the tensors compared
 
 
-def original_subject(file: onnx_file.OnnxFile, example: Tensors) -> Subject:
-    inputs = {name: name for name in example}
-    return Subject(file.model, file.size, inputs, (*observed_tensors(file.model),), example)
-
-
-def rebuilt_subject(path: Path, original: Subject) -> Subject:
-    file = onnx_file.read(path)
-    wanted = [port.name for port in onnx_file.inputs(original.model)]
-    inputs = _matched(wanted, [port.name for port in onnx_file.inputs(file.model)], "inputs")
-    observed = _matched(list(original.observed), observed_tensors(file.model), "outputs")
+def rebuilt_subject(path: Path, original: Subject, recording: Recording) -> Subject:
+    """Read the rebuilt model, and check that it answers in the same form as the original."""
+    file = read_onnx(path)
+    inputs = _matched([*original.example], [p.name for p in input_ports(file.model)], "inputs")
+    observed = _matched([*recording.observed], observed_tensors(file.model), "outputs")
     example = {inputs[name]: array for name, array in original.example.items()}
-    return Subject(file.model, file.size, inputs, tuple(observed.values()), example)
+    answer = Runner(file.model, [*observed.values()])(example)
+    for name, alias in observed.items():
+        theirs, ours = recording.outputs[0][name], answer[alias]
+        if theirs.shape != ours.shape:
+            raise ReportError(
+                f"The original's {name} has shape {theirs.shape} and the package's {ours.shape}; "
+                "give a model with the same task."
+            )
+        if ours.ndim and kind_of_scores(theirs) != kind_of_scores(ours):
+            raise ReportError("Only one of the models ends in a softmax; export both alike.")
+    return Subject(file.model, file.size, example, inputs | observed)
 
 
 def _matched(theirs: list[str], ours: list[str], what: str) -> dict[str, str]:

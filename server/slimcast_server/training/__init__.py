@@ -4,28 +4,32 @@
 `convert`, `fit` and `export_onnx`.
 """
 
-from slimcast_server.training.architectures import BUILT_IN
-from slimcast_server.training.bases import Bases
-from slimcast_server.training.batches import Images
-from slimcast_server.training.conversion import Parts, convert
-from slimcast_server.training.datasets import load_splits
-from slimcast_server.training.errors import (
-    BasesError,
-    DataError,
-    ModelError,
-    RunError,
-    TrainingError,
+from slimcast_server.errors import ModelError
+from slimcast_server.training.bases import (
+    Bases,
+    BasisConv2d,
+    Parts,
+    basis_layers,
+    convert,
+    dense_copy,
 )
-from slimcast_server.training.evaluation import accuracy, parameter_count
-from slimcast_server.training.export import export_onnx
-from slimcast_server.training.layer import BasisConv2d, basis_layers, dense_copy
-from slimcast_server.training.loading import Input, load_run
-from slimcast_server.training.loop import History, fit
-from slimcast_server.training.losses import Distillation, output_error, supervised
+from slimcast_server.training.data import Images, load_splits
+from slimcast_server.training.errors import BasesError, DataError, RunError, TrainingError
+from slimcast_server.training.hardware import World, joined_world
+from slimcast_server.training.loop import (
+    FINE_TUNING,
+    PAPER,
+    Distillation,
+    History,
+    Recipe,
+    fit,
+    output_error,
+    supervised,
+)
+from slimcast_server.training.models import BUILT_IN, accuracy, export_onnx, parameter_count
+from slimcast_server.training.observation import evaluating
 from slimcast_server.training.pipeline import train
-from slimcast_server.training.recipe import FINE_TUNING, PAPER, Recipe
-from slimcast_server.training.run_folder import Result
-from slimcast_server.training.settings import Settings
+from slimcast_server.training.runs import Input, Result, Settings, load_run
 
 __all__ = [
     "BUILT_IN",
@@ -46,12 +50,15 @@ __all__ = [
     "RunError",
     "Settings",
     "TrainingError",
+    "World",
     "accuracy",
     "basis_layers",
     "convert",
     "dense_copy",
+    "evaluating",
     "export_onnx",
     "fit",
+    "joined_world",
     "load_run",
     "load_splits",
     "output_error",

@@ -1,7 +1,5 @@
 """What can go wrong in training."""
 
-import textwrap
-
 from slimcast_codec.errors import SlimcastError
 
 
@@ -13,18 +11,9 @@ class DataError(SlimcastError):
     """The images cannot be trained on as they are."""
 
 
-class ModelError(SlimcastError):
-    """A model cannot be found, built, given its weights or exported."""
-
-
 class RunError(SlimcastError):
     """A run folder cannot be read, or writing to it would lose something."""
 
 
 class TrainingError(SlimcastError):
     """The loop cannot start or go on."""
-
-
-def gist(error: BaseException) -> str:
-    """The start of another library's message, short enough to sit inside a sentence."""
-    return textwrap.shorten(str(error) or type(error).__name__, 200, placeholder="...").rstrip(".")

@@ -7,18 +7,13 @@ from pathlib import Path
 
 from torch import nn
 
-from slimcast_server.training import finishing, preparation, run_folder
-from slimcast_server.training.conversion import convert
+from slimcast_server.training.bases import convert, dense_copy, make_dense
+from slimcast_server.training.data import Splits
 from slimcast_server.training.errors import DataError
-from slimcast_server.training.export import checked_onnx
 from slimcast_server.training.hardware import joined_world
-from slimcast_server.training.layer import dense_copy, make_dense
-from slimcast_server.training.loop import fit
-from slimcast_server.training.losses import Distillation, Loss, class_divergence, classification
-from slimcast_server.training.run_folder import Result
-from slimcast_server.training.settings import Settings
-from slimcast_server.training.sources import Network
-from slimcast_server.training.splits import Splits
+from slimcast_server.training.loop import Distillation, Loss, class_divergence, classification, fit
+from slimcast_server.training.models import Network, checked_onnx
+from slimcast_server.training.runs import Result, Settings, finishing, preparation, run_folder
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +27,12 @@ def train(
     """
     folder, settings = Path(folder), settings or Settings()
     with joined_world() as world, ExitStack() as held:
-        world.from_leader(lambda: held.enter_context(run_folder.claimed(folder)))
-        splits, network = world.leader_first(lambda: preparation.load(model, data, settings))
+        world.from_leader(lambda: held.enter_context(run_folder.claimed_folder(folder)))
+        splits, network = world.leader_first(lambda: preparation.load_inputs(model, data, settings))
         _check(network, splits, data, settings)
         others = settings.shift, settings.flip, world.size
         fingerprint = preparation.fingerprint(network, splits, *others)
-        images = preparation.decode(splits, network, settings)
+        images = preparation.decode_images(splits, network, settings)
 
         original = copy.deepcopy(network.module).to(world.device) if network.trained else None
         network, familiar = preparation.fit_head(network, splits.classes, original, images)
@@ -52,13 +47,13 @@ def train(
         batches = images.train.shuffled(card.batch_size, recipe.seed, world)
         loss = _loss(original if settings.bases is not None else None, familiar, images.labelled)
         score = preparation.validation_score(original, images)
-        world.from_leader(lambda: run_folder.begin(card, folder))
+        world.from_leader(lambda: run_folder.begin_run(card, folder))
         history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)
 
         def finish() -> Result:
             peer = original if familiar else None
-            result = finishing.measure(network.module, peer, images, history)
-            finishing.save(network, images, card, result, folder)
+            result = finishing.measure_result(network.module, peer, images, history)
+            finishing.save_run(network, images, card, result, folder)
             return result
 
         return world.from_leader(finish)

@@ -5,9 +5,9 @@ import pytest
 from onnx import TensorProto
 
 from slimcast_server import packing
-from slimcast_server.packing import measures
-from slimcast_server.packing.evidence import doubt, softening
-from slimcast_server.packing.task import guess_scores, observed_tensors
+from slimcast_server.fidelity import measures
+from slimcast_server.fidelity.classifier import doubt, softening
+from slimcast_server.graphs.endings import guess_scores, observed_tensors
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 RNG = np.random.default_rng(0)

@@ -8,8 +8,8 @@ from slimcast_codec import selftest
 from slimcast_codec.errors import SelfTestError, SlimcastError
 from slimcast_codec.package import Package
 from slimcast_server import packing
-from slimcast_server.packing.half import emulate_half
-from slimcast_server.packing.judge import Judge
+from slimcast_server.graphs.half.emulation import emulate_half
+from slimcast_server.packing import pipeline
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 SAMPLES = {"x": smooth_noise(400, 3, 12, 12)}
@@ -37,14 +37,15 @@ def test_the_budget_is_met_on_new_samples_and_not_wasted(packed, budget):
 
 @pytest.mark.parametrize("goal, sizes", [({}, [80, 40, 40]), ({"ratio": 5}, [88, 32, 40])])
 def test_the_three_splits_share_no_sample(packed, monkeypatch, goal, sizes):
-    seen, start = [], Judge.__init__
+    seen, split = [], pipeline.split
 
-    def spy(self, original, described, splits, *rest):
-        parts = splits.calibration, splits.search if goal == {} else splits.probes, splits.check
+    def spy(*arguments, **options):
+        splits = split(*arguments, **options)
+        parts = splits.calibration, splits.search if goal == {} else splits.weighing, splits.check
         seen.extend({feed["x"].tobytes() for feed in part} for part in parts)
-        start(self, original, described, splits, *rest)
+        return splits
 
-    monkeypatch.setattr(Judge, "__init__", spy)
+    monkeypatch.setattr(pipeline, "split", spy)
     packed(classifier(), {"x": np.concatenate([smooth_noise(160, 3, 12, 12)] * 3)}, **goal)
     assert [len(part) for part in seen] == sizes and len(set.union(*seen)) == 160
 

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from slimcast_server.packing import allocation, calibration, measures
-from slimcast_server.packing.gradients import Backward
-from slimcast_server.packing.gradients.rules import RULES
-from slimcast_server.packing.layers import find_layers
-from slimcast_server.packing.observing import observe
-from slimcast_server.packing.runner import Runner
+from slimcast_server.fidelity import measures
+from slimcast_server.graphs.gradients.backward import Backward
+from slimcast_server.graphs.gradients.rules import RULES
+from slimcast_server.graphs.layers import find_layers
+from slimcast_server.graphs.runner import Runner
+from slimcast_server.packing.calibration.moments import input_moments
+from slimcast_server.packing.calibration.observation import observe
 from tests.server.packing.test_operators import CONVOLUTIONS, OTHERS
 from tests.support.graphs import Builder, smooth_noise
 
@@ -134,8 +135,8 @@ def test_channels_that_matter_little_make_the_package_smaller(packed, monkeypatc
     model = b.model({"x": ["n", 32, 8, 8]}, {"y": None})
     weighed = packed(model).layers["w"].bytes
 
-    def without_gradients(model, layers, bases, feeds, measure, progress):
-        return calibration.input_moments(model, layers, bases, feeds, None, progress)
+    def without_gradients(model, wanted, feeds, measure, progress):
+        return input_moments(model, wanted, feeds, None, progress)
 
-    monkeypatch.setattr(allocation, "input_moments", without_gradients)
+    monkeypatch.setattr("slimcast_server.packing.quantiser.model.input_moments", without_gradients)
     assert weighed < 0.85 * packed(model).layers["w"].bytes

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from slimcast_server.packing.layers import find_layers
-from slimcast_server.packing.windows import sample_windows
+from slimcast_server.graphs.layers import find_layers
+from slimcast_server.packing.calibration.windows import sample_windows
 from tests.support.graphs import Builder, run, smooth_noise
 
 CONVOLUTIONS = {

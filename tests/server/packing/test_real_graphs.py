@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from slimcast_server import packing
-from slimcast_server.packing.folding import fold
+from slimcast_server.graphs.folding import fold
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 IMAGES = {"x": ["n", 8, 12, 12]}

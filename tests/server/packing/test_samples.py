@@ -8,9 +8,9 @@ from slimcast_codec.description import Port
 from slimcast_codec.errors import SlimcastError
 from slimcast_server import packing
 from slimcast_server.packing import ImageOptions
-from slimcast_server.packing.labels import class_indices, read_class_names, read_labels
-from slimcast_server.packing.preprocessing import settle
-from slimcast_server.packing.sample_files import find_samples
+from slimcast_server.samples.files import find_samples
+from slimcast_server.samples.labels import class_indices, read_class_names, read_labels
+from slimcast_server.samples.presets import settle_preprocessing as settle
 from tests.support.graphs import classifier, smooth_noise
 from tests.support.photos import photo_folder
 

@@ -7,8 +7,8 @@ import pytest
 
 from slimcast_codec import blocks, limits, trellis
 from slimcast_codec.package import Package
-from slimcast_server.packing import choosing
-from slimcast_server.packing.viterbi import nearest_paths
+from slimcast_server.packing.quantiser import rate_distortion
+from slimcast_server.packing.quantiser.trellis import nearest_paths
 from tests.support.graphs import Builder
 from tests.support.packages import random_quantised
 
@@ -65,7 +65,7 @@ def test_each_block_of_a_large_layer_has_paths_of_its_own(packed, monkeypatch):
 
 
 def test_a_layer_of_few_outputs_is_rounded_plainly(packed, monkeypatch):
-    monkeypatch.setattr(choosing, "nearest_paths", None)
+    monkeypatch.setattr(rate_distortion, "nearest_paths", None)
     assert packed(dense(wanted(4, 1200, 0.1)), task="other").compressed("w")
 
 
@@ -80,7 +80,9 @@ def test_a_patch_keeps_a_layer_on_its_trellis(packed):
 
 def test_the_rate_term_moves_small_values_to_zero_and_leaves_large_ones():
     def chosen(size):
-        chooser = choosing.Chooser(None, np.full((1, 1, 1, 1), size), np.ones((1, 1, 1, 1)))
+        chooser = rate_distortion.RateDistortion(
+            None, np.full((1, 1, 1, 1), size), np.ones((1, 1, 1, 1))
+        )
         return chooser.choose(1.0, 1, np.float32([[[[0.6, -0.6, 0.9]]]]), [0]).ravel().tolist()
 
     assert chosen(0.3) == [0, 0, 1] and chosen(5) == [1, -1, 1]

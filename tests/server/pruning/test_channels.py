@@ -12,7 +12,7 @@ from slimcast_server.pruning import PruningError, analyse, masked, resized
 from slimcast_server.pruning.surgery import cut, reordered
 from slimcast_server.pruning.widths import knobs_for
 from slimcast_server.training import BUILT_IN, ModelError, basis_layers, convert
-from slimcast_server.training.padded_sums import with_padded_sums
+from slimcast_server.training.models.padded_sums import with_padded_sums
 from tests.server.pruning.networks import Between, UNet, block, lively
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -15,16 +15,16 @@ from slimcast_server.pruning import (
     masked,
     resized,
     score_channels,
-    scoring,
 )
-from slimcast_server.pruning.adjustment import Space
-from slimcast_server.pruning.criteria import penalised_distances
-from slimcast_server.pruning.global_cut import cuttable, plan
-from slimcast_server.pruning.utilisation import utilisation
+from slimcast_server.pruning.importance import scoring
+from slimcast_server.pruning.importance.criteria import penalised_distances
+from slimcast_server.pruning.importance.utilisation import utilisation
+from slimcast_server.pruning.methods.adjustment import Space
+from slimcast_server.pruning.methods.curl import cuttable, plan
 from slimcast_server.pruning.widths import knobs_for
 from slimcast_server.training import BUILT_IN, output_error
-from slimcast_server.training.losses import class_divergence
-from slimcast_server.training.shapes import widths
+from slimcast_server.training.loop.losses import class_divergence
+from slimcast_server.training.models.shapes import widths
 from tests.server.pruning.networks import Between, UNet, block, lively, residual
 
 IMAGES = torch.randn(12, 3, 8, 8, generator=torch.Generator().manual_seed(0))

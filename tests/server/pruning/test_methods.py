@@ -21,12 +21,12 @@ from slimcast_server.pruning import (
     refine,
     weak_layer,
 )
-from slimcast_server.pruning.expansion import Expanded
-from slimcast_server.pruning.recovery import RefinedLabels
+from slimcast_server.pruning.methods.expansion import Expanded
+from slimcast_server.pruning.methods.recovery import RefinedLabels
 from slimcast_server.training import FINE_TUNING, Images, load_run, load_splits, output_error, train
 from slimcast_server.training.hardware import World
-from slimcast_server.training.shapes import widths
-from slimcast_server.training.weights import weights_of
+from slimcast_server.training.models.shapes import widths
+from slimcast_server.training.models.weights import weights_of
 from tests.server.pruning.networks import RESIDUAL, UNet, lively
 from tests.server.training import toys
 from tests.server.training.test_command import SLIMCAST, invoke, run, torchrun

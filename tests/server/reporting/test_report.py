@@ -17,11 +17,11 @@ from slimcast_client.images import preprocess, read_image
 from slimcast_codec.errors import SlimcastError
 from slimcast_server import packing, publishing
 from slimcast_server.cli import main
-from slimcast_server.packing.onnx_file import OnnxFile
-from slimcast_server.reporting import Connection, delivery, inference, intervals, report, work
-from slimcast_server.reporting.headlines import caveat, headlines
-from slimcast_server.reporting.subjects import original_subject
+from slimcast_server.fidelity import intervals
+from slimcast_server.graphs import work
+from slimcast_server.reporting import Connection, delivery, inference, report
 from slimcast_server.reporting.throttling import throttled
+from slimcast_server.reporting.wording import caveat, headlines
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 MARKUP = '"><script>alert(1)</script>'
@@ -188,8 +188,9 @@ def test_macs_of_each_kind_of_layer():
     h = b.ConvTranspose(h, b.weight(8, 5, 2, 2), strides=[2, 2])  # 5 x 8 x 8
     b.Gemm(b.Flatten(b.MatMul(h, b.weight(8, 3))), b.weight(7, 120), transB=1, out="y")
     model = b.model({"x": ["n", 4, 6, 6]}, {"y": ["n", 7]})
-    subject = original_subject(OnnxFile(model, 0), {"x": smooth_noise(1, 4, 6, 6)})
-    assert work.macs(subject) == 128 * 18 + 128 * 20 + 120 * 8 + 7 * 120
+    assert (
+        work.macs(model, {"x": smooth_noise(1, 4, 6, 6)}) == 128 * 18 + 128 * 20 + 120 * 8 + 7 * 120
+    )
     assert work.parameters(model) == 144 + 160 + 24 + 840
 
 

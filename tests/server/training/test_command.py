@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from slimcast_server.cli import main
 from slimcast_server.cli.training import KINDS
 from slimcast_server.training import BUILT_IN, Bases, basis_layers, load_run
-from slimcast_server.training.bases import Kind
+from slimcast_server.training.bases.kinds import Kind
 from tests.server.training.toys import CLASSIFIER, FATAL_STEP
 
 ROOT = Path(__file__).parents[3]

@@ -11,7 +11,8 @@ from PIL import Image
 
 from slimcast_client.images import ImageError, preprocess, read_image
 from slimcast_codec.description import Preprocessing
-from slimcast_server.training import DataError, Images, batches, load_splits
+from slimcast_server.training import DataError, Images, load_splits
+from slimcast_server.training.data import batches
 from slimcast_server.training.hardware import World
 from tests.server.training.toys import COLOURS, SIDE, write_classes, write_images
 

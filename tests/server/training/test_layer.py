@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from slimcast_server.training import Bases, BasesError, BasisConv2d, convert, dense_copy
-from slimcast_server.training.bases import Kind, fitted, low_frequency, make_bases, project
+from slimcast_server.training.bases.kinds import Kind, fitted, low_frequency, make_bases, project
 
 KERNELS = torch.randn(8, 8, 3, 3, generator=torch.Generator().manual_seed(0))
 

@@ -22,9 +22,9 @@ from slimcast_server.training import (
     RunError,
     basis_layers,
     load_run,
-    run_folder,
     train,
 )
+from slimcast_server.training.runs import run_folder
 from tests.server.training.toys import CLASSIFIER, COLOURS, write_classes, write_images
 from tests.support import golden
 

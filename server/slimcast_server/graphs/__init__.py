@@ -1,0 +1,63 @@
+"""ONNX graphs: reading, indexing, rewriting, running and differentiating them."""
+
+from slimcast_server.graphs.endings import (
+    could_classify,
+    guess_scores,
+    observed_tensors,
+    selected_tensors,
+)
+from slimcast_server.graphs.folding import fold
+from slimcast_server.graphs.gradients.backward import Backward
+from slimcast_server.graphs.half.conversion import to_half
+from slimcast_server.graphs.half.emulation import emulate_half
+from slimcast_server.graphs.index import FLOAT_TYPES, attributes
+from slimcast_server.graphs.layers import Floats, Layer, find_layers
+from slimcast_server.graphs.metadata import Notes, read_notes, write_notes
+from slimcast_server.graphs.onnx_file import (
+    OnnxFile,
+    all_tensors,
+    dtype_name,
+    has_custom_operators,
+    input_ports,
+    opset_of,
+    output_ports,
+    read_onnx,
+    set_data,
+)
+from slimcast_server.graphs.runner import Runner, Tensors, open_session
+from slimcast_server.graphs.sliding import Sliding
+from slimcast_server.graphs.work import macs, parameters
+
+__all__ = [
+    "FLOAT_TYPES",
+    "Backward",
+    "Floats",
+    "Layer",
+    "Notes",
+    "OnnxFile",
+    "Runner",
+    "Sliding",
+    "Tensors",
+    "all_tensors",
+    "attributes",
+    "could_classify",
+    "dtype_name",
+    "emulate_half",
+    "find_layers",
+    "fold",
+    "guess_scores",
+    "has_custom_operators",
+    "input_ports",
+    "macs",
+    "observed_tensors",
+    "open_session",
+    "opset_of",
+    "output_ports",
+    "parameters",
+    "read_notes",
+    "read_onnx",
+    "selected_tensors",
+    "set_data",
+    "to_half",
+    "write_notes",
+]

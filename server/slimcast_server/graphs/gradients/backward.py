@@ -1,0 +1,93 @@
+"""The backward pass over an ONNX graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from slimcast_server.graphs.gradients.rules import RULES, Call
+from slimcast_server.graphs.index import Graph, attributes, operator, reads
+from slimcast_server.graphs.layers import Floats
+from slimcast_server.graphs.onnx_file import opset_of
+from slimcast_server.graphs.runner import Tensors
+
+# A small change of their inputs leaves their outputs alone.
+_STEADY = {"Shape", "Size", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+
+
+class Backward:
+    """From the tensors `ends` back to `starts`, but not through an operator that has no rule."""
+
+    def __init__(self, model: onnx.ModelProto, starts: Collection[str], ends: Sequence[str]):
+        self._starts, self._opset = starts, opset_of(model)
+        self._nodes, self._varying = _between(model.graph.node, starts, ends)
+        # Each class is to count alike, whether or not the samples hold it.
+        self._skipped = _last_softmaxes(self._nodes, starts)
+        used = {name for node in self._nodes for name in (*node.input, *node.output) if name}
+        graph = Graph(model)
+        self._constants = _widened({n: a for n in used if (a := graph.array(n)) is not None})
+        self.reads = [*ends, *sorted(used - self._constants.keys())]  # of the forward pass
+
+    def __call__(self, tensors: Tensors, seeds: Tensors) -> dict[str, Floats]:
+        """The gradients of the sum of `seeds` times their tensors."""
+        tensors = self._constants | _widened(tensors)
+        flowing = {n: seed.astype(np.float32) for n, seed in seeds.items() if n in self._varying}
+        for node in self._nodes:
+            rule = RULES["Identity" if node.output[0] in self._skipped else node.op_type]
+            inputs = [tensors[name] if name else np.zeros(0) for name in node.input]
+            for name in (name for name in node.output if name in flowing):
+                gradient = flowing[name] if name in self._starts else flowing.pop(name)
+                call = Call(node, attributes(node), self._opset, inputs, name, tensors[name])
+                for index, (source, x) in enumerate(zip(node.input, inputs, strict=True)):
+                    if source in self._varying and x.dtype.kind == "f" and gradient.size:
+                        part = _summed_to(x.shape, rule(call, gradient, index))
+                        flowing[source] = flowing[source] + part if source in flowing else part
+        return {name: flowing[name] for name in self._starts if name in flowing}
+
+
+def _widened(tensors: Tensors) -> dict[str, NDArray[Any]]:
+    return {n: t.astype(np.float32) if t.dtype == np.float16 else t for n, t in tensors.items()}
+
+
+def _between(
+    nodes: Sequence[onnx.NodeProto], starts: Collection[str], ends: Sequence[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes to go back through, last first, and the tensors whose gradients they give."""
+    varying = set(starts)
+    for node in nodes:
+        if operator(node) not in _STEADY and varying.intersection(reads(node)):
+            varying.update(node.output)
+    path, needed, lost = [], varying.intersection(ends), set[str]()
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            sources = varying.intersection(reads(node))
+            needed |= sources
+            if operator(node) not in RULES or lost.intersection(node.output):
+                lost |= sources
+            else:
+                path.append(node)
+    return path, needed - lost
+
+
+def _last_softmaxes(path: Sequence[onnx.NodeProto], starts: Collection[str]) -> set[str]:
+    """The outputs of those that no layer comes after."""
+    last, inner = set(), set[str]()
+    for node in path:
+        if node.output[0] in starts or inner.intersection(node.output):
+            inner.update(node.input)
+        elif node.op_type in ("Softmax", "LogSoftmax"):
+            last.add(node.output[0])
+    return last
+
+
+def _summed_to(shape: tuple[int, ...], gradient: Floats) -> Floats:
+    """Undo broadcasting."""
+    if gradient.shape == shape:
+        return gradient
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    spread = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return np.asarray(gradient.sum(spread), np.float32).reshape(shape)

@@ -1,0 +1,225 @@
+"""For each operator, the gradient of one of its inputs from that of its output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx.reference import ReferenceEvaluator
+
+from slimcast_server.graphs.sliding import Sliding
+
+Array = NDArray[Any]
+
+TAPS_AT_ONCE = 9  # each holds a copy of the activations
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node as it ran, and one of its outputs. An input that was left out is empty."""
+
+    node: onnx.NodeProto
+    settings: Mapping[str, Any]
+    opset: int
+    inputs: Sequence[Array]
+    output: str
+    y: Array
+
+    @property
+    def x(self) -> Array:
+        return self.inputs[0]
+
+
+# Takes the output's gradient and an input's index. The result may still be broadcast.
+Rule = Callable[[Call, Array, int], Array]
+
+
+def _of_first(rule: Callable[[Call, Array], Array]) -> Rule:
+    """For an operator whose other inputs are as good as constant."""
+    return lambda call, g, index: np.zeros_like(call.inputs[index]) if index else rule(call, g)
+
+
+def _slope(slope: Callable[[Call], Any]) -> Rule:
+    return _of_first(lambda call, g: g * slope(call))
+
+
+def _gelu(call: Call) -> Array:
+    """By the logistic curve that is nearest to the normal distribution's."""
+    share = 0.5 + 0.5 * np.tanh(0.851 * call.x)
+    return np.asarray(share * (1 + 1.702 * call.x * (1 - share)))
+
+
+def _batch_norm(call: Call) -> Array:
+    x, scale, _, _, variance = call.inputs
+    slope = scale / np.sqrt(variance + call.settings.get("epsilon", 1e-5))
+    return np.asarray(slope.reshape(-1, *[1] * (x.ndim - 2)))
+
+
+def _layer_norm(call: Call, g: Array) -> Array:
+    axes = tuple(range(call.settings.get("axis", -1) % g.ndim, g.ndim))
+    spread = np.sqrt(call.x.var(axes, keepdims=True) + call.settings.get("epsilon", 1e-5))
+    unit, g = (call.x - call.x.mean(axes, keepdims=True)) / spread, g * call.inputs[1] / spread
+    return np.asarray(g - g.mean(axes, keepdims=True) - unit * (g * unit).mean(axes, keepdims=True))
+
+
+def _softmax(call: Call, g: Array) -> Array:
+    axis = call.settings.get("axis", -1 if call.opset >= 13 else 1) % g.ndim
+    axes = axis if call.opset >= 13 else tuple(range(axis, g.ndim))
+    if call.node.op_type == "LogSoftmax":
+        return np.asarray(g - np.exp(call.y) * g.sum(axes, keepdims=True))
+    return np.asarray(call.y * (g - (g * call.y).sum(axes, keepdims=True)))
+
+
+def _reduction(call: Call, g: Array) -> Array:
+    x, kind, y = call.x, call.node.op_type, call.y
+    if g.ndim < x.ndim:
+        axes = tuple(call.settings.get("axes", [a for axes in call.inputs[1:] for a in axes]))
+        g, y = (np.expand_dims(each, axes or tuple(range(x.ndim))) for each in (g, y))
+    if "Max" in kind:
+        return np.asarray(g * (x == y))
+    if kind == "ReduceL2":
+        return np.asarray(g * x / y)
+    return np.broadcast_to(g if kind == "ReduceSum" else g * (g.size / x.size), x.shape)
+
+
+def _matrix_product(call: Call, g: Array, index: int) -> Array:
+    a, b = call.inputs
+    a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    g = g.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    if index == 0:
+        return np.asarray(g @ b.swapaxes(-1, -2))
+    part = a.swapaxes(-1, -2) @ g
+    return np.asarray(part[..., 0] if call.inputs[1].ndim == 1 else part)
+
+
+def _gemm(call: Call, g: Array, index: int) -> Array:
+    if index == 2:
+        return np.asarray(g * call.settings.get("beta", 1.0))
+    turned = [call.settings.get(name) for name in ("transA", "transB")]
+    a, b = (x.T if turn else x for x, turn in zip(call.inputs, turned, strict=False))
+    part = call.settings.get("alpha", 1.0) * (a.T @ g if index else g @ b.T)
+    return np.asarray(part.T if turned[index] else part)
+
+
+def _convolution(call: Call, g: Array) -> Array:
+    x, weights = call.x, call.inputs[1]
+    grouped = g.reshape(len(g), call.settings.get("group", 1), -1, math.prod(g.shape[2:]))
+    part = np.zeros_like(x)
+    for kernels, overlaps in _by_taps(
+        call, Sliding.of(call.settings, weights.shape[2:], x.shape[2:])
+    ):
+        matrices = kernels.swapaxes(1, 2)
+        products = matrices * grouped if matrices.shape[2] == 1 else matrices @ grouped
+        products = products.reshape(*x.shape[:2], -1, *g.shape[2:])
+        for tap, (inputs, outputs) in enumerate(overlaps):
+            part[inputs] += products[:, :, tap][outputs]
+    return part
+
+
+def _transposed_convolution(call: Call, g: Array) -> Array:
+    x, weights = call.x, call.inputs[1]
+    part = np.zeros_like(x)
+    sliding = Sliding.of(call.settings, weights.shape[2:], g.shape[2:], x.shape[2:])
+    for kernels, overlaps in _by_taps(call, sliding):
+        windows = np.zeros((*g.shape[:2], len(overlaps), *x.shape[2:]), np.float32)
+        for tap, (inputs, outputs) in enumerate(overlaps):
+            windows[:, :, tap][outputs] = g[inputs]
+        grouped = windows.reshape(len(g), len(kernels), kernels.shape[2], -1)
+        part += (kernels @ grouped).reshape(x.shape)
+    return part
+
+
+def _by_taps(call: Call, sliding: Sliding) -> Iterator[tuple[Array, list[Any]]]:
+    """A few taps at a time: their weights as (groups, rows, columns * taps), and their overlaps."""
+    weights, groups = call.inputs[1], call.settings.get("group", 1)
+    weights, overlaps = weights.reshape(*weights.shape[:2], -1), list(sliding.overlaps())
+    for start in range(0, len(overlaps), TAPS_AT_ONCE):
+        taps = slice(start, start + TAPS_AT_ONCE)
+        yield weights[:, :, taps].reshape(groups, len(weights) // groups, -1), overlaps[taps]
+
+
+def _pooling(call: Call, g: Array) -> Array:
+    """An average at the border is taken to be over the whole kernel."""
+    x, kernel = call.x, call.settings["kernel_shape"]
+    part = np.zeros_like(x)
+    for inputs, outputs in Sliding.of(call.settings, kernel, x.shape[2:], g.shape[2:]).overlaps():
+        most = call.node.op_type == "MaxPool"
+        part[inputs] += g[outputs] * (x[inputs] == call.y[outputs] if most else 1 / np.prod(kernel))
+    return part
+
+
+def _resize(call: Call, g: Array) -> Array:
+    """As if each output were its nearest input."""
+    for axis, (old, new) in enumerate(zip(call.x.shape, g.shape, strict=True)):
+        if old != new:
+            nearest, starts = np.unique(np.arange(new) * old // new, return_index=True)
+            sums = np.zeros((*g.shape[:axis], old, *g.shape[axis + 1 :]), np.float32)
+            sums[(slice(None),) * axis + (nearest,)] = np.add.reduceat(g, starts, axis)
+            g = sums
+    return g
+
+
+def _concatenation(call: Call, g: Array, index: int) -> Array:
+    axis = call.settings["axis"]
+    return np.split(g, np.cumsum([x.shape[axis] for x in call.inputs]), axis)[index]
+
+
+def _moved(call: Call, g: Array) -> Array:
+    """For an operator that only moves values: run on their numbers, it says where each went."""
+    first = 2.0**40  # beyond any padding value
+    numbers = first + np.arange(call.x.size, dtype=np.float64).reshape(call.x.shape)
+    given = zip(call.node.input, [numbers, *call.inputs[1:]], strict=True)
+    evaluator: Any = ReferenceEvaluator(call.node, opsets={"": call.opset})
+    (moved,) = evaluator.run([call.output], {name: value for name, value in given if name})
+    kept = (first <= moved) & (moved < first + call.x.size)
+    sums = np.bincount((moved[kept] - first).astype(np.intp), g[kept], call.x.size)
+    return sums.astype(np.float32).reshape(call.x.shape)
+
+
+_RESHAPING = ("Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2")
+_MOVING = ("Transpose", "Slice", "Split", "Gather", "Pad", "Expand", "Tile", "DepthToSpace")
+
+RULES: dict[str, Rule] = {
+    "Add": lambda call, g, index: g,
+    "Sub": lambda call, g, index: -g if index else g,
+    "Mul": lambda call, g, index: g * call.inputs[1 - index],
+    "Div": lambda call, g, index: (-g * call.y if index else g) / call.inputs[1],
+    "Where": lambda call, g, index: g * (call.x == (index == 1)),
+    **dict.fromkeys(("Max", "Min", "Clip"), lambda call, g, i: g * (call.inputs[i] == call.y)),
+    "Relu": _slope(lambda call: call.y > 0),
+    "LeakyRelu": _slope(lambda call: np.where(call.x > 0, 1, np.float32(_alpha(call, 0.01)))),
+    "PRelu": _slope(lambda call: np.where(call.x > 0, 1, call.inputs[1])),
+    "Sigmoid": _slope(lambda call: call.y * (1 - call.y)),
+    "HardSigmoid": _slope(lambda call: (abs(call.y - 0.5) < 0.5) * np.float32(_alpha(call, 0.2))),
+    "HardSwish": _slope(lambda call: np.where(abs(call.x) < 3, call.x / 3 + 0.5, call.x > 0)),
+    "Tanh": _slope(lambda call: 1 - np.square(call.y)),
+    "Softplus": _slope(lambda call: 1 - np.exp(-call.y)),
+    "Gelu": _slope(_gelu),
+    "Erf": _slope(lambda call: np.exp(-np.square(call.x)) * (2 / math.sqrt(math.pi))),
+    "Exp": _slope(lambda call: call.y),
+    "Sqrt": _slope(lambda call: 0.5 / call.y),
+    "Pow": _slope(lambda call: call.inputs[1] * call.x ** (call.inputs[1] - 1)),
+    "BatchNormalization": _slope(_batch_norm),
+    "LayerNormalization": _of_first(_layer_norm),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _of_first(_softmax)),
+    **dict.fromkeys((*_REDUCING, "GlobalAveragePool", "GlobalMaxPool"), _of_first(_reduction)),
+    "MatMul": _matrix_product,
+    "Gemm": _gemm,
+    "Conv": _of_first(_convolution),
+    "ConvTranspose": _of_first(_transposed_convolution),
+    **dict.fromkeys(("MaxPool", "AveragePool"), _of_first(_pooling)),
+    "Resize": _of_first(_resize),
+    "Concat": _concatenation,
+    **dict.fromkeys(_RESHAPING, _of_first(lambda call, g: g.reshape(call.x.shape))),
+    **dict.fromkeys(_MOVING, _of_first(_moved)),
+}
+
+
+def _alpha(call: Call, default: float) -> float:
+    return float(call.settings.get("alpha", default))

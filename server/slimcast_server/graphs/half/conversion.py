@@ -1,0 +1,88 @@
+"""Rewriting a graph so that the chosen nodes, and their weights, are FP16."""
+
+import logging
+from collections.abc import Iterable, Mapping, Set
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from slimcast_server.graphs.editing import Editor
+from slimcast_server.graphs.half.peaks import measure_peaks
+from slimcast_server.graphs.half.selection import HEAVY, only_read_as_half, operands, select
+from slimcast_server.graphs.runner import Tensors
+
+log = logging.getLogger(__name__)
+
+HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_READ_ANY_TYPE = frozenset({"Cast", "Shape", "Size"})
+# Casts would part these from the layers that TensorRT fuses them with, and shift their rounding.
+_QUANTISERS = frozenset({"DynamicQuantizeLinear", "QuantizeLinear"})
+
+
+def to_half(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> onnx.ModelProto:
+    """Return a copy that computes in FP16 wherever the `feeds` show that to be safe.
+
+    Inputs and outputs keep their types, and weights their names. Every change of type is an
+    explicit Cast, as a strongly typed TensorRT network needs. Subgraphs are left as they are,
+    since their activations cannot be observed.
+    """
+    if any(node.op_type in _QUANTISERS for node in model.graph.node):
+        log.warning("The model already quantises its activations, so it is not made FP16.")
+        return model
+    peaks, edit = measure_peaks(model, feeds), Editor(model)
+    chosen = select(edit.graph, peaks)
+    heavy = {node for node in edit.graph if node.op_type in HEAVY}
+    log.info("FP16 for %d of %d convolutions and products.", len(heavy & chosen), len(heavy))
+    halves = {
+        value
+        for value in ir.convenience.create_value_mapping(edit.graph).values()
+        if value.name in peaks and only_read_as_half(value, chosen, peaks) and _convert(value)
+    }
+    _add_casts(edit, chosen, peaks, halves)
+    return edit.result()
+
+
+def _convert(value: ir.Value) -> bool:
+    """Convert `value` if it is a weight, and say whether it was."""
+    node, tensor = value.producer(), value.const_value
+    if node is not None and node.op_type == "Constant":
+        tensor = node.attributes.get_tensor("value")
+    if tensor is None or not value.uses():
+        return False
+    half = ir.tensor(tensor.numpy().astype(np.float16))
+    if node is None:
+        value.const_value = half
+    else:
+        node.attributes.add(ir.AttrTensor("value", half))
+    value.type = ir.TensorType(HALF)
+    return True
+
+
+def _add_casts(
+    edit: Editor, chosen: Set[ir.Node], peaks: Mapping[str | None, float], halves: set[ir.Value]
+) -> None:
+    """Cast each tensor, once, for the nodes that want its other type.
+
+    Every FP16 type is declared, since inference loses track after an operator that it lacks.
+    """
+    twins: dict[ir.Value, ir.Value] = {}
+    for node in list(edit.graph):
+        wanted_half = operands(node, peaks) if node in chosen else {}
+        for position, value in enumerate(node.inputs):
+            wants = position in wanted_half
+            if value is None or wants == (value in halves) or node.op_type in _READ_ANY_TYPE:
+                continue
+            if value not in twins:
+                suffix, to = ("_fp16", HALF) if wants else ("_fp32", FLOAT)
+                node.prepend(cast := edit.node("Cast", value, named=f"{value.name}{suffix}", to=to))
+                twins[value] = cast.outputs[0]
+                twins[value].type = ir.TensorType(to) if wants else None
+            node.replace_input_with(position, twins[value])
+        for value in node.outputs if node in chosen else ():
+            if value.name not in peaks:
+                continue
+            if value.is_graph_output() or any(n.graph is not edit.graph for n in value.consumers()):
+                twins[edit.follow(value, "Cast", "_fp16", to=FLOAT).outputs[0]] = value
+            value.type = ir.TensorType(HALF)
+            halves.add(value)

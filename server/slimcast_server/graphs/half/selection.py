@@ -1,0 +1,83 @@
+"""Which nodes compute in FP16."""
+
+from collections.abc import Mapping, Set
+
+import numpy as np
+import onnx_ir as ir
+
+from slimcast_server.graphs.editing import array_of
+from slimcast_server.graphs.index import operator
+
+# Eight times below FP16's largest value, for inputs louder than any sample.
+LARGEST = float(np.finfo(np.float16).max) / 8
+# A tensor that lies wholly below this, such as a norm's epsilon, would lose its digits or vanish.
+SMALLEST = float(np.finfo(np.float16).tiny)
+
+# What FP16 is for.
+HEAVY = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+# These follow their inputs, which spares casts and keeps arithmetic on sizes out of FP16. All else
+# stays FP32: long sums, powers, exponentials, sorting, recurrences, control flow and the unknown.
+LIGHT = frozenset(
+    """
+    Abs Add AveragePool BatchNormalization Clip Concat DepthToSpace Div Elu Erf Expand Flatten
+    Gather GatherElements GatherND Gelu GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish
+    Identity InstanceNormalization LayerNormalization LeakyRelu Max MaxPool Min Mul Neg PRelu Pad
+    ReduceMax ReduceMean Relu Reshape Resize Selu Sigmoid Slice Softmax SpaceToDepth Split Squeeze
+    Sub Sum Tanh Tile Transpose Unsqueeze Where
+    """.split()  # noqa: SIM905
+)
+
+
+_REARRANGING = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+
+def operands(node: ir.Node, peaks: Mapping[str | None, float]) -> dict[int, ir.Value]:
+    """Return the inputs whose type changes with the node's, by position."""
+    inputs = node.inputs[:1] if node.op_type == "Resize" else node.inputs  # scales are always FP32
+    return {i: value for i, value in enumerate(inputs) if value is not None and value.name in peaks}
+
+
+def select(graph: ir.Graph, peaks: Mapping[str | None, float]) -> set[ir.Node]:
+    """Choose the nodes that compute in FP16. `peaks` has every FP32 tensor of the main graph."""
+    able = [node for node in graph if _is_able(node, peaks)]
+    chosen: set[ir.Node] = set()
+    for node in able:
+        if node.op_type in HEAVY or _embeds(node) or not chosen.isdisjoint(node.predecessors()):
+            chosen.add(node)
+    # A weight that reaches FP16 layers through Identity or Transpose is FP16 all the way.
+    for node in reversed(able):
+        if all(_is_constant(v) and only_read_as_half(v, chosen, peaks) for v in node.outputs):
+            chosen.add(node)
+    return chosen
+
+
+def only_read_as_half(
+    value: ir.Value, chosen: Set[ir.Node], peaks: Mapping[str | None, float]
+) -> bool:
+    return not value.is_graph_output() and all(
+        reader in chosen and position in operands(reader, peaks)
+        for reader, position in value.uses()
+    )
+
+
+def _is_able(node: ir.Node, peaks: Mapping[str | None, float]) -> bool:
+    if operator(node) not in HEAVY | LIGHT:
+        return False
+    outputs = [value for value in node.outputs if value.name in peaks]
+    if not outputs or (len(outputs) > 1 and node.op_type != "Split"):  # statistics are FP32
+        return False
+    sizes = (peaks[value.name] for value in (*outputs, *operands(node, peaks).values()))
+    return all(size == 0 or SMALLEST <= size <= LARGEST for size in sizes)
+
+
+def _embeds(node: ir.Node) -> bool:
+    table = array_of(node.inputs[0]) if node.op_type == "Gather" else None
+    return table is not None and table.ndim == 2
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    if value is None or (node := value.producer()) is None:
+        return value is not None and value.is_initializer()
+    return node.op_type == "Constant" or (
+        node.op_type in _REARRANGING and _is_constant(node.inputs[0])
+    )

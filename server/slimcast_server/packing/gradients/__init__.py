@@ -1,5 +1,0 @@
-"""How much each part of a layer's output matters to the model's, by back-propagation in numpy."""
-
-from slimcast_server.packing.gradients.backward import Backward
-
-__all__ = ["Backward"]

@@ -1,0 +1,106 @@
+"""`unpack` and `inspect`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from slimcast_codec.description import Drift, Port, Precision, Preprocessing, TaskName
+from slimcast_codec.files import atomic_write
+from slimcast_codec.manifest import Tensor
+from slimcast_codec.package import Package
+from slimcast_codec.rebuild import rebuild
+from slimcast_server.output_files import check_destination
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    path: Path
+    bytes: int
+    model_sha256: str
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    shape: tuple[int, ...]
+    widths: tuple[int, int] | None  # before and after pruning
+    dtype: str
+    exact: bool
+    bases: int | None  # None for a tensor that is kept exactly or has no kernels
+    taps: int | None  # the most bases that its kernels could have
+    bytes: int
+    bits_per_weight: float
+    share: float  # of the package
+
+
+@dataclass(frozen=True)
+class Inspection:
+    format_version: int
+    bytes: int
+    original_bytes: int
+    ratio: float
+    model_bytes: int
+    model_sha256: str
+    precision: Precision
+    task: TaskName
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    preprocessing: Preprocessing | None
+    class_names: tuple[str, ...]
+    drift: Drift | None
+    layers: tuple[LayerSummary, ...]
+    other_bytes: int  # the graph, vectors such as biases, and the description
+
+
+def unpack(package: str | Path, output: str | Path) -> Unpacked:
+    """Rebuild the ONNX file, exactly as a device does."""
+    check_destination(Path(output), Path(package))
+    with Package(package) as opened, atomic_write(Path(output)) as out:
+        rebuild(opened, out)
+    return Unpacked(Path(output), opened.model_bytes, opened.model_sha256)
+
+
+def inspect(package: str | Path) -> Inspection:
+    """What a package holds, from its manifest alone."""
+    with Package(package) as opened:
+        layers = tuple(
+            _summarise(tensor, opened.stored_bytes(part), opened)
+            for part, tensor in enumerate(opened.manifest.tensors, 1)
+            if len(tensor.shape) > 1
+        )
+    described = opened.description
+    return Inspection(
+        format_version=opened.version,
+        bytes=opened.size,
+        original_bytes=described.original_bytes,
+        ratio=described.original_bytes / opened.size,
+        model_bytes=opened.model_bytes,
+        model_sha256=opened.model_sha256,
+        precision=described.precision,
+        task=described.task,
+        inputs=described.inputs,
+        outputs=described.outputs,
+        preprocessing=described.preprocessing,
+        class_names=described.class_names,
+        drift=described.drift,
+        layers=layers,
+        other_bytes=opened.size - sum(layer.bytes for layer in layers),
+    )
+
+
+def _summarise(tensor: Tensor, stored: int, package: Package) -> LayerSummary:
+    kernels = tensor.grid if tensor.grid and tensor.grid.taps > 1 else None
+    return LayerSummary(
+        name=tensor.name,
+        shape=tensor.shape,
+        widths=package.description.widths.get(tensor.name),
+        dtype=tensor.dtype,
+        exact=tensor.grid is None,
+        bases=kernels.bases if kernels else None,
+        taps=kernels.taps if kernels else None,
+        bytes=stored,
+        bits_per_weight=8 * stored / math.prod(tensor.shape),
+        share=stored / package.size,
+    )

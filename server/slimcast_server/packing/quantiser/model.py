@@ -1,0 +1,47 @@
+"""Every layer of a model, calibrated and ready to be rounded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from slimcast_codec.package import Package
+from slimcast_server.fidelity import Measure
+from slimcast_server.graphs import Layer, Tensors, find_layers
+from slimcast_server.packing.calibration.moments import input_moments, tap_covariances
+from slimcast_server.packing.quantiser.anchoring import Anchored, anchor, read_grids
+from slimcast_server.packing.quantiser.bases import fit_bases
+from slimcast_server.packing.quantiser.grids import new_quantiser
+from slimcast_server.packing.quantiser.rounding import Quantiser
+from slimcast_server.progress import Progress
+
+
+@dataclass(frozen=True)
+class Grids:
+    """A layer that the samples do not reach has neither kind of grid, and stays exact."""
+
+    new: Sequence[Quantiser]
+    old: Mapping[Layer, Anchored]  # the base's, where they still serve
+
+
+def calibrate(
+    model: onnx.ModelProto,
+    base: Package | None,
+    feeds: Sequence[Tensors],
+    measure: Measure,
+    progress: Progress,
+) -> Grids:
+    """Fit each layer's bases and the scales of its steps to what the samples show."""
+    layers = find_layers(model)
+    taps, before = tap_covariances(model, layers, feeds), read_grids(base, layers) if base else {}
+    fitted = [(layer, fit_bases(layer, taps.get(layer.name))) for layer in layers]
+    kept = [(layer, grid.bases.astype(np.float32)) for layer, grid in before.items()]
+    moments = input_moments(model, fitted + kept, feeds, measure, progress)
+    new = [new_quantiser(*each, found) for each in fitted if (found := next(moments))]
+    old = {
+        layer: anchor(layer, before[layer], found) for layer in before if (found := next(moments))
+    }
+    return Grids(new, {layer: anchored for layer, anchored in old.items() if anchored.serves()})

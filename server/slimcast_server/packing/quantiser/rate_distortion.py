@@ -1,0 +1,57 @@
+"""Rate-distortion rounding: integers chosen for the bits that they cost, and for their error."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slimcast_server.graphs import Floats, Layer
+from slimcast_server.packing.quantiser.trellis import nearest_paths
+
+# A smaller integer saves bits, by the inverse of its likely size. So a value is moved toward zero
+# by this over that size, in steps, before it is rounded.
+RATE_TERM, LARGEST_SHIFT = 0.05, 0.35
+# The trellis loses on a line whose likely size is fewer steps than this.
+TRELLIS_SIZE = 0.8
+# It takes time on both sides, so a layer needs this share of lines for it, and so many weights.
+TRELLIS_SHARE, TRELLIS_WEIGHTS = 0.25, 4096
+TRELLIS_ROWS = 16  # a shorter path gains less than its start loses
+LARGEST_WANTED = 2**15 - 4  # what int16 holds, after the trellis has moved it
+
+
+@dataclass(frozen=True)
+class RateDistortion:
+    """Rounds one layer's coefficients. The likely size of each is its line's times its output's."""
+
+    layer: Layer
+    lines: Floats  # (groups, bases, inputs, 1)
+    outputs: Floats  # (groups, 1, 1, outputs), about 1
+
+    @staticmethod
+    def of(layer: Layer, values: Floats, spread: float) -> RateDistortion:
+        squares = np.square(values / np.float32(spread)) + np.float32(1e-12)
+        outputs = squares.mean((1, 2), keepdims=True)
+        lines = np.sqrt(squares.mean(3, keepdims=True)) * np.float32(spread)
+        return RateDistortion(layer, lines, np.sqrt(outputs / outputs.mean(3, keepdims=True)))
+
+    def suits_trellis(self, step: float) -> bool:
+        """Say whether the trellis pays. Its paths need rows that are one group's outputs."""
+        return bool(
+            self.layer.role.groups == 1
+            and not self.layer.role.inputs_first
+            and self.layer.block_rows >= TRELLIS_ROWS
+            and self.lines.size * self.outputs.size >= TRELLIS_WEIGHTS
+            and np.mean(self.lines > TRELLIS_SIZE * step) > TRELLIS_SHARE
+        )
+
+    def choose(self, step: float, parts: int, wanted: Floats, inputs: NDArray[np.intp]) -> Floats:
+        """Round to whole steps or, with two `parts`, to half steps that follow the trellis."""
+        lines = self.lines[:, :, inputs] / np.float32(step)
+        shift = parts * np.minimum(RATE_TERM / lines / self.outputs, LARGEST_SHIFT)
+        wanted = (wanted - wanted.clip(-shift, shift)).clip(-LARGEST_WANTED, LARGEST_WANTED)
+        whole = parts * np.rint(wanted / parts)
+        if parts == 2 and (coded := lines[..., 0] > TRELLIS_SIZE).any():
+            whole[coded] = nearest_paths(wanted[coded].T, self.layer.block_rows).T
+        return np.asarray(whole)

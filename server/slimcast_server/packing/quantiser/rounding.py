@@ -1,0 +1,138 @@
+"""Rounding one layer's weights on a grid, and restoring each output's gain and mean."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slimcast_codec.entropy import Integers
+from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
+from slimcast_server.graphs import Floats, Layer
+from slimcast_server.packing.quantiser.bases import coefficients
+from slimcast_server.packing.quantiser.optq import LDL, Choose, output_covariance, round_span
+from slimcast_server.packing.quantiser.rate_distortion import RateDistortion
+
+LARGEST_INTEGER = 16000  # half of int16, so that feedback and later releases have room
+COARSEST_STEP = 4.0  # times the coefficients' spread; beyond it a layer would be erased
+LARGEST_GAIN = 1.5  # an output that needs more has lost too much to be scaled back
+# Of mantissa. A gain needs half a percent, and two bits more than the integers have.
+OUTPUT_FACTOR_BITS, SPARE_FACTOR_BITS = 7, 2
+
+
+@dataclass(frozen=True)
+class Rounded:
+    quantised: Quantised
+    bias: Floats | None  # with the shift in the mean output taken out
+
+
+@dataclass(frozen=True, eq=False)
+class Quantiser:
+    """One layer, ready to be rounded at any step.
+
+    A coefficient's step is `step * output_scales[g, o] * input_scales[g, i]`. Rounding it
+    then adds about `step**2 / 12` to `error`, whichever coefficient it is.
+    """
+
+    layer: Layer
+    bases: Integers  # (bases, taps)
+    values: Floats  # (groups, bases, inputs, outputs): the coefficients, over `output_scales`
+    output_scales: Floats  # (groups, outputs)
+    input_scales: Floats  # (groups, inputs)
+    ldls: Sequence[LDL]
+    mean: Floats  # of the input, (groups, inputs, taps)
+
+    @cached_property
+    def spread(self) -> float:
+        """The root mean square of the coefficients, in steps of 1."""
+        return float(np.sqrt(np.square(self._in_steps(), dtype=np.float64).mean()))
+
+    @cached_property
+    def step_range(self) -> tuple[float, float]:
+        return float(np.abs(self._in_steps()).max()) / LARGEST_INTEGER, COARSEST_STEP * self.spread
+
+    def round(self, step: float, trellis: bool = True) -> Rounded:
+        """Round the layer at this step. Bases whose coefficients all become zero are dropped."""
+        finest, coarsest = self.step_range
+        step = max(min(step, coarsest), finest)
+        parts = (
+            2 if trellis and step >= 2 * finest and self._rate_distortion.suits_trellis(step) else 1
+        )
+        rounded = self.round_by(step, partial(self._rate_distortion.choose, step, parts), parts)
+        whole = rounded.quantised
+        used = np.asarray(whole.coefficients.any((0, 1)))
+        used[0] |= not used.any()
+        if used.all():
+            return rounded
+        kept = replace(whole, bases=whole.bases[used], coefficients=whole.coefficients[:, :, used])
+        return replace(rounded, quantised=kept)
+
+    def round_by(self, step: float, choose: Choose, parts: int = 1) -> Rounded:
+        """Round by OPTQ, with `choose` picking the integers, which count in `parts` of a step."""
+        integers = np.empty(self.values.shape, np.int16)
+        steps = np.float32(step / parts) * self.input_scales
+        for ldl in self.ldls:
+            round_span(ldl, self.values, steps, choose, integers)
+        # Each output's error is made independent of the output, as any shrinkage would add up
+        # from layer to layer.
+        kept = output_covariance(self.ldls, integers * steps[:, None, :, None], self.values)
+        with np.errstate(all="ignore"):
+            gains = np.where(kept > 0, self._variances / kept, 1)
+        factors = step / parts * self.output_scales * gains.clip(1 / LARGEST_GAIN, LARGEST_GAIN)
+        bits = max(OUTPUT_FACTOR_BITS, int(self.spread / step).bit_length() + SPARE_FACTOR_BITS)
+        quantised = self._store(integers, factors, bits)
+        return Rounded(quantised, self._corrected_bias(quantised, step))
+
+    def error(self, quantised: Quantised) -> float:
+        """Return the variance of the outputs' errors, summed in units of the outputs' scales."""
+        missed = coefficients(self._missed(quantised), self.bases)
+        missed /= self.output_scales[:, None, None]
+        return float(output_covariance(self.ldls, missed).sum())
+
+    @cached_property
+    def _variances(self) -> Floats:
+        return output_covariance(self.ldls, self.values)
+
+    @cached_property
+    def _rate_distortion(self) -> RateDistortion:
+        return RateDistortion.of(self.layer, self._in_steps(), self.spread)
+
+    def _in_steps(self) -> Floats:
+        return self.values / self.input_scales[:, None, :, None]
+
+    def _missed(self, quantised: Quantised) -> Floats:
+        rebuilt = quantised.weights().reshape(self.layer.shape[0], -1, self.layer.taps)
+        return np.asarray(self.layer.weights - self.layer.canonical(rebuilt))
+
+    def _store(self, integers: Integers, output_factors: Floats, bits: int) -> Quantised:
+        """Lay the integers out as the package does, where the groups share the columns' factors."""
+        rows, columns = keep_bits(output_factors, bits), self.input_scales[0]
+        if self.layer.role.inputs_first:
+            rows, columns = self.input_scales, keep_bits(output_factors.mean(0), bits)
+        stored = self.layer.stored(integers.transpose(0, 3, 2, 1))
+        return Quantised(self.bases, rows.reshape(-1), columns, stored)
+
+    def _corrected_bias(self, quantised: Quantised, step: float) -> Floats | None:
+        if self.layer.bias is None:
+            return None
+        bias = (
+            self.layer.bias + np.einsum("goit,git->go", self._missed(quantised), self.mean).ravel()
+        )
+        # Rounding to a power of two leaves zeros in the low bits, which cost nothing to store.
+        # It adds less error than one coefficient does.
+        grid = np.exp2(
+            np.floor(np.log2(0.5 * step * self.output_scales.ravel().astype(np.float64)))
+        )
+        return np.asarray(np.rint(bias / grid) * grid + 0.0, np.float32)
+
+
+def keep_bits(factors: NDArray[Any], bits: int) -> Floats:
+    """Round to a short mantissa, within the format's range."""
+    mantissa, exponent = np.frexp(factors.clip(SMALLEST_FACTOR, LARGEST_FACTOR))
+    return np.asarray(
+        np.ldexp(np.rint(mantissa * 2 ** (bits + 1)), exponent - bits - 1), np.float32
+    )

@@ -1,0 +1,131 @@
+"""Choosing how to round a model's layers, for a drift, for a size, or for a small patch."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import chain
+
+import onnx
+
+from slimcast_server.fidelity import Evaluator
+from slimcast_server.packing.assembly import Rounding, with_rounding
+from slimcast_server.packing.quantiser.model import Grids
+from slimcast_server.packing.search.allocation import Allocation, allocate
+from slimcast_server.packing.search.level import Search, Trial
+from slimcast_server.packing.search.patches import on_half_steps, on_old_steps
+from slimcast_server.progress import Progress
+
+log = logging.getLogger(__name__)
+
+# The search aims this many standard errors under the budget, so that new samples meet it too.
+MARGIN = 1.0
+# New grids use this share of the budget, so that later releases can stay on them.
+HEADROOM = 0.8
+ROUNDS = 6
+SIZE_TOLERANCE = 0.03
+# With a size to meet, a release on old grids may drift this much more than the one before.
+PATCH_DRIFT = 1.25
+
+# Gives the size of a rounding's package: of the complete one if told to, which takes longer.
+SizeOf = Callable[[Rounding, bool], int]
+
+
+@dataclass(frozen=True)
+class Searcher:
+    """Weighing the layers takes most of a search's time, so a patch is first tried without it."""
+
+    folded: onnx.ModelProto  # the layers are weighed in it
+    shipped: onnx.ModelProto  # the same, or its FP16 form
+    grids: Grids
+    weighing: Evaluator
+    steering: Evaluator
+    checking: Evaluator
+    progress: Progress
+
+    def within_drift(self, budget: float) -> Rounding:
+        """Find the smallest patch within `budget` or, if there is none, the smallest package."""
+        if quick := self._quick_patch(budget):
+            return quick
+        allocation = allocate(self.folded, self.grids.new, self.weighing, self.progress)
+        if patch := self._patch(budget, allocation):
+            return patch
+        aim = budget = budget * HEADROOM
+        for _ in range(ROUNDS):  # aim lower if the samples held back disagree
+            rounding = self._coarsest(aim, allocation)
+            if (checked := self.checking.drift(with_rounding(self.shipped, rounding))) <= budget:
+                return rounding
+            aim = (self._drift(rounding) or aim) * max(0.95 * budget / checked, 0.1)
+        return {}
+
+    def within_size(self, most: int, size_of: SizeOf, base_drift: float | None) -> Rounding:
+        """Find the most faithful rounding whose package has at most `most` bytes."""
+
+        def fits(rounding: Rounding) -> bool:
+            return (1 - SIZE_TOLERANCE) * most <= size_of(rounding, True) <= most
+
+        budget = None if base_drift is None else base_drift * PATCH_DRIFT
+        quick = budget and self._quick_patch(budget)
+        if quick and fits(quick):
+            return quick
+        allocation = allocate(self.folded, self.grids.new, self.weighing, self.progress)
+        if budget and not quick and (patch := self._patch(budget, allocation)) and fits(patch):
+            return patch
+        # The self-test and the drift take room too, and are known only once a package is complete.
+        level, aim = allocation.level_for(1.0), most
+        for _ in range(ROUNDS):
+            trial = self._finest(aim, size_of, allocation, level)
+            if (size := size_of(trial.rounding, True)) <= most or trial.value > aim:
+                break
+            level, aim = trial.level, most - (size - int(trial.value))
+        return trial.rounding
+
+    def _quick_patch(self, budget: float) -> Rounding | None:
+        if self.grids.old and len(self.grids.old) == len(self.grids.new):
+            return self._first_within(budget, on_old_steps(self.grids.old))
+        return None
+
+    def _patch(self, budget: float, allocation: Allocation) -> Rounding | None:
+        """Try the patches that need the layers' weights: some new grids, or some half steps."""
+        old, others = self.grids.old, {}
+        if not old:
+            return None
+        patches = on_half_steps(old, allocation)
+        if len(old) < len(self.grids.new):
+            others = dict(self._coarsest(budget * HEADROOM, allocation))
+            patches = chain(on_old_steps(old), patches)
+        return self._first_within(budget, ({**others, **patch} for patch in patches))
+
+    def _first_within(self, budget: float, roundings: Iterable[Rounding]) -> Rounding | None:
+        tried: Iterable[Rounding] = self.progress(roundings, "Searching")
+        for rounding in tried:
+            model = with_rounding(self.shipped, rounding)
+            if self.steering.drift(model) <= budget and self.checking.drift(model) <= budget:
+                return rounding
+        return None
+
+    def _coarsest(self, budget: float, allocation: Allocation) -> Rounding:
+        """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""
+
+        def attempt(level: float) -> Trial:
+            return Trial(level, rounding := allocation.at(level), self._drift(rounding))
+
+        measure = self.steering.task.measure
+        budgets = 1.0 if measure.name == "custom" else budget / measure.default_budget
+        start = allocation.level_for(budgets**measure.power)
+        search = Search(slope=2 / measure.power, tolerance=0.08, resolution=0.02)
+        trial = search.run(attempt, budget, start, allocation.level_range(), self.progress)
+        return trial.rounding if trial.value <= budget else {}
+
+    def _finest(self, most: int, size_of: SizeOf, allocation: Allocation, start: float) -> Trial:
+        def attempt(level: float) -> Trial:
+            return Trial(level, rounding := allocation.at(level), size_of(rounding, False))
+
+        # Doubling the step saves about a bit a weight, and less as the bits run out.
+        bits = 8 * most / max(sum(each.layer.weights.size for each in self.grids.new), 1)
+        search = Search(slope=-1.44 / (bits + 0.7), tolerance=0.004, resolution=1e-4)
+        return search.run(attempt, most, start, allocation.level_range(), self.progress)
+
+    def _drift(self, rounding: Rounding) -> float:
+        return self.steering.drift(with_rounding(self.shipped, rounding), MARGIN)

@@ -1,0 +1,165 @@
+"""Recording a self-test that a sound runtime passes and wrong weights fail."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import onnx
+from msgspec.structs import replace
+
+from slimcast_codec import selftest
+from slimcast_codec.description import Description, Probe, SelfTest, Sketch
+from slimcast_server.errors import ModelError
+from slimcast_server.graphs import (
+    FLOAT_TYPES,
+    Runner,
+    Tensors,
+    all_tensors,
+    emulate_half,
+    selected_tensors,
+    set_data,
+)
+
+log = logging.getLogger(__name__)
+
+SEEDS = (0, 100, 200, 300)
+# A detector finds nothing in noise, and then any weights give its blank answer. Noise with this
+# many times the samples' range rouses it.
+LOUDNESS = (1, 8, 32)
+# With their names, 16 sketches of 192 values in all stay under 4 KB.
+MAX_SKETCHES, TOTAL_VALUES, MOST_VALUES = 16, 192, 32
+# TF32 and FP16 round weights and activations by about 0.0003 each. The tolerance is a multiple of
+# what a few times that noise does; FP16 gets more since a GPU may also add in FP16.
+ROUNDING_NOISE = 0.001
+ALLOWANCE = {"fp32": 4.0, "fp16": 10.0}
+DAMAGE = 0.2  # the noise that stands for wrong weights
+LEAST_POWER = 1.5
+# Runtimes approximate sigmoid and softmax differently, by about this much a value.
+APPROXIMATION = 1e-6
+
+
+def record_self_test(
+    model: onnx.ModelProto, described: Description, candidates: Iterable[tuple[Probe, ...]]
+) -> SelfTest:
+    """Record the model's answer to the quietest input that tells damage from rounding."""
+    names = [port.name for port in described.outputs if port.dtype != "other"][:MAX_SKETCHES]
+    run = Runner(model, names)
+    probes = _first_accepted(run, candidates)
+    tests: list[SelfTest] = []
+    for louder in dict.fromkeys(tuple(_louder(p, gain) for p in probes) for gain in LOUDNESS):
+        try:
+            power, test = _best_seed(model, described, names, run, louder)
+        except ModelError:
+            if not tests:
+                raise
+            break  # the model refuses so loud an input
+        if power > LEAST_POWER:
+            return test
+        tests.append(test)
+    log.warning(
+        "The model's outputs on synthetic input hardly depend on its weights, so the self-test "
+        "shows little more than that it runs; its hash still guards the weights."
+    )
+    return tests[0]
+
+
+def _louder(probe: Probe, gain: int) -> Probe:
+    if probe.dtype != "float32":
+        return probe
+    further = (gain - 1) * (probe.high - probe.low) / 2
+    return replace(probe, low=probe.low - further, high=probe.high + further)
+
+
+def _best_seed(
+    model: onnx.ModelProto,
+    described: Description,
+    names: Sequence[str],
+    run: Runner,
+    probes: tuple[Probe, ...],
+) -> tuple[float, SelfTest]:
+    """Return the best test with its power: how many tolerances off a damaged model is."""
+    feeds = [selftest.inputs(SelfTest(seed, probes, ())) for seed in SEEDS]
+    rng, selected = np.random.default_rng(0), selected_tensors(model)
+    length = min(MOST_VALUES, TOTAL_VALUES // max(len(names), 1))
+    sketches = [_sketches(run(feed), length, selected) for feed in feeds]
+
+    def distances(variant: onnx.ModelProto, noise: float) -> list[list[float]]:
+        other = Runner(variant, names, optimise=False)
+        answers = (other(_noisy_feed(feed, noise, rng)) for feed in feeds)
+        pairs = zip(sketches, answers, strict=True)
+        return [[selftest.distance(s, answer[s.name]) for s in row] for row, answer in pairs]
+
+    rounded = [
+        distances(emulate_half(_noisy_model(model, ROUNDING_NOISE, rng)), ROUNDING_NOISE)
+        for _ in range(2)
+    ]
+    damaged = distances(_noisy_model(model, DAMAGE, rng), 0)
+    scored = []
+    for index, seed in enumerate(SEEDS):
+        noises = ALLOWANCE[described.precision] * np.maximum(rounded[0][index], rounded[1][index])
+        kept = [
+            (replace(sketch, tolerance=_short(sketch.tolerance + noise)), damage)
+            for sketch, noise, damage in zip(sketches[index], noises, damaged[index], strict=True)
+            if np.isfinite(noise)
+        ]
+        power = max((min(damage / s.tolerance, 1e6) for s, damage in kept), default=0)
+        scored.append((power, SelfTest(seed, probes, tuple(sketch for sketch, _ in kept))))
+    return max(scored, key=lambda pair: pair[0])
+
+
+def _first_accepted(run: Runner, candidates: Iterable[tuple[Probe, ...]]) -> tuple[Probe, ...]:
+    failures = []
+    for probes in candidates:
+        try:
+            for seed in SEEDS:
+                run(selftest.inputs(SelfTest(seed, probes, ())))
+        except ModelError as error:
+            failures.append(error)
+        else:
+            return probes
+    raise ModelError(
+        f"No synthetic input suits the self-test; --data gives it shapes and ranges. {failures[0]}"
+    )
+
+
+def _sketches(outputs: Tensors, length: int, selected: set[str]) -> Sequence[Sketch]:
+    """Sketch each output, with the least tolerance that it can have."""
+    sketches = []
+    for name, output in outputs.items():
+        if np.isfinite(output).all():
+            ordered = name not in selected
+            values = selftest.summarise(output, min(length, max(output.size, 1)), ordered)
+            least = ROUNDING_NOISE * np.linalg.norm(values) + APPROXIMATION * np.sqrt(
+                output.size + 1
+            )
+            sketches.append(Sketch(name, ordered, tuple(map(_short, values)), float(least)))
+    return sketches
+
+
+def _noisy_model(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    for tensor in all_tensors(copy):
+        weights = len(tensor.dims) > 1 and np.prod(tensor.dims) >= 16
+        integers = tensor.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+        if weights and (tensor.data_type in FLOAT_TYPES or (integers and noise >= DAMAGE)):
+            array = onnx.numpy_helper.to_array(tensor)
+            with np.errstate(all="ignore"):
+                noisy = array * (1 + noise * rng.standard_normal(array.shape, np.float32))
+                set_data(tensor, noisy.astype(array.dtype))
+    return copy
+
+
+def _noisy_feed(feed: Tensors, noise: float, rng: np.random.Generator) -> Tensors:
+    return {
+        name: np.asarray(array * (1 + noise * rng.standard_normal(array.shape)), array.dtype)
+        if array.dtype.kind == "f"
+        else array
+        for name, array in feed.items()
+    }
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.5g}")

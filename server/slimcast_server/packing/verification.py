@@ -1,0 +1,75 @@
+"""From a chosen rounding to a complete package, with its drift measured and its self-test."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+
+import onnx
+from msgspec.structs import replace
+
+from slimcast_codec.description import Description, Drift, SelfTest
+from slimcast_server.errors import TargetError, UnloadableError
+from slimcast_server.fidelity import Evaluator, Fidelity
+from slimcast_server.graphs import has_custom_operators
+from slimcast_server.packing.assembly import Rounding, to_package, with_rounding
+from slimcast_server.packing.self_test.probes import candidate_probes
+from slimcast_server.packing.self_test.recording import record_self_test
+from slimcast_server.progress import Progress
+from slimcast_server.samples import Feeds
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Verified:
+    data: bytes  # the package
+    description: Description
+    fidelity: Fidelity | None  # None when it is lossless
+
+
+@dataclass
+class Verifier:
+    shipped: onnx.ModelProto
+    described: Description
+    checking: Evaluator
+    examples: Feeds  # they give the self-test its shapes and ranges
+    progress: Progress
+    _last: tuple[Rounding, Verified] | None = None  # a search for a size ends on the one it chose
+
+    def size_of(self, rounding: Rounding, complete: bool) -> int:
+        if complete:
+            return len(self.verify(rounding).data)
+        return len(to_package(with_rounding(self.shipped, rounding), rounding, self.described))
+
+    def verify(self, rounding: Rounding) -> Verified:
+        """Measure the very model that a device will rebuild, and write that into its package."""
+        if self._last and self._last[0] is rounding:
+            return self._last[1]
+        model = with_rounding(self.shipped, rounding)
+        fidelity = self.checking.fidelity(model, self.progress)
+        if fidelity.drift.value == float("inf"):
+            raise TargetError("The packed model gives NaN or infinity; ask for a larger package.")
+        probes = candidate_probes(self.described, self.examples)
+        described = replace(
+            self.described,
+            self_test=record_self_test(model, self.described, probes),
+            drift=Drift(fidelity.drift.value, fidelity.measure, fidelity.samples),
+        )
+        self._last = rounding, Verified(to_package(model, rounding, described), described, fidelity)
+        return self._last[1]
+
+
+def lossless_package(
+    model: onnx.ModelProto, described: Description, feeds: Feeds | None
+) -> Verified:
+    try:
+        self_test = record_self_test(model, described, candidate_probes(described, feeds))
+    except UnloadableError as error:
+        # Such as a model with a TensorRT plugin. A device still checks that it runs there.
+        if not has_custom_operators(model):
+            raise
+        log.warning("%s The self-test will check only that it runs on the device.", error)
+        self_test = SelfTest(0, next(candidate_probes(described, feeds)), ())
+    described = replace(described, self_test=self_test)
+    return Verified(to_package(model, {}, described), described, None)

@@ -1,0 +1,119 @@
+"""Running a traced model, to see where each layer's channels go."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from slimcast_server.pruning.analysis.layers import Kind, Layer, filters_of, kind_of
+from slimcast_server.pruning.analysis.operations import (
+    Call,
+    Fact,
+    NotUnderstood,
+    Shape,
+    Width,
+    follow,
+)
+from slimcast_server.pruning.analysis.strands import INPUT, OUTPUT, Layout, Strands
+from slimcast_server.training.models import Convolution
+
+
+class Flow:
+    """What has been learnt from one or more graphs of a model that has no bases."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.strands = model, Strands()
+        self.layers: dict[str, Layer] = {}
+        self._misused: dict[str, str] = {}  # layers that are also used in some other way, and how
+        self._owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+
+    def run(self, graph: fx.Graph, example: Tensor) -> Counter[str]:
+        """Return how many times each layer's weights were applied, over the whole batch."""
+        observer = _Observer(self, graph)
+        observer.run(example.clone())
+        for name in self._misused.keys() & self.layers.keys():
+            for side in filter(None, (self.layers[name].inputs, self.layers[name].outputs)):
+                self.strands.pin(side, self._misused[name])
+        return observer.places
+
+    def fact_of(self, call: Call) -> Fact:
+        node, where = call.node, call.where
+        if node.op in ("placeholder", "output"):
+            where = INPUT if node.op == "placeholder" else OUTPUT
+        elif node.op == "get_attr":
+            where = self._misused[str(node.target).rpartition(".")[0]] = f"a use of {node.target}"
+        else:
+            try:
+                kind = None if call.module is None else kind_of(call.module)
+                return self._through_layer(call, kind) if kind else follow(call)
+            except NotUnderstood:
+                if call.module is not None:
+                    self._misused[str(node.target)] = where
+        for fact in call.facts.values():
+            for part in fact if isinstance(fact, list) else [fact]:
+                if part is not None:
+                    self.strands.pin(
+                        part.layout if isinstance(part, Shape | Width) else part, where
+                    )
+        if isinstance(call.result, Tensor) and call.result.ndim > 1 and node.op != "output":
+            return self.strands.pin(self.strands.new(call.result.shape[1]), where)
+        return None
+
+    def _through_layer(self, call: Call, kind: Kind) -> Layout:
+        module, name = call.module, str(call.node.target)
+        assert module is not None
+        tensor, layout = call.only_tensor()
+        filters, parameters = filters_of(module), list(module.parameters(recurse=False))
+        if isinstance(module, nn.PReLU) and module.num_parameters == 1:
+            return layout
+        shared = any(self._owners[id(parameter)] > 1 for parameter in parameters)
+        if shared or call.node.kwargs or (kind != "norm" and tensor.ndim != filters.ndim):
+            raise NotUnderstood
+
+        earlier, inputs = self.layers.get(name), None
+        if kind == "mixing":
+            inputs, outputs = self._mix(call, layout, earlier)
+        else:
+            outputs = layout.widened(call.result.shape[1] // tensor.shape[1])
+            if earlier:
+                self.strands.tie(earlier.outputs, outputs, call.where)
+        taps = 0 if kind == "norm" else math.prod(filters.shape[2:])
+        vectors = sum(parameter.ndim == 1 for parameter in parameters)
+        self.layers.setdefault(name, Layer(name, kind, outputs, inputs, taps, vectors))
+        return outputs
+
+    def _mix(self, call: Call, layout: Layout, earlier: Layer | None) -> tuple[Layout, Layout]:
+        """A grouped convolution loses the same places in each of its groups."""
+        groups = call.module.groups if isinstance(call.module, Convolution) else 1
+        parts = self.strands.split(layout, groups, call.where)
+        if parts is None:
+            raise NotUnderstood
+        if earlier and earlier.inputs:
+            self.strands.tie(earlier.inputs, parts[0], call.where)
+            return earlier.inputs, earlier.outputs
+        outputs = self.strands.new(call.result.shape[1])
+        self.strands.split(outputs, groups, call.where)
+        return parts[0], outputs
+
+
+class _Observer(fx.Interpreter):
+    def __init__(self, flow: Flow, graph: fx.Graph) -> None:
+        super().__init__(flow.model, graph=graph)
+        self.extra_traceback = False
+        self.places: Counter[str] = Counter()
+        self._flow = flow
+        self._facts: dict[fx.Node, Fact] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        module = self.module.get_submodule(str(n.target)) if n.op == "call_module" else None
+        values = {source: self.env[source] for source in n.all_input_nodes}
+        facts = {source: self._facts[source] for source in n.all_input_nodes}
+        result = super().run_node(n)
+        call = Call(n, module, values, facts, result, self._flow.strands)
+        self._facts[n] = self._flow.fact_of(call)
+        if n.target in self._flow.layers and module is not None:
+            transposed = isinstance(module, Convolution) and module.transposed
+            applied = call.argument(0) if transposed else result
+            self.places[str(n.target)] += applied.numel() // applied.shape[1]
+        return result

@@ -1,0 +1,1 @@
+"""Scores that say which channels a model needs least."""

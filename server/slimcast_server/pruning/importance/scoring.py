@@ -1,0 +1,185 @@
+"""CURL's score of a channel: how far the model's outputs move without it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+from tqdm import tqdm
+
+from slimcast_server.pruning.analysis.channels import Channels, Group
+from slimcast_server.pruning.errors import PruningError
+from slimcast_server.pruning.widths import Scores
+from slimcast_server.training import joined_world
+from slimcast_server.training.bases import dense_copy
+from slimcast_server.training.loop import Criterion, class_divergence
+from slimcast_server.training.models import trace
+
+log = logging.getLogger(__name__)
+
+Scoring = Literal["auto", "exact", "gradient"]
+
+# By device: the input values in one pass. A CPU is fastest while activations stay in its cache.
+PASS_VALUES = {"cpu": 1 << 18, "cuda": 1 << 23}
+# By device: the most units x images x MACs that `auto` scores exactly, which takes minutes.
+EXACT_WORK = {"cpu": 2e13, "cuda": 1e16}
+
+
+def score_channels(
+    model: nn.Module,
+    channels: Channels,
+    groups: Sequence[Group],
+    images: Tensor,
+    divergence: Criterion | None = None,
+    scoring: Scoring = "auto",
+) -> Scores:
+    """Score each unit of `groups` on a batch of `images`, which the processes share out.
+
+    `divergence(outputs, the original's outputs)` is a mean over a batch. The default is the KL of
+    class probabilities.
+    """
+    with joined_world() as world, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        model = dense_copy(model).to(world.device).eval().requires_grad_(False)
+        outputs = model(images[:2].to(world.device))
+        if divergence is None and not (isinstance(outputs, Tensor) and outputs.ndim == 2):
+            raise PruningError("The model's outputs are not class scores; give a divergence.")
+        units = sum(len(group.units) for group in groups)
+        if scoring == "auto":
+            small = units * len(images) * channels.cost.macs <= EXACT_WORK[world.device.type]
+            scoring = "exact" if small else "gradient"
+        log.info("Scoring %d channels on %d images (%s).", units, len(images), scoring)
+
+        rows = max(2, PASS_VALUES[world.device.type] // images[0].numel())
+        share = images[world.rank :: world.size]
+        measure: Callable[[Tensor], Tensor] = partial(_estimate, model, channels, divergence)
+        if scoring == "exact":
+            batched = all(leaf.shape[:1] == (len(images[:2]),) for leaf in tree_leaves(outputs))
+            masks = max(1, rows // max(1, len(share))) if batched else 1
+            measure = _Exact(model, channels, groups, divergence, masks).scores
+        total = torch.zeros(channels.units, dtype=torch.float64, device=world.device)
+        for start in tqdm(
+            range(0, len(share), rows), "Scoring", leave=False, disable=world.hides_progress
+        ):
+            total += measure(share[start : start + rows].to(world.device))
+        scores: Scores = world.sum(total).cpu().numpy() / len(images)
+    if not np.isfinite(scores).all():
+        raise PruningError("Some scores are NaN or infinite; check the model and the divergence.")
+    if units and not scores.any():
+        raise PruningError(
+            "Every score is zero; check the model and the divergence. The gradient estimate "
+            "needs one that is curved, as squared error is and L1 is not."
+        )
+    return scores
+
+
+@contextmanager
+def gated(
+    model: nn.Module, channels: Channels, consumers: Sequence[str], gates: Tensor
+) -> Iterator[None]:
+    """Multiply what `consumers` read by `gates`, of shape (samples, units)."""
+
+    def gate(module: nn.Module, inputs: tuple[Tensor, ...], units: Tensor) -> Tensor:
+        factors = gates[:, units].tile(getattr(module, "groups", 1))
+        return inputs[0] * factors.view(*factors.shape, *[1] * (inputs[0].ndim - 2))
+
+    with ExitStack() as hooks:
+        for name in consumers:
+            side = channels.layers[name].inputs
+            assert side is not None
+            units = torch.from_numpy(np.repeat(channels.unit_of[side.strands], side.spans))
+            hook = partial(gate, units=units.to(gates.device))
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(hook))
+        yield
+
+
+class _Exact(fx.Interpreter):
+    """Runs the model once. Where a group is first read, it branches off for each of its units.
+
+    The batch is repeated `masks` times over, and each repeat loses another unit.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        channels: Channels,
+        groups: Sequence[Group],
+        divergence: Criterion | None,
+        masks: int,
+    ) -> None:
+        super().__init__(model, graph=trace(model))
+        self.extra_traceback = False
+        self._branch = fx.Interpreter(model, graph=self.graph)
+        self._channels, self._masks = channels, masks
+        self._divergence = divergence or partial(class_divergence, temperature=1.0)
+        self._first_read = defaultdict(list)
+        calls = [node for node in self.graph.nodes if node.op == "call_module"]
+        for group in groups:
+            first = next((node for node in calls if node.target in group.consumers), None)
+            self._first_read[first].append(group)
+
+    def scores(self, images: Tensor) -> Tensor:
+        """Summed over the images."""
+        repeated = torch.cat([images] * self._masks)
+        self._original = self._part(self.module(repeated.clone()), 0)
+        self._gates = images.new_ones(len(repeated), self._channels.units)
+        self._scores = images.new_zeros(self._channels.units)
+        self._done: dict[fx.Node, Any] = {}
+        self.run(repeated)
+        return self._scores * len(images)
+
+    def run_node(self, n: fx.Node) -> Any:
+        for group in self._first_read[n]:
+            with gated(self.module, self._channels, group.consumers, self._gates):
+                for start in range(0, len(group.units), self._masks):
+                    self._score(group.units[start : start + self._masks].tolist())
+        self._done[n] = None
+        return super().run_node(n)
+
+    def _score(self, units: list[int]) -> None:
+        for gates, unit in zip(self._gates.chunk(self._masks), units, strict=False):
+            gates[:, unit] = 0
+        live = tree_map_only(Tensor, torch.clone, self.env)  # later nodes may work in place
+        outputs = self._branch.run(initial_env=self._done | live, enable_io_processing=False)
+        self._gates[:, units] = 1
+        for number, unit in enumerate(units):
+            self._scores[unit] = self._divergence(self._part(outputs, number), self._original)
+
+    def _part(self, outputs: Any, number: int) -> Any:
+        if self._masks == 1:
+            return outputs
+        return tree_map_only(Tensor, lambda output: output.chunk(self._masks)[number], outputs)
+
+
+@torch.enable_grad()
+def _estimate(
+    model: nn.Module, channels: Channels, divergence: Criterion | None, images: Tensor
+) -> Tensor:
+    """The divergence to second order, summed over the images, from one pass forward and back.
+
+    Its gradient is zero at the original, so the estimate is half the curvature along each gate:
+    the squared gradient of a random mix of the outputs, whose covariance is their curvature.
+    """
+    gates = images.new_ones(len(images), channels.units, requires_grad=True)
+    consumers = [name for name, layer in channels.layers.items() if layer.inputs]
+    with gated(model, channels, consumers, gates):
+        outputs = model(images.clone())
+    leaves = [leaf for leaf in tree_leaves(outputs) if leaf.requires_grad]
+    signs = [torch.randn_like(leaf).sign() for leaf in leaves]
+    if divergence is None:
+        leaves = [outputs.log_softmax(1)]
+        mix = [signs[0] * leaves[0].detach().exp().sqrt()]
+    else:  # its curvature is taken to be diagonal
+        total = len(images) * divergence(outputs, tree_map_only(Tensor, Tensor.detach, outputs))
+        slopes = torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)
+        along = [(slope * sign).sum() for slope, sign in zip(slopes, signs, strict=True)]
+        curves = torch.autograd.grad(
+            torch.stack(along).sum(), leaves, retain_graph=True, materialize_grads=True
+        )
+        mix = [sign * curve.abs().sqrt() for sign, curve in zip(signs, curves, strict=True)]
+    return torch.autograd.grad(leaves, gates, mix)[0].square().sum(0) / 2

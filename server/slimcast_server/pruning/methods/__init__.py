@@ -1,0 +1,1 @@
+"""The three methods: CURL, the weak-layer penalty and network adjustment."""

@@ -1,0 +1,33 @@
+"""The one folder scanner, so that `pack`, `report` and `train` see the same files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from slimcast_server.errors import SamplesError
+
+MAX_ENTRIES = 5_000_000  # four times ImageNet
+_NOT_SAMPLES = (".", "__MACOSX", "@eaDir")  # hidden files, and the folders of archivers and NASes
+
+
+def list_files(root: Path) -> list[str]:
+    """List the files at any depth, relative to `root`, with each folder's entries in order."""
+    entries = list(islice(_walk(root, "", ()), MAX_ENTRIES + 1))
+    if len(entries) > MAX_ENTRIES:
+        raise SamplesError(f"{root} holds over {MAX_ENTRIES} files; give a smaller folder.")
+    return [name for name in entries if not name.endswith("/")]
+
+
+def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+    """Yield files, and folders with a slash. Links are followed, unless they lead back up."""
+    real = folder.resolve()
+    if any(each.is_relative_to(real) for each in above):
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if not entry.name.startswith(_NOT_SAMPLES):
+            yield (name := prefix + entry.name + "/" * entry.is_dir())
+            if entry.is_dir():
+                yield from _walk(Path(entry), name, (*above, real))

@@ -1,0 +1,39 @@
+"""A run of `train` or `prune`: its settings, its first and last steps, and its folder."""
+
+from slimcast_server.training.runs import finishing, preparation, run_folder
+from slimcast_server.training.runs.finishing import card_for, measure_result, save_run
+from slimcast_server.training.runs.loading import Input, load_run
+from slimcast_server.training.runs.preparation import (
+    EVALUATION_BATCH,
+    Data,
+    decode_images,
+    fingerprint,
+    fit_head,
+    load_inputs,
+    validation_score,
+)
+from slimcast_server.training.runs.run_folder import STAGES, Result, begin_run, claimed_folder
+from slimcast_server.training.runs.settings import Settings
+
+__all__ = [
+    "EVALUATION_BATCH",
+    "STAGES",
+    "Data",
+    "Input",
+    "Result",
+    "Settings",
+    "begin_run",
+    "card_for",
+    "claimed_folder",
+    "decode_images",
+    "fingerprint",
+    "finishing",
+    "fit_head",
+    "load_inputs",
+    "load_run",
+    "measure_result",
+    "preparation",
+    "run_folder",
+    "save_run",
+    "validation_score",
+]

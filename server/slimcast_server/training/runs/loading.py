@@ -1,0 +1,121 @@
+"""What MODEL names: a source with its weights, or an earlier run."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, structs
+from torch import nn
+
+from slimcast_codec.description import Channels, Preprocessing, Resize
+from slimcast_server.errors import ModelError
+from slimcast_server.training.bases import convert
+from slimcast_server.training.errors import RunError
+from slimcast_server.training.models import (
+    BUILT_IN,
+    Network,
+    apply_weights,
+    as_pruned,
+    build,
+    class_count,
+    head_name,
+    is_factory,
+    read_weights,
+    replace_head,
+)
+from slimcast_server.training.runs import run_folder
+
+
+class Input(Struct, frozen=True):
+    """Changes to the preprocessing that a model comes with."""
+
+    size: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    channels: Channels | None = None
+    resize: Resize | None = None
+    crop_fraction: float | None = None
+
+    def adjust(self, how: Preprocessing) -> Preprocessing:
+        changes: dict[str, Any] = structs.asdict(self)
+        changes["height"] = changes["width"] = changes.pop("size")
+        how = structs.replace(how, **{k: v for k, v in changes.items() if v is not None})
+        counts = {1} if how.channels == "grey" else {1, 3}
+        if not {len(how.mean), len(how.std)} <= counts or min(how.std) <= 0:
+            raise ModelError(
+                f"Mean {how.mean} and std {how.std} do not suit {how.channels} images; "
+                "give one value or one for each channel, with every std above zero."
+            )
+        return how
+
+
+def load_run(folder: Path | str) -> Network:
+    """The model of a finished run, in evaluation mode. It is built by the source in its card."""
+    folder = Path(folder)
+    card = run_folder.read_card(folder)
+    if card.result is None:
+        raise RunError(f"{folder} is unfinished; repeat the command that began it.")
+    code = Path(*card.source.partition(":")[0].split(".")).absolute()
+    if is_factory(card.source) and code.parent.resolve().is_relative_to(folder.resolve()):
+        raise RunError(
+            f"{folder} would run {card.source} from inside itself; "
+            "work from another folder, with code that you trust."
+        )
+    module = build(card.source, len(card.classes), pretrained=False).module
+    if class_count(module, card.preprocessing) != len(card.classes):
+        replace_head(module, card.preprocessing, len(card.classes))
+    if card.bases:
+        convert(module, card.bases)
+    path = folder / run_folder.WEIGHTS
+    weights = read_weights(path)
+    network = Network(module, card.source, card.preprocessing, card.classes, trained=True)
+    if pruning := card.pruning:
+        network = replace(
+            network,
+            module=as_pruned(module, pruning, weights),
+            widths_before=pruning.widths_before,
+            padded_sums=pruning.padded_sums,
+        )
+    apply_weights(network.module.eval(), weights, path)
+    return network
+
+
+def load_network(
+    model: Path | str, classes: int, changes: Input, weights: Path | None, from_scratch: bool
+) -> Network:
+    """A built-in network gets `classes` outputs, unless its `weights` have another number."""
+    if isinstance(model, nn.Module):
+        raise ModelError(
+            "A run must be able to build its model again, so give a name, such as "
+            "module:factory; `fit`, `curl`, `weak_layer` and `adjust` take a module."
+        )
+    if weights and from_scratch:
+        raise ModelError("Weights would be thrown away in training from scratch; choose one.")
+    if _names_a_run(model):
+        if weights or from_scratch:
+            raise ModelError(f"{model} is a run, with its own weights; name its source instead.")
+        network = load_run(model)
+    else:
+        network = build(str(model), classes, pretrained=not (weights or from_scratch))
+    network = replace(network, preprocessing=changes.adjust(network.preprocessing))
+    return _with_weights(network, weights) if weights else network
+
+
+def _names_a_run(model: Path | str) -> bool:
+    if model not in BUILT_IN:
+        return Path(model).is_dir()
+    if (Path(model) / run_folder.ONNX).exists():
+        raise ModelError(
+            f"{model} is both a built-in model and a run here; write ./{model} for the run, "
+            "or rename its folder."
+        )
+    return False
+
+
+def _with_weights(network: Network, path: Path) -> Network:
+    module, how, weights = network.module, network.preprocessing, read_weights(path)
+    head = weights.get(f"{head_name(module, how)}.weight")
+    if head is not None and len(head) != class_count(module, how):
+        replace_head(module, how, len(head))
+    apply_weights(module, weights, path)
+    return replace(network, trained=True)

@@ -1,0 +1,120 @@
+"""The RUN folder: its card, its files, and the rule that nothing in it is ever overwritten."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from slimcast_codec.description import Preprocessing
+from slimcast_codec.files import TEMPORARY_SUFFIX, atomic_write
+from slimcast_server.errors import gist
+from slimcast_server.training.bases import Bases
+from slimcast_server.training.errors import RunError
+from slimcast_server.training.loop import CHECKPOINT, Recipe
+from slimcast_server.training.models import Pruning
+
+VERSION = 1
+CARD = "run.json"
+WEIGHTS = "model.safetensors"
+ONNX = "model.onnx"
+STAGES = "stages"  # the checkpoints of an unfinished run that trains several times
+
+
+class Result(Struct, frozen=True):
+    """Shares are from 0 to 1, measured in FP32 on the test images."""
+
+    parameters: int
+    dense_parameters: int
+    basis_layers: int
+    epochs: int
+    best_epoch: int
+    test_images: int
+    top1: float | None  # None without labels
+    original_top1: float | None  # None unless the model that training began with knew the classes
+    agreement: float | None  # of answers with that model's
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    """`run.json`: enough to build the model again, with no pickle."""
+
+    version: int = VERSION
+    source: str
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    bases: dict[str, Bases]  # by layer name
+    pruning: Pruning | None = None
+    recipe: Recipe
+    batch_size: int
+    fingerprint: str  # of the starting weights, the images' names and the other settings
+    result: Result | None = None  # None until the run has finished
+
+
+class _Versioned(Struct, frozen=True):
+    version: int
+
+
+def read_card(folder: Path) -> Card:
+    path = folder / CARD
+    if not path.is_file():
+        raise RunError(f"{folder} has no {CARD}; give a folder that `train` or `prune` wrote.")
+    try:
+        version = msgspec.json.decode(path.read_bytes(), type=_Versioned).version
+        if version != VERSION:
+            raise RunError(f"{path} is of version {version}, not {VERSION}; upgrade Slimcast.")
+        return msgspec.json.decode(path.read_bytes(), type=Card)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RunError(f"{path} is damaged ({gist(error)}); restore it from a copy.") from error
+
+
+def write_card(card: Card, folder: Path) -> None:
+    with atomic_write(folder / CARD) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(card)) + b"\n")
+
+
+@contextmanager
+def claimed_folder(folder: Path) -> Iterator[None]:
+    """Hold a folder that is new, empty or an unfinished run, against any other trainer."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunError(f"Another process is training into {folder}; wait for it.") from None
+        leftovers = set(folder.glob(f".{'[0-9a-f]' * 16}{TEMPORARY_SUFFIX}"))  # of a killed write
+        if not (folder / CARD).exists():
+            if set(folder.iterdir()) - leftovers:
+                raise RunError(f"{folder} holds other files; choose a new or empty folder.")
+        elif read_card(folder).result:
+            raise RunError(f"{folder} holds a finished run; choose another folder, or delete it.")
+        for path in leftovers:
+            path.unlink()
+        yield
+    finally:
+        os.close(descriptor)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def begin_run(card: Card, folder: Path) -> None:
+    """Start the run that `card` describes, or check that it is the one to be resumed."""
+    begun = any((folder / name).exists() for name in (CHECKPOINT, STAGES))
+    if begun and read_card(folder) != card:
+        raise RunError(
+            f"{folder} holds an unfinished run with another model, data or settings; "
+            "repeat its command to resume it, or choose another folder."
+        )
+    write_card(card, folder)
+
+
+def finish_run(card: Card, result: Result, folder: Path) -> None:
+    """The card is written last, so a run with a result has its weights and its ONNX file."""
+    write_card(msgspec.structs.replace(card, result=result), folder)
+    (folder / CHECKPOINT).unlink(missing_ok=True)
+    shutil.rmtree(folder / STAGES, ignore_errors=True)
