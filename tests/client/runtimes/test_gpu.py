@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from slimcast_client.hardware import first_gpu
+from slimcast_client.hardware import this_machine
 from slimcast_client.model import Model
 from slimcast_client.runtimes import prepare
 from slimcast_client.runtimes.choice import probe
@@ -18,9 +18,16 @@ TF32 = {"rtol": 0.01, "atol": 0.01}
 
 @pytest.fixture(scope="module", params=["tensorrt", "ort-tensorrt", "cuda"])
 def runtime(request):
-    if first_gpu() is None:
+    """Each GPU runtime. Under `-m gpu`, one that does not work on this machine's GPU is a failure.
+
+    A run of the whole suite passes it over, since the `dev` extra installs no GPU runtime.
+    """
+    machine = this_machine()
+    if not (machine.gpu or machine.l4t):  # a Jetson has a GPU even if its driver does not answer
         pytest.skip("needs an NVIDIA GPU")
     if reason := probe(request.param).reason:
+        if "gpu" in request.config.getoption("markexpr"):
+            pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
     return request.param
 

@@ -1,8 +1,9 @@
-"""Stand-ins for TensorRT, cuda-python and ONNX Runtime's GPU build. They compute on the CPU.
+"""Stand-ins for TensorRT, CUDA and ONNX Runtime's GPU build. They compute on the CPU.
 
 `pretend_gpu` installs them in this process, and through `startup/sitecustomize.py` in its children.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-VARIABLE = "SLIMCAST_STAND_IN"
+VARIABLE = "NVIDIA_STAND_IN"  # not SLIMCAST_..., which a child pytest would clear
 _HERE = Path(__file__).parent
 _OOM_SCORE = "/proc/self/oom_score_adj"
 _LOADED_AFRESH = (
@@ -74,6 +75,7 @@ def forget():
 def install(setitem):
     settings = Machine().settings
     version = settings["tensorrt"]
+    setitem(vars(ctypes), "CDLL", import_module(f"{__name__}.driver").load_library)
     setitem(sys.modules, "tensorrt", version and import_module(f"{__name__}.tensorrt"))
     if version:
         cudart = import_module(f"{__name__}.cudart")
