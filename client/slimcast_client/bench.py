@@ -81,7 +81,7 @@ def bench(
 
 
 def measure(release: str, engines: str, runtime: str, runs: int, answers: str) -> Iterator[Timing]:
-    """A child's job. It leaves its outputs in the folder `answers`."""
+    """Time one runtime, in a child process, and leave its outputs in the folder `answers`."""
     source = Source.of(Path(release), Path(engines), cache=Path(answers))
     test = source.description.self_test
     feeds = selftest.inputs(test)

@@ -12,7 +12,7 @@ from typing import Iterator
 from slimcast_client.hardware import Hardware, this_machine
 from slimcast_client.identity import device_identity
 from slimcast_client.runtimes import installed
-from slimcast_client.runtimes.choice import probe
+from slimcast_client.runtimes.choice import check_runtime
 from slimcast_client.runtimes.names import FASTEST_FIRST
 from slimcast_client.terminal import human_bytes
 
@@ -30,9 +30,9 @@ class Finding:
 
 
 def examine(directory: Path) -> list[Finding]:
-    """Each runtime is tried in a child process. `directory` need not exist yet."""
+    """Examine the device, trying each runtime in a child process. `directory` need not exist."""
     hardware = this_machine()
-    failures = {name: probe(name).reason for name in FASTEST_FIRST}
+    failures = {name: check_runtime(name).reason for name in FASTEST_FIRST}
     return [
         _machine(hardware),
         Finding("Device id", device_identity() or "no readable serial; the agent needs device_id"),
@@ -112,7 +112,7 @@ def _onnx_runtime() -> Finding:
 
 
 def _runtimes(hardware: Hardware, failures: dict[str, str]) -> Iterator[Finding]:
-    """One working runtime is enough, provided that it uses the GPU where there is one."""
+    """Report each runtime. One that works is enough, if it uses the GPU where there is one."""
     for name, reason in failures.items():
         yield Finding(name, f"does not run. {reason}" if reason else RUNS)
     working = [name for name, reason in failures.items() if not reason]

@@ -47,7 +47,7 @@ def main(packages: tuple[Path, ...], runs: int) -> None:
             problems.append(f"{path.name}: {error}")
         else:
             echo_benchmark(result)
-            problems += (f"{path.name}: {problem}" for problem in judge(result))
+            problems += (f"{path.name}: {problem}" for problem in problems_in(result))
     click.echo("\n".join(["", *map(printable, problems), "FAILED" if problems else "PASSED"]))
     raise SystemExit(bool(problems))
 
@@ -61,7 +61,7 @@ def measure(path: Path, runtimes: list[str], runs: int) -> Benchmark:
         return bench(release, cache=release / "cache", runtimes=runtimes, runs=runs)
 
 
-def judge(result: Benchmark) -> Iterator[str]:
+def problems_in(result: Benchmark) -> Iterator[str]:
     for skipped in result.skipped:
         yield f"{skipped.runtime} failed. {skipped.reason}"
     if "cpu" not in (timing.runtime for timing in result.timings):

@@ -77,7 +77,7 @@ def _cause_of_death(code: int, log: str) -> SlimcastError:
 
 
 def serve() -> None:
-    """The child's side of `in_child`."""
+    """Run the job that `in_child` sent, and print its replies. This is the child's main."""
     parent, job, arguments = json.load(sys.stdin)
     _become_expendable(parent)
     module, function = job.split(":")
@@ -89,7 +89,7 @@ def serve() -> None:
 
 
 def _become_expendable(parent: int) -> None:
-    """Be the kernel's first choice when memory runs out, and never outlive the parent."""
+    """Make this process the first to be killed when memory runs out, and end with its parent."""
     if sys.platform == "linux":
         with suppress(OSError):  # some containers mount /proc read-only
             Path("/proc/self/oom_score_adj").write_text(_FIRST_TO_BE_KILLED)

@@ -31,6 +31,8 @@ _ERRORS: Dict[Outcome, Type[SlimcastError]] = {
 
 
 class Skipped(Struct, frozen=True):
+    """A runtime that was tried and is not used, with the reason."""
+
     runtime: str
     reason: str
 
@@ -43,6 +45,8 @@ class Prepared(Struct, frozen=True):
 
 
 class Verdict(Struct, frozen=True):
+    """How an attempt on one runtime ended, in a form that a child process can send back."""
+
     runtime: str
     outcome: Outcome
     reason: str = ""
@@ -97,9 +101,9 @@ def prepare_engine(release: Path, runtime: str, engines: Path, cache: Path) -> N
 
 @contextmanager
 def writable_folders(release: Path, cache: Path) -> Iterator[tuple[Path, Path]]:
-    """Yield the folders for engines and the cache, which are temporary for all but their owner.
+    """Yield the folders for engines and the cache, or a temporary one to anyone but their owner.
 
-    Even for root, whose files the updater could then neither replace nor clean up.
+    Root gets a temporary one too, since the updater could neither replace nor remove root's files.
     """
     if release.stat().st_uid == os.geteuid() and os.access(release, os.W_OK):
         yield release / ENGINES_FOLDER, cache
@@ -108,17 +112,21 @@ def writable_folders(release: Path, cache: Path) -> Iterator[tuple[Path, Path]]:
             yield Path(folder), Path(folder)
 
 
-def probe(runtime: str) -> Verdict:
-    """Whether the runtime computes one small convolution correctly."""
+def check_runtime(runtime: str) -> Verdict:
+    """Check, in a child process, that the runtime computes one small convolution correctly."""
     try:
-        (verdict,) = in_child("slimcast_client.runtimes.probe:run", Verdict, runtime=runtime)
+        job = "slimcast_client.runtimes.runtime_check:run"
+        (verdict,) = in_child(job, Verdict, runtime=runtime)
     except SlimcastError as error:
         return Verdict.of(runtime, error)
     return verdict
 
 
 def _ranking(release: Path) -> list[str]:
-    """ort-tensorrt is never let use FP16 kernels, so for an FP16 graph cuda goes before it."""
+    """Return the runtimes in the order in which "auto" tries them for this release.
+
+    FP16 kernels are switched off in ort-tensorrt, so for an FP16 graph cuda goes before it.
+    """
     from slimcast_client.spare_manifest import read_manifest
 
     if read_manifest(release).description.precision == "fp16":
@@ -127,7 +135,7 @@ def _ranking(release: Path) -> list[str]:
 
 
 def _trials(names: Sequence[str], release: Path, engines: Path, cache: Path) -> Iterator[Verdict]:
-    """One verdict per runtime, in order. Each that is installed gets a fresh process."""
+    """Yield one verdict per runtime, in order. Each installed runtime gets a fresh process."""
     remaining = list(names)
     while remaining:
         verdicts = in_child(
@@ -148,10 +156,10 @@ def _trials(names: Sequence[str], release: Path, engines: Path, cache: Path) -> 
 
 
 def _blame(verdict: Verdict) -> Verdict:
-    """A release is not at fault on a runtime that cannot run anything."""
+    """Turn a rejection into the device's fault if the runtime fails the runtime check too."""
     if verdict.outcome != "rejected":
         return verdict
-    control = probe(verdict.runtime)
+    control = check_runtime(verdict.runtime)
     if control.outcome == "passed":
         return verdict
     if control.outcome == "resources":

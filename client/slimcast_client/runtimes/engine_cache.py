@@ -1,7 +1,7 @@
-"""Engines on disk: each in a folder named for all that it depends on, sealed by its hashes.
+"""Engines on disk: each in a folder named for all that it depends on, with a list of checksums.
 
 TensorRT may crash or answer wrongly with a damaged engine or timing cache, so it is never shown a
-file whose hash is not in the seal. That also covers a build that was killed half-way.
+file whose checksum is not in the list. That also covers a build that was killed half-way.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from slimcast_client.runtimes.errors import ReleaseRejectedError, StaleEngineErr
 from slimcast_client.runtimes.interface import Session, Source
 from slimcast_codec.files import atomic_write, file_sha256
 
-SEAL = "seal"
+CHECKSUMS = "seal"  # the name that this file has on devices in the field
 
 
 class Compiler(Protocol):
@@ -28,16 +28,17 @@ class Compiler(Protocol):
     options: EngineOptions
 
     def platform(self) -> str:
-        """The versions and the GPU that its engines are tied to."""
+        """Describe the library versions and the GPU that this runtime's engines are tied to."""
 
     def build(self, engine: Path, timings: Path) -> None:
         """Fill the empty folder `engine`. The folder `timings` is kept between builds."""
 
     def load(self, engine: Path) -> Session:
-        """Raises `StaleEngineError` if TensorRT refuses the engine."""
+        """Load what `build` left in `engine`. Raises `StaleEngineError` if TensorRT refuses it."""
 
 
 def open_engine(compiler: Compiler, *, may_build: bool) -> Session:
+    """Load the model's engine. If there is no sound one, build it or raise `StaleEngineError`."""
     source, platform = compiler.source, compiler.platform()
     engine = source.engines / _named(compiler.name, source.sha256, platform, compiler.options)
     if not may_build:
@@ -46,12 +47,12 @@ def open_engine(compiler: Compiler, *, may_build: bool) -> Session:
     with locked(source.cache / "build.lock"):  # a small device has memory for one build at most
         with suppress(StaleEngineError):
             return _load(compiler, engine)
-        if not _is_sealed(timings):
+        if not _is_intact(timings):
             _empty(timings)
         _empty(engine)
         compiler.build(engine, timings)
-        _seal(timings)
-        _seal(engine)
+        _write_checksums(timings)
+        _write_checksums(engine)
     try:
         return _load(compiler, engine)
     except StaleEngineError as error:
@@ -59,7 +60,7 @@ def open_engine(compiler: Compiler, *, may_build: bool) -> Session:
 
 
 def _load(compiler: Compiler, engine: Path) -> Session:
-    if not _is_sealed(engine):
+    if not _is_intact(engine):
         raise StaleEngineError("There is no sound engine for this TensorRT, GPU and options.")
     return compiler.load(engine)
 
@@ -68,22 +69,22 @@ def _named(prefix: str, *key: object) -> str:
     return f"{prefix}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
 
 
-def _hashes(folder: Path) -> bytes:
-    files = sorted(path for path in folder.iterdir() if path.name != SEAL)
+def _checksums(folder: Path) -> bytes:
+    files = sorted(path for path in folder.iterdir() if path.name != CHECKSUMS)
     return "".join(f"{file_sha256(path)}  {path.name}\n" for path in files).encode()
 
 
-def _is_sealed(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
-        return (folder / SEAL).read_bytes() == _hashes(folder)
+        return (folder / CHECKSUMS).read_bytes() == _checksums(folder)
     except OSError:
         return False
 
 
-def _seal(folder: Path) -> None:
-    hashes = _hashes(folder)
-    with atomic_write(folder / SEAL) as out:
-        out.write(hashes)
+def _write_checksums(folder: Path) -> None:
+    checksums = _checksums(folder)
+    with atomic_write(folder / CHECKSUMS) as out:
+        out.write(checksums)
 
 
 def _empty(folder: Path) -> None:

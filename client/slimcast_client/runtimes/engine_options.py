@@ -66,7 +66,10 @@ def _dynamic_axes(port: Port) -> set[int]:
 
 
 def _profile(port: Port, description: Description, max_batch: int) -> Profile:
-    """Cover the samples and the self-test. A dynamic first axis is taken to be the batch."""
+    """Return a profile that covers the shapes of the samples and of the self-test.
+
+    A dynamic first axis is taken to be the batch.
+    """
     tested = [probe.shape for probe in description.self_test.probes if probe.name == port.name]
     seen = [
         shape
@@ -87,9 +90,10 @@ def _profile(port: Port, description: Description, max_batch: int) -> Profile:
 
 
 def _default_workspace() -> int:
-    """TensorRT would take all the GPU's memory, which on a Jetson is the application's too.
+    """Return about a quarter of the machine's memory, in bytes.
 
-    A power of two, because the total differs a little from boot to boot.
+    With no limit TensorRT may take all the GPU's memory, which on a Jetson is the application's
+    too. The limit is a power of two, because the total differs a little from boot to boot.
     """
     quarter = memory_bytes() // 4
     return min(1 << (quarter.bit_length() - 1), MAX_WORKSPACE_BYTES)

@@ -14,7 +14,7 @@ _DETAIL_CHARACTERS = 400  # the runtimes can write pages, and this ends up in a 
 
 
 class ReleaseRejectedError(SlimcastError):
-    """The model fails its self-test, crashes the runtime or is not supported. This lasts."""
+    """The model fails its self-test, crashes the runtime or is not supported. No retry helps."""
 
 
 class ResourcesError(SlimcastError):
@@ -38,14 +38,14 @@ class InferenceError(SlimcastError):
 
 
 def brief(detail: object) -> str:
-    """Another library's message, as one short line that fits inside a sentence."""
+    """Return another library's message as one short line that fits inside a sentence."""
     text = " ".join(str(detail).split()).rstrip(".")
     half = _DETAIL_CHARACTERS // 2
     return text if len(text) <= _DETAIL_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
 
 
 def explain(kind: Type[SlimcastError], what: str, detail: object, advice: str) -> SlimcastError:
-    """An error of `kind` around a runtime's own words, unless they say that memory ran out."""
+    """Wrap a runtime's own words in an error of `kind`, or `ResourcesError` if memory ran out."""
     if _OUT_OF_MEMORY.search(str(detail)):
         kind, advice = ResourcesError, "free some memory and try again"
     return kind(f"{what} ({brief(detail)}); {advice}.")

@@ -11,7 +11,7 @@ UNSHADOW = "run `pip uninstall onnxruntime onnxruntime-gpu`, then install only t
 
 
 def version(*packages: str) -> str | None:
-    """The version of the first of these that is installed."""
+    """Return the version of the first of these packages that is installed."""
     found = (each for name in packages for each in metadata.distributions(name=name))
     return next((each.version for each in found), None)
 

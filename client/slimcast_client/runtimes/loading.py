@@ -43,20 +43,24 @@ def open_session(runtime: str, source: Source, *, may_build: bool) -> Session:
 def try_first_installed(
     runtimes: Sequence[str], release: str, engines: str, cache: str
 ) -> Iterator[Verdict]:
-    """A child's job. It stops after the first runtime that ran, which may have upset CUDA."""
+    """Yield a verdict for each runtime, up to the first that is installed. This runs in a child.
+
+    A runtime that has run may leave CUDA in a bad state, so the next needs a new process.
+    """
 
     def attempt(runtime: str) -> None:
         source = Source.of(Path(release), Path(engines), Path(cache))
         load(runtime, source, may_build=True).close()
 
     for runtime in runtimes:
-        verdict = judge(runtime, attempt)
+        verdict = try_runtime(runtime, attempt)
         yield verdict
         if verdict.outcome != "unavailable":
             return
 
 
-def judge(runtime: str, attempt: Callable[[str], None]) -> Verdict:
+def try_runtime(runtime: str, attempt: Callable[[str], None]) -> Verdict:
+    """Call `attempt` with the runtime's name, and return how that ended instead of raising."""
     try:
         attempt(runtime)
     except SlimcastError as error:

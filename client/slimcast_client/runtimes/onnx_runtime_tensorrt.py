@@ -19,8 +19,9 @@ _FIRST_WITH_TIMING_CACHE_PATH = (1, 17)
 
 
 class ProviderCompiler:
-    """The provider's own cache key ignores the weights, so each model has a folder to itself.
+    """Builds and loads engines through ONNX Runtime's TensorRT provider.
 
+    The provider's own cache key ignores the weights, so each model has a folder to itself.
     Its FP16 switch stays off: it would let TensorRT lower the layers that `pack` kept in FP32.
     """
 
@@ -69,7 +70,7 @@ class ProviderCompiler:
 
 
 class _WithinProfiles:
-    """Given any other shape, the provider would build a new engine inside the application."""
+    """A session that refuses other shapes, for which the provider would build a new engine."""
 
     def __init__(self, session: Session, options: EngineOptions) -> None:
         self._session, self._options = session, options

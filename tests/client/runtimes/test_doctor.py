@@ -29,7 +29,9 @@ def repairs(monkeypatch, tmp_path):
             ),
         )
         monkeypatch.setattr(
-            doctor, "probe", lambda name: Verdict(name, "passed", "Broken." * (name in broken))
+            doctor,
+            "check_runtime",
+            lambda name: Verdict(name, "passed", "Broken." * (name in broken)),
         )
         return {each.topic: each.repair for each in doctor.examine(tmp_path / "new") if each.repair}
 

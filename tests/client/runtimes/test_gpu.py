@@ -8,7 +8,7 @@ import pytest
 from slimcast_client.hardware import this_machine
 from slimcast_client.model import Model
 from slimcast_client.runtimes import prepare
-from slimcast_client.runtimes.choice import probe
+from slimcast_client.runtimes.choice import check_runtime
 from slimcast_codec.description import ShapeRange
 from tests.support.releases import expected, images, parse, release_of
 
@@ -25,7 +25,7 @@ def runtime(request):
     machine = this_machine()
     if not (machine.gpu or machine.l4t):  # a Jetson has a GPU even if its driver does not answer
         pytest.skip("needs an NVIDIA GPU")
-    if reason := probe(request.param).reason:
+    if reason := check_runtime(request.param).reason:
         if "gpu" in request.config.getoption("markexpr"):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)

@@ -18,9 +18,9 @@ def cpu_session(data):
     return InferenceSession(data, options, providers=["CPUExecutionProvider"])
 
 
-def is_probe(model):
-    """Faults of one release spare the convolution that tells them from faults of the device."""
-    return model.graph.name == "probe"
+def is_runtime_check(model):
+    """Whether this is the client's own convolution, which the faults of a release must spare."""
+    return model.graph.name == "check"
 
 
 def tensor_types(model):

@@ -34,7 +34,7 @@ class InferenceSession:
         model = graphs.parse(data)
         engine = Path(options["trt_engine_cache_path"], f"{model.graph.name}.engine")  # no weights
         if not engine.exists():
-            if not graphs.is_probe(model):
+            if not graphs.is_runtime_check(model):
                 self._machine.record_build(runtime="ort-tensorrt", options=options)
             engine.write_bytes(data)
         return engine.read_bytes()

@@ -203,7 +203,7 @@ class Builder:
 
     def build_serialized_network(self, network: INetworkDefinition, config: IBuilderConfig):
         model = network._model
-        if not _graphs.is_probe(model):
+        if not _graphs.is_runtime_check(model):
             _machine.record_build(
                 runtime="tensorrt",
                 flags=sorted(config._flags),
@@ -228,7 +228,7 @@ def _platform():
 def _suffer_faults(model):
     if _machine.has("every build crashes"):
         _os.kill(_os.getpid(), _signal.SIGSEGV)
-    if _graphs.is_probe(model):
+    if _graphs.is_runtime_check(model):
         return None
     for fault, number in (("build is killed", "SIGKILL"), ("build crashes", "SIGSEGV")):
         if _machine.has(fault):
@@ -352,7 +352,7 @@ class IExecutionContext:
         return _np.ndarray(self._shapes[name], self._dtype(name), memory)
 
     def _execute(self):
-        wrong = _machine.has("wrong answers") and not _graphs.is_probe(self._engine._model)
+        wrong = _machine.has("wrong answers") and not _graphs.is_runtime_check(self._engine._model)
         for name, output in self._compute(self._read).items():
             output, address = (output + wrong).astype(self._dtype(name)), self._addresses.get(name)
             if allocator := self._allocators.get(name):

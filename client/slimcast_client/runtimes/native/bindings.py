@@ -40,7 +40,7 @@ except ImportError as error:
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
-    """TensorRT returns only False or None when it fails, and logs why."""
+    """A logger that keeps the last errors, since a failed call returns only False or None."""
 
     def __init__(self) -> None:
         trt.ILogger.__init__(self)

@@ -86,7 +86,11 @@ def _refuse_shape_inputs(network: Any) -> None:
 
 
 def _hold_to_the_graphs_types(network: Any, config: Any) -> None:
-    """In 8.x a precision must be allowed before a graph can use it, and then any layer may."""
+    """Make TensorRT 8 compute each layer in the type that the graph gives it.
+
+    A precision must be allowed before a graph can use it, and TensorRT may then use it for any
+    layer, so the FP32 layers are pinned.
+    """
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     if any(layer.type == trt.LayerType.DEQUANTIZE for layer in layers):
         config.set_flag(trt.BuilderFlag.INT8)

@@ -90,14 +90,17 @@ class Buffer:
 def _when_collected(
     owner: object, free: Callable[[Any], object], handle: object
 ) -> Callable[[], object]:
-    """Free it once: when called, or with its owner. Not at exit, when a thread may still use it."""
+    """Return a function that frees `handle` once. It also runs when `owner` is collected.
+
+    It does not run at exit, when another thread may still be using the handle.
+    """
     finalizer = weakref.finalize(owner, free, handle)
     finalizer.atexit = False
     return finalizer
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
-    """cuda-python returns a status, then the result if there is one."""
+    """Return the result of a cuda-python call, or raise if the status before it is a failure."""
     status = returned[0]
     if status == cudart.cudaError_t.cudaErrorMemoryAllocation:
         raise ResourcesError("The GPU is out of memory; free some and try again.")

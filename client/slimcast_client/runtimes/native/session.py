@@ -36,7 +36,7 @@ _DTYPES = {
 
 
 class TensorRtSession:
-    """Calls take turns, because they share one context, one stream and one set of buffers."""
+    """A loaded engine. Calls take turns, because they share a context, a stream and buffers."""
 
     def __init__(self, plan: bytes, description: Description, options: EngineOptions) -> None:
         self._options = options
@@ -80,7 +80,7 @@ class TensorRtSession:
             self._stream.close()
 
     def _dtype(self, name: str) -> np.dtype[Any]:
-        """The engine's own type, which can be narrower than the model's."""
+        """Return the tensor's type in the engine, which can be narrower than in the model."""
         kind = self._engine.get_tensor_dtype(name).name
         if kind not in _DTYPES:
             raise ReleaseRejectedError(f"numpy has no {kind} for {name!r}; export it as FP32.")

@@ -1,4 +1,4 @@
-"""A model of one convolution, which tells a broken runtime from a bad release."""
+"""The runtime check: a model of one convolution tells a broken runtime from a bad release."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import numpy as np
 from slimcast_client.runtimes.choice import Verdict
 from slimcast_client.runtimes.errors import RuntimeUnavailableError
 from slimcast_client.runtimes.interface import Source
-from slimcast_client.runtimes.loading import judge, open_session
+from slimcast_client.runtimes.loading import open_session, try_runtime
 from slimcast_codec.description import Description, Port, Probe, SelfTest
 
 # y = Conv(x, w), with w one 1x1 kernel that holds 2. A convolution, because it needs cuDNN.
 MODEL = bytes.fromhex(
     "08073a80010a280a01780a01771201792204436f6e762a150a0c6b65726e656c5f736861706540014001a001073a"
-    "00120570726f62652a13080108010801080110012204000000404201775a1b0a017812160a14080112100a020801"
+    "001205636865636b2a13080108010801080110012204000000404201775a1b0a017812160a14080112100a020801"
     "0a0208010a0208020a020802621b0a017912160a14080112100a0208010a0208010a0208020a02080242040a0010"
     "0d"
 )
@@ -35,8 +35,8 @@ _DESCRIPTION = Description(
 
 
 def run(runtime: str) -> Iterator[Verdict]:
-    """A child's job."""
-    yield judge(runtime, _convolve)
+    """Yield the verdict of the check on this runtime. `choice.check_runtime` runs it in a child."""
+    yield try_runtime(runtime, _convolve)
 
 
 def _convolve(runtime: str) -> None:
