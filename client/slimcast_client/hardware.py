@@ -12,12 +12,14 @@ from pathlib import Path
 
 BOARD_FILE = Path("/proc/device-tree/model")
 L4T_FILE = Path("/etc/nv_tegra_release")  # "# R36 (release), REVISION: 4.3, GCID: ..."
+_MULTIPROCESSOR_COUNT = 16  # in the driver's enum CUdevice_attribute
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     cuda: str  # the newest CUDA that its driver supports
+    multiprocessors: int  # every Orin is called "Orin", and this tells the modules apart
 
 
 @dataclass(frozen=True)
@@ -54,20 +56,23 @@ def memory_figure(file: str, field: str) -> int | None:
 
 
 def first_gpu() -> Gpu | None:
-    """Ask the driver itself, which works with neither cuda-python nor nvidia-smi."""
+    """Describe the first GPU. This asks the driver, and so needs no cuda-python or nvidia-smi."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    device, version, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    device, version, multiprocessors = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    name = ctypes.create_string_buffer(256)
     if (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
+        or driver.cuDeviceGetAttribute(ctypes.byref(multiprocessors), _MULTIPROCESSOR_COUNT, device)
         or driver.cuDriverGetVersion(ctypes.byref(version))
     ):
         return None
-    return Gpu(name.value.decode(), f"{version.value // 1000}.{version.value % 1000 // 10}")
+    cuda = f"{version.value // 1000}.{version.value % 1000 // 10}"
+    return Gpu(name.value.decode(), cuda, multiprocessors.value)
 
 
 def _read(path: Path) -> str:

@@ -20,7 +20,7 @@ def repairs(monkeypatch, tmp_path):
         versions = {"numpy": "1.26.4", "tensorrt": "10.3.0", "cuda_python": "12.6.2", **packages}
         (tmp_path / "release").write_text(f"# {l4t} (release), REVISION: 4.3, GCID: 1, BOARD: x")
         monkeypatch.setattr(hardware, "L4T_FILE", tmp_path / "release")
-        monkeypatch.setattr(hardware, "first_gpu", lambda: cuda and hardware.Gpu("Orin", cuda))
+        monkeypatch.setattr(hardware, "first_gpu", lambda: cuda and hardware.Gpu("Orin", cuda, 8))
         monkeypatch.setattr(
             installed,
             "version",

@@ -70,6 +70,14 @@ def test_a_stale_engine_is_rebuilt_and_kept(
     assert len(machine.builds) == 2
 
 
+@both
+def test_an_engine_from_another_orin_module_is_not_used(machine, release, cache, runtime):
+    prepare(release, runtime=runtime, cache=cache)
+    machine.set(multiprocessors=8)
+    assert_answers(release, cache, runtime)
+    assert len(machine.builds) == 2
+
+
 def test_timings_are_shared_between_releases_unless_damaged_or_refused(machine, cache, tmp_path):
     def build(seed):
         prepare(release_of(tmp_path / f"release-{seed}", seed=seed), cache=cache)

@@ -56,7 +56,8 @@ def pretend_gpu(monkeypatch, folder, *, tensorrt="10.3.0", providers=False, faul
     """
     folder.mkdir(exist_ok=True)
     machine = Machine(folder)
-    machine.set(tensorrt=tensorrt, providers=providers, gpu="Orin", faults=list(faults))
+    machine.set(tensorrt=tensorrt, providers=providers, faults=list(faults))
+    machine.set(gpu="Orin", multiprocessors=16)
     monkeypatch.setenv(VARIABLE, str(folder))
     paths = (_HERE / "startup", _HERE.parents[2])
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))

@@ -29,7 +29,7 @@ class cudaMemcpyKind(_enum.IntEnum):
 
 
 class cudaDeviceProp:
-    name, major, minor = b"", 8, 7
+    name, major, minor, multiProcessorCount = b"", 8, 7, 0
 
 
 class cudaStream_t:
@@ -48,6 +48,7 @@ def cudaGetDeviceProperties(device):
         return cudaError_t.cudaErrorNoDevice, None
     properties = cudaDeviceProp()
     properties.name = _Machine().settings["gpu"].encode()
+    properties.multiProcessorCount = _Machine().settings["multiprocessors"]
     return _OK, properties
 
 

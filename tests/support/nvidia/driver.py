@@ -5,6 +5,7 @@ from ctypes import CDLL  # the real one, taken before any pretence
 from tests.support.nvidia import Machine
 
 _NO_DEVICE = 100
+_ATTRIBUTES = {16: "multiprocessors"}
 
 
 def load_library(name, *arguments, **options):
@@ -22,6 +23,10 @@ class Driver:
 
     def cuDeviceGetName(self, name, length, device):
         name.value = Machine().settings["gpu"].encode()
+        return 0
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        value._obj.value = Machine().settings[_ATTRIBUTES[attribute]]
         return 0
 
     def cuDriverGetVersion(self, version):

@@ -19,6 +19,7 @@ from slimcast_client.runtimes.native.bindings import cudart
 
 
 def describe_gpu() -> str:
+    """Return what ties an engine to this GPU. All Orins share a name and a capability."""
     try:
         gpu = _checked(cudart.cudaGetDeviceProperties(0))
         driver = _checked(cudart.cudaDriverGetVersion())
@@ -26,7 +27,10 @@ def describe_gpu() -> str:
         raise RuntimeUnavailableError(
             f"CUDA finds no usable GPU ({brief(error)}); run `slimcast-device doctor`."
         ) from error
-    return f"{gpu.name!r}, capability {gpu.major}.{gpu.minor}, driver {driver}"
+    return (
+        f"{gpu.name!r}, capability {gpu.major}.{gpu.minor}, "
+        f"{gpu.multiProcessorCount} multiprocessors, driver {driver}"
+    )
 
 
 class Stream:
