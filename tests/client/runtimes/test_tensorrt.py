@@ -100,6 +100,14 @@ def test_buffers_are_reused_never_shared_and_freed(release, cache, pretend_gpu):
         np.testing.assert_allclose(output, expected(release, image=batch)[0], atol=1e-6)
 
 
+def test_an_output_sized_by_the_data_leaks_nothing_per_call(load, pretend_gpu):
+    pretend_gpu()
+    model = load(parse("(float[3] x) => (int64[1,K] y) { y = NonZero(x) }"), "tensorrt")
+    assert model([0.0, 1.0, 1.0]).tolist() == [[1, 2]]
+    assert model([1.0, 0.0, 0.0]).tolist() == [[0]]
+    assert len(model._session._context._kept_alive) == 1
+
+
 def test_a_failed_call_says_why_and_the_next_one_works(load, pretend_gpu):
     pretend_gpu()
     model = load(parse("(float[N] a, float[M] b) => (float[N] y) { y = Add(a, b) }"), "tensorrt")

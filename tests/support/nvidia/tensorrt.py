@@ -304,6 +304,7 @@ class IExecutionContext:
         self._outputs = [value.name for value in engine._model.graph.output]
         self._sized_by_data = _graphs.sized_by_data(engine._model).intersection(self._outputs)
         self._shapes, self._addresses, self._allocators = {}, {}, {}
+        self._kept_alive = []  # pybind11's keep_alive adds an entry for each call
 
     def set_input_shape(self, name: str, shape: Dims):  # noqa: F821
         low, _, high = self._engine._shapes.get(name, [self._inputs[name]] * 3)
@@ -318,6 +319,7 @@ class IExecutionContext:
 
     def set_output_allocator(self, name: str, output_allocator: IOutputAllocator):
         self._allocators[name] = output_allocator
+        self._kept_alive.append(output_allocator)
         return True
 
     def get_tensor_shape(self, name: str):

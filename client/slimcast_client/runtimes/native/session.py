@@ -54,6 +54,7 @@ class TensorRtSession:
         self._declared = {port.name: port.dtype for port in description.outputs}
         self._buffers = {name: Buffer() for name in (*self._inputs, *self._outputs)}
         self._allocator = _Allocator(self._buffers)
+        self._with_allocator: set[str] = set()
 
     def run(self, feeds: Mapping[str, NDArray[Any]]) -> Tensors:
         self._options.require_within_profiles(feeds)
@@ -95,11 +96,13 @@ class TensorRtSession:
 
     def _bind_output(self, name: str) -> tuple[int, ...]:
         shape = tuple(self._context.get_tensor_shape(name))
-        if -1 in shape:
-            self._require(self._context.set_output_allocator(name, self._allocator))
-        else:
+        if -1 not in shape:
             address = self._buffers[name].reserve(math.prod(shape) * self._outputs[name].itemsize)
             self._require(self._context.set_tensor_address(name, address))
+        elif name not in self._with_allocator:
+            # Only once, because the binding keeps a reference for every call, and so would leak.
+            self._require(self._context.set_output_allocator(name, self._allocator))
+            self._with_allocator.add(name)
         return shape
 
     def _require(self, succeeded: bool) -> None:
