@@ -6,8 +6,9 @@ from typing import Type
 from slimcast_codec.errors import SlimcastError
 
 # The runtimes tell of a failed allocation only in words.
-_OUT_OF_MEMORY = re.compile(
-    r"bad_alloc|out ?of ?memory|(failed to|cannot) allocate|alloc_failed|insufficient.{0,12}memory",
+OUT_OF_MEMORY = re.compile(
+    r"bad_alloc|out ?of ?memory|(failed to|cannot) allocate|alloc_failed"
+    r"|insufficient.{0,12}memory|memory is insufficient",
     re.IGNORECASE,
 )
 _DETAIL_CHARACTERS = 400  # the runtimes can write pages, and this ends up in a device's report
@@ -46,6 +47,8 @@ def brief(detail: object) -> str:
 
 def explain(kind: Type[SlimcastError], what: str, detail: object, advice: str) -> SlimcastError:
     """Wrap a runtime's own words in an error of `kind`, or `ResourcesError` if memory ran out."""
-    if _OUT_OF_MEMORY.search(str(detail)):
+    if "insufficient workspace" in str(detail):
+        kind, advice = ResourcesError, "free some memory or raise SLIMCAST_WORKSPACE_MIB"
+    elif OUT_OF_MEMORY.search(str(detail)):
         kind, advice = ResourcesError, "free some memory and try again"
     return kind(f"{what} ({brief(detail)}); {advice}.")

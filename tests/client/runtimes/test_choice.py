@@ -48,18 +48,22 @@ def test_a_crash_leaves_the_next_runtime_its_turn(release, cache, pretend_gpu):
 
 
 @pytest.mark.parametrize(
-    ("fault", "error", "message"),
+    ("faults", "error", "message"),
     [
         ("build crashes", ReleaseRejectedError, "crashed"),
         ("wrong answers", ReleaseRejectedError, "self-test"),
         ("every build crashes", RuntimeUnavailableError, "crashed"),
         ("no GPU", RuntimeUnavailableError, "no usable GPU"),
         ("build lacks memory", ResourcesError, "OutOfMemory"),
+        ("build lacks workspace", ResourcesError, "raise SLIMCAST_WORKSPACE_MIB"),
+        ("tactics lack memory, a layer has no kernel", ResourcesError, "Available: 166MB"),
+        ("tactics lack memory, network is invalid", ReleaseRejectedError, "validation failed"),
+        ("a layer has no kernel", ReleaseRejectedError, "any implementation"),
         ("GPU memory is full", ResourcesError, "out of memory"),
     ],
 )
-def test_whose_fault_it_is(release, cache, pretend_gpu, fault, error, message):
-    pretend_gpu(faults=[fault])
+def test_whose_fault_it_is(release, cache, pretend_gpu, faults, error, message):
+    pretend_gpu(faults=faults.split(", "))
     with pytest.raises(error, match=message):
         prepare(release, runtime="tensorrt", cache=cache)
 

@@ -27,6 +27,16 @@ _MAJOR = int(__version__.partition(".")[0])
 _KINDS = {name: name.upper() for name in ("int8", "uint8", "int32", "int64", "bool")}
 _KINDS.update(float32="FLOAT", float16="HALF", int64="INT32" if _MAJOR == 8 else "INT64")
 _NUMPY = {"FLOAT": "float32", "HALF": "float16"}
+_TACTIC_SKIPPED = (
+    "Tactic Device request: 538MB Available: 166MB. Device memory is insufficient to use tactic."
+)
+_NO_KERNEL = "Internal Error (Could not find any implementation for node Conv_0"
+_BUILD_ERRORS = {
+    "build lacks memory": "Error Code 2: OutOfMemory (no further information)",
+    "build lacks workspace": f"Error Code 4: {_NO_KERNEL} due to insufficient workspace.)",
+    "a layer has no kernel": f"Error Code 10: {_NO_KERNEL}.)",
+    "network is invalid": "Error Code 4: Internal Error (Network validation failed.)",
+}
 
 DataType = _enum.Enum("DataType", sorted(set(_KINDS.values())))
 MemoryPoolType = _enum.Enum("MemoryPoolType", "WORKSPACE")
@@ -212,7 +222,7 @@ class Builder:
                 profiles=config._shapes,
                 known_timings=config._cache._contents[1],
             )
-        if problem := _suffer_faults(model) or _find_problem(network, config):
+        if problem := _suffer_faults(model, self._logger) or _find_problem(network, config):
             return self._logger._fail(problem)
         if "FP16" in config._flags:
             _graphs.overflow_as_fp16(model, _lowered_to_fp16(network, config))
@@ -225,7 +235,7 @@ def _platform():
     return f"{__version__} on {_machine.settings['gpu']}"
 
 
-def _suffer_faults(model):
+def _suffer_faults(model, logger):
     if _machine.has("every build crashes"):
         _os.kill(_os.getpid(), _signal.SIGSEGV)
     if _graphs.is_runtime_check(model):
@@ -235,7 +245,9 @@ def _suffer_faults(model):
             _os.kill(_os.getpid(), _signal.Signals[number])
     if _machine.has("build hangs"):
         _time.sleep(120)
-    return "Error Code 2: OutOfMemory (no further information)" * _machine.has("build lacks memory")
+    if _machine.has("tactics lack memory"):
+        logger.log(ILogger.Severity.WARNING, _TACTIC_SKIPPED)
+    return next((error for fault, error in _BUILD_ERRORS.items() if _machine.has(fault)), None)
 
 
 def _find_problem(network, config):

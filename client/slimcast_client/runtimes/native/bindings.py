@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from typing import Any, Type
 
-from slimcast_client.runtimes.errors import RuntimeUnavailableError, brief, explain
+from slimcast_client.runtimes.errors import OUT_OF_MEMORY, RuntimeUnavailableError, brief, explain
 from slimcast_codec.errors import SlimcastError
 
 __all__ = ["LOGGER", "VERSION", "cudart", "trt"]
@@ -45,17 +45,25 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
         self._errors: deque[str] = deque(maxlen=4)
+        self._shortage = ""  # the last warning that a kernel was passed over for want of memory
 
     def log(self, severity: Any, msg: str) -> None:
         if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
             self._errors.append(msg)
+        elif severity == trt.ILogger.Severity.WARNING and OUT_OF_MEMORY.search(msg):
+            self._shortage = msg
         log.debug("TensorRT: %s", msg)
 
     def forget(self) -> None:
         self._errors.clear()
+        self._shortage = ""
 
     def failure(self, kind: Type[SlimcastError], what: str, advice: str) -> SlimcastError:
+        """Return an error that quotes what TensorRT logged, and forget the log."""
         detail = " ".join(self._errors) or "it gave no reason"
+        # Sound builds warn of shortages too, so one explains only a layer left with no kernel.
+        if "could not find any implementation" in detail.lower():
+            detail = f"{self._shortage} {detail}"
         self.forget()
         return explain(kind, f"TensorRT {trt.__version__} {what}", detail, advice)
 
