@@ -78,24 +78,43 @@ def open_session(
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = _ONLY_FATAL
     try:
-        session = onnxruntime.InferenceSession(
+        session = _without_fallback(onnxruntime.InferenceSession)(
             str(source.onnx),
             settings,
             providers=[(PROVIDERS[name], options[name]) for name in chain],
             enable_fallback=0,
         )
     except Exception as error:
-        raise _refusal(error, onnxruntime.__version__, source) from error
+        raise _refusal(error, runtime, onnxruntime.__version__, source) from error
     session.disable_fallback()
     if session.get_providers()[0] != PROVIDERS[runtime]:
-        raise RuntimeUnavailableError(
-            f"ONNX Runtime lists {PROVIDERS[runtime]} but cannot start it; install the build "
-            "that matches this machine's CUDA, cuDNN and TensorRT."
-        )
+        raise _cannot_start(runtime, "it gave no reason")
     return OnnxRuntimeSession(session)
 
 
-def _refusal(error: Exception, version: str, source: Source) -> SlimcastError:
+def _without_fallback(session_class: Any) -> Any:
+    """Return a subclass whose constructor raises a provider's error instead of printing it.
+
+    ONNX Runtime 1.19 and 1.20, as built for JetPack, ignore `enable_fallback=0`. They set this
+    attribute in the constructor, and then try again without the provider.
+    """
+    always_off = property(lambda self: False, lambda self, value: None)
+    return type(session_class.__name__, (session_class,), {"_enable_fallback": always_off})
+
+
+def _cannot_start(runtime: str, cause: object) -> SlimcastError:
+    return explain(
+        RuntimeUnavailableError,
+        f"ONNX Runtime lists {PROVIDERS[runtime]} but cannot start it",
+        cause,
+        "install the build that matches this machine's CUDA, cuDNN and TensorRT",
+    )
+
+
+def _refusal(error: Exception, runtime: str, version: str, source: Source) -> SlimcastError:
+    """Say why no session was made. A model's faults come in ONNX Runtime's own error classes."""
+    if runtime != "cpu" and isinstance(error, RuntimeError):
+        return _cannot_start(runtime, error)
     if highest := re.search(r"max supported IR version: (\d+)", str(error)):
         return ReleaseRejectedError(
             f"The model has IR version {source.description.ir_version}, and ONNX Runtime {version} "

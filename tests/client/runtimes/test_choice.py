@@ -85,6 +85,12 @@ def test_a_build_killed_for_memory_is_no_reason_to_move_to_a_slower_runtime(
     assert prepare(release, cache=cache, previous="tensorrt").runtime == "tensorrt"
 
 
+def test_a_provider_that_cannot_start_says_why(release, cache, pretend_gpu):
+    pretend_gpu(tensorrt=None, providers=True, faults=["cuDNN is missing"])
+    with pytest.raises(RuntimeUnavailableError, match=r"start it \(libcudnn.so.9.*install the"):
+        prepare(release, runtime="cuda", cache=cache)
+
+
 def test_a_gpu_that_fails_inside_run_does_not_fall_back_unseen(release, cache, pretend_gpu):
     pretend_gpu(tensorrt=None, providers=True, faults=["GPU fails in run"])
     with pytest.raises(RuntimeUnavailableError, match="CUDNN"):

@@ -19,12 +19,14 @@ def gpu_build():
 
 
 class InferenceSession:
-    def __init__(self, path, settings, providers, enable_fallback=1):
-        self._machine, self._falls_back = Machine(), True
+    def __init__(self, path, settings, providers, **ignored):
+        """Like 1.19's, this takes `enable_fallback` and ignores it."""
+        self._machine, self._enable_fallback = Machine(), True
         self._providers = [name for name, _ in providers]
         if self._machine.has("providers cannot start"):
-            print("EP Error: falling back to the CPU")
-            self._providers = [CPU]
+            self._providers = [CPU]  # with no exception, only a line in the log
+        if self._machine.has("cuDNN is missing") and self._providers != [CPU]:
+            self._fall_back(RuntimeError("libcudnn.so.9: cannot open shared object file"))
         data = Path(path).read_bytes()
         if TENSORRT in self._providers and not self._machine.has("TensorRT takes no layer"):
             data = self._cached_engine(data, dict(providers)[TENSORRT])
@@ -39,8 +41,14 @@ class InferenceSession:
             engine.write_bytes(data)
         return engine.read_bytes()
 
+    def _fall_back(self, error):
+        if not self._enable_fallback:
+            raise error
+        print(f"EP Error {error}: falling back to the CPU")
+        self._providers = [CPU]
+
     def disable_fallback(self):
-        self._falls_back = False
+        self._enable_fallback = False
 
     def get_providers(self):
         return self._providers
@@ -50,7 +58,5 @@ class InferenceSession:
 
     def run(self, names, feeds):
         if self._machine.has("GPU fails in run") and self._providers != [CPU]:
-            if not self._falls_back:
-                raise RuntimeError("CUDNN failure 8: CUDNN_STATUS_EXECUTION_FAILED")
-            self._providers = [CPU]
+            self._fall_back(RuntimeError("CUDNN failure 8: CUDNN_STATUS_EXECUTION_FAILED"))
         return self._session.run(names, feeds)
