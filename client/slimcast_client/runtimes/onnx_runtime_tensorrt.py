@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import ctypes.util
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -14,8 +15,11 @@ from slimcast_client.runtimes import onnx_runtime
 from slimcast_client.runtimes.engine_options import EngineOptions
 from slimcast_client.runtimes.errors import ReleaseRejectedError, StaleEngineError, brief
 from slimcast_client.runtimes.interface import Session, Source, Tensors
+from slimcast_codec import selftest
 
 _FIRST_WITH_TIMING_CACHE_PATH = (1, 17)
+_NO_PROFILE = "no associated shape profiles"  # the provider's words
+_ADVICE = "use the cuda runtime"
 
 
 class ProviderCompiler:
@@ -31,6 +35,7 @@ class ProviderCompiler:
         self._version = onnx_runtime.require(self.name).__version__
         self.source = source
         self.options = EngineOptions.of(source.description)
+        _refuse_unreadable_names(self.options)
 
     def platform(self) -> str:
         library = ctypes.util.find_library("nvinfer")
@@ -41,10 +46,19 @@ class ProviderCompiler:
         settings = self._settings(engine)
         if tuple(map(int, self._version.split(".")[:2])) >= _FIRST_WITH_TIMING_CACHE_PATH:
             settings.update(trt_timing_cache_enable="True", trt_timing_cache_path=str(timings))
-        onnx_runtime.open_session(self.name, self.source, settings).close()
-        if not any(engine.glob("*.engine")):
+        try:
+            onnx_runtime.open_session(self.name, self.source, settings).close()
+        except ReleaseRejectedError as error:
+            if _NO_PROFILE not in str(error.__cause__):
+                raise
             raise ReleaseRejectedError(
-                "ONNX Runtime gave no part of the model to TensorRT; use the cuda runtime."
+                "ONNX Runtime splits the model between TensorRT and CUDA at a tensor of unknown "
+                f"size; {_ADVICE}, or export the model with fixed input sizes."
+            ) from error
+        self._refuse_later_builds(engine)
+        if not _engine_times(engine):
+            raise ReleaseRejectedError(
+                f"ONNX Runtime gave no part of the model to TensorRT; {_ADVICE}."
             )
 
     def load(self, engine: Path) -> Session:
@@ -53,6 +67,22 @@ class ProviderCompiler:
         except ReleaseRejectedError as error:
             raise StaleEngineError(f"The engine does not load ({brief(error)}).") from error
         return _WithinProfiles(session, self.options)
+
+    def _refuse_later_builds(self, engine: Path) -> None:
+        """Load and run the model as an application will, and raise if that builds an engine.
+
+        The provider builds inside `run` for a part whose input has no profile, as after NMS, and
+        again whenever that input grows. It builds on every load for a part that reads only some
+        of the dynamic inputs. Either would stall the application for minutes.
+        """
+        built = _engine_times(engine)
+        with closing(self.load(engine)) as session:
+            session.run(selftest.inputs(self.source.description.self_test))
+        if _engine_times(engine) != built:
+            raise ReleaseRejectedError(
+                "ONNX Runtime splits the model so that TensorRT would build engines inside the "
+                f"application; {_ADVICE}."
+            )
 
     def _settings(self, engine: Path) -> dict[str, str]:
         settings = {
@@ -67,6 +97,20 @@ class ProviderCompiler:
                     for profile in self.options.profiles
                 )
         return settings
+
+
+def _refuse_unreadable_names(options: EngineOptions) -> None:
+    """Raise if a dynamic input's name has a separator of the provider's "name:1x3,..." syntax."""
+    for profile in options.profiles:
+        if ":" in profile.name or "," in profile.name:
+            raise ReleaseRejectedError(
+                f"ONNX Runtime cannot pass the sizes of input {profile.name!r} to TensorRT, as its "
+                f"name has a colon or a comma; {_ADVICE}, or rename the input."
+            )
+
+
+def _engine_times(engine: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_mtime_ns for path in engine.glob("*.engine")}
 
 
 class _WithinProfiles:

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 from slimcast_client.model import Model
 from slimcast_client.runtimes import InputError, prepare
-from tests.support.releases import expected, images, release_of
+from tests.support.releases import expected, images, parse, release_of
 
 both = pytest.mark.parametrize("runtime", ["tensorrt", "ort-tensorrt"])
 
@@ -105,3 +106,31 @@ def test_the_provider_is_given_profiles_and_never_builds_for_another_shape(machi
     assert "trt_fp16_enable" not in options
     with pytest.raises(InputError, match="SLIMCAST_MAX_BATCH"):
         model(images(9))
+
+
+@pytest.mark.parametrize(
+    ("graph", "reason"),
+    [
+        ('(float[N] "x:0") => (float[N] y) { y = Neg("x:0") }', "'x:0'.*colon"),
+        (
+            "(float[N] x) => (float[N] y) { g = com.microsoft.Gelu(x) y = Neg(g) }",
+            "at a tensor of unknown size",
+        ),
+        (
+            "(float[3] x) => (int64[1,K] y) { a = Neg(x) found = NonZero(a) y = Neg(found) }",
+            "would build engines inside the application",
+        ),
+    ],
+)
+def test_a_model_that_the_provider_cannot_build_ahead_goes_to_cuda(
+    pretend_gpu, tmp_path, cache, graph, reason
+):
+    pretend_gpu(tensorrt=None, providers=True)
+    prepared = prepare(release_of(tmp_path / "r", parse(graph)), cache=cache)
+    assert prepared.runtime == "cuda"
+    assert re.search(reason, prepared.skipped[-1].reason)
+
+
+def test_a_split_model_with_fixed_sizes_stays_with_the_provider(machine, tmp_path, cache):
+    graph = "(float[2] x) => (float[2] y) { g = com.microsoft.Gelu(x) y = Neg(g) }"
+    assert prepare(release_of(tmp_path / "r", parse(graph)), cache=cache).runtime == "ort-tensorrt"

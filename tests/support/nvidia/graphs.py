@@ -47,6 +47,24 @@ def sized_by_data(model):
     return tensors
 
 
+def dynamic_partition_inputs(model):
+    """The tensors of unknown size that enter the parts of the graph that the provider takes.
+
+    It leaves NonZero and the operators of other domains to CUDA.
+    """
+    graph = model.graph
+    entering = {value.name for value in graph.input if -1 in sizes(value)}
+    dynamic, taken = entering | sized_by_data(model), set()
+    for node in graph.node:
+        if dynamic.intersection(node.input):
+            dynamic.update(node.output)
+        if node.domain or node.op_type == "NonZero":
+            entering.update(node.output)
+        else:
+            taken.update(node.input)
+    return entering & dynamic & taken
+
+
 def overflow_as_fp16(model, names):
     """Make these FP32 tensors infinite wherever they pass 2**16."""
     graph = model.graph
