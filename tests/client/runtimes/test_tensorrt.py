@@ -145,6 +145,28 @@ def test_models_that_tensorrt_cannot_take(load, pretend_gpu, graph, options, mes
         load(parse(graph), "tensorrt", **options)
 
 
+def test_layer_normalization_needs_tensorrt_8_6(load, pretend_gpu):
+    graph = "(float[1,2] x) => (float[1,2] y) { y = LayerNormalization(x, s) }"
+    model = parse(graph, s=np.ones(2, np.float32))
+    pretend_gpu(tensorrt="8.5.2")
+    with pytest.raises(ReleaseRejectedError, match="Plugin not found for LayerNormalization"):
+        load(model, "tensorrt")
+    pretend_gpu(tensorrt="8.6.1")
+    np.testing.assert_allclose(load(model, "tensorrt")([[0.0, 2.0]]), [[-1, 1]], atol=1e-3)
+
+
+def test_the_self_test_catches_tensorrt_8_misreading_an_fp16_instance_norm(load, pretend_gpu):
+    graph = """(float[1,2,4] x) => (float[1,2,4] y) {
+        h = Cast<to = 10>(x) n = InstanceNormalization(h, s, b) y = Cast<to = 1>(n)
+    }"""
+    model = parse(graph, s=np.float16([1, 2]), b=np.float16([3, 4]))
+    pretend_gpu(tensorrt="8.6.1")
+    with pytest.raises(ReleaseRejectedError, match="self-test failed"):
+        load(model, "tensorrt")
+    pretend_gpu(tensorrt="10.3.0")
+    assert load(model, "tensorrt")(np.zeros((1, 2, 4)))[0, :, 0].tolist() == [3, 4]
+
+
 def test_tensorrt_from_jetpack_4(load, pretend_gpu):
     pretend_gpu(tensorrt="8.2.1")
     with pytest.raises(RuntimeUnavailableError, match="too old"):

@@ -4,12 +4,13 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 from onnxruntime import InferenceSession, SessionOptions  # the real ones, taken before any pretence
 
 # Only the schema: importing all of onnx would cost each of many child processes over a second.
 _SCHEMA = runpy.run_path(str(Path(find_spec("onnx").origin).with_name("onnx_ml_pb2.py")))
 parse = _SCHEMA["ModelProto"].FromString
-_FLOAT = _SCHEMA["TensorProto"].FLOAT
+_FLOAT, _FLOAT16 = _SCHEMA["TensorProto"].FLOAT, _SCHEMA["TensorProto"].FLOAT16
 
 
 def cpu_session(data):
@@ -73,3 +74,15 @@ def overflow_as_fp16(model, names):
         name, node.output[0] = node.output[0], f"{node.output[0]}/exact"
         graph.node.add(op_type="Mul", input=[f"{name}/exact", "/lift"], output=[f"{name}/lifted"])
         graph.node.add(op_type="Div", input=[f"{name}/lifted", "/lift"], output=[name])
+
+
+def read_instance_norm_weights_as_fp32(model):
+    """Garble FP16 scales and biases, as TensorRT 8's parser does by taking their bytes for FP32."""
+    norms = [node for node in model.graph.node if node.op_type == "InstanceNormalization"]
+    names = {name for node in norms for name in node.input[1:]}
+    for tensor in model.graph.initializer:
+        if tensor.name in names and tensor.data_type == _FLOAT16:
+            data = tensor.raw_data or np.array(tensor.int32_data, np.uint16).tobytes()
+            misread = np.frombuffer(data + bytes(len(data)), np.float32)  # it reads past the end
+            tensor.ClearField("int32_data")
+            tensor.raw_data = misread.clip(-65504, 65504).astype(np.float16).tobytes()

@@ -23,7 +23,8 @@ from tests.support.nvidia.strict import typed as _typed
 
 _machine = _Machine()
 __version__ = _machine.settings["tensorrt"]
-_MAJOR = int(__version__.partition(".")[0])
+_VERSION = tuple(map(int, __version__.split(".")[:2]))
+_MAJOR = _VERSION[0]
 _KINDS = {name: name.upper() for name in ("int8", "uint8", "int32", "int64", "bool")}
 _KINDS.update(float32="FLOAT", float16="HALF", int64="INT32" if _MAJOR == 8 else "INT64")
 _NUMPY = {"FLOAT": "float32", "HALF": "float16"}
@@ -131,7 +132,7 @@ class OnnxParser:
         self._errors = [
             f"Plugin not found for {node.op_type}, are the plugin name and version correct?"
             for node in parsed.graph.node
-            if node.domain
+            if node.domain or (node.op_type == "LayerNormalization" and _VERSION < (8, 6))
         ]
         if _MAJOR == 8 and not network._flags & 1:
             self._errors.append("This version only supports explicit batch networks.")
@@ -140,6 +141,7 @@ class OnnxParser:
         network._model, network._types = parsed, _graphs.tensor_types(parsed)
         network.num_inputs = len(parsed.graph.input)
         if _MAJOR == 8:
+            _graphs.read_instance_norm_weights_as_fp32(parsed)
             network._layers = [ILayer(node, network._types) for node in parsed.graph.node]
         return True
 
