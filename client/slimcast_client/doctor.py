@@ -35,14 +35,14 @@ def examine(directory: Path) -> list[Finding]:
     failures = {name: check_runtime(name).reason for name in FASTEST_FIRST}
     return [
         _machine(hardware),
-        Finding("Device id", device_identity() or "no readable serial; the agent needs device_id"),
+        _device_id(),
         _jetpack(hardware),
         Finding("Python", platform.python_version()),
         _numpy(hardware, onnx_runtime_works=not failures["cpu"]),
         _cuda(hardware),
         _cuda_python(hardware),
         _tensorrt(hardware),
-        _onnx_runtime(),
+        _onnx_runtime(hardware, works=not failures["cpu"]),
         *_runtimes(hardware, failures),
         _disk(directory),
         _clock(datetime.now(timezone.utc)),
@@ -52,6 +52,11 @@ def examine(directory: Path) -> list[Finding]:
 def _machine(hardware: Hardware) -> Finding:
     size = f"{hardware.cores} cores, {human_bytes(hardware.memory_bytes)}"
     return Finding("Machine", f"{hardware.name}, {hardware.architecture}, {size}")
+
+
+def _device_id() -> Finding:
+    unknown = "none, as no serial number can be read; set device_id in the agent's configuration"
+    return Finding("Device id", device_identity() or unknown)
 
 
 def _jetpack(hardware: Hardware) -> Finding:
@@ -75,7 +80,7 @@ def _cuda(hardware: Hardware) -> Finding:
     if hardware.gpu:
         return Finding("CUDA", f"{hardware.gpu.cuda}, on {hardware.gpu.name}")
     repair = "Add this user to the groups video and render; give Docker `--runtime nvidia`."
-    return Finding("CUDA", "no GPU answers", repair if hardware.l4t else None)
+    return Finding("CUDA", "the CUDA driver finds no GPU", repair if hardware.l4t else None)
 
 
 def _cuda_python(hardware: Hardware) -> Finding:
@@ -87,7 +92,7 @@ def _cuda_python(hardware: Hardware) -> Finding:
         return Finding("cuda-python", "not installed", repair if needed else None)
     if cuda and _major(version) > cuda:
         pin = "==11.8.2" if cuda == 11 else f"<{cuda + 1}"
-        repair = f"It is newer than the driver; run `pip install 'cuda-python{pin}'`."
+        repair = f"cuda-python is newer than the driver; run `pip install 'cuda-python{pin}'`."
         return Finding("cuda-python", version, repair)
     return Finding("cuda-python", version)
 
@@ -103,11 +108,15 @@ def _tensorrt(hardware: Hardware) -> Finding:
     return Finding("TensorRT", version or "not installed")
 
 
-def _onnx_runtime() -> Finding:
+def _onnx_runtime(hardware: Hardware, works: bool) -> Finding:
     builds = {name: installed.version(name) for name in ("onnxruntime", "onnxruntime-gpu")}
     detail = " and ".join(f"{name} {version}" for name, version in builds.items() if version)
     if installed.gpu_build_is_shadowed():
         return Finding("ONNX Runtime", detail, f"{installed.SHADOWED}; {installed.UNSHADOW}.")
+    cpu_build = tuple(map(int, (builds["onnxruntime"] or "0").split(".")[:2]))
+    if hardware.l4t and not works and cpu_build >= (1, 21):
+        repair = "From 1.21 it aborts when cores are offline; run `pip install 'onnxruntime<1.21'`."
+        return Finding("ONNX Runtime", detail, repair)
     return Finding("ONNX Runtime", detail or "not installed")
 
 

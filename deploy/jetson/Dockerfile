@@ -15,7 +15,7 @@ COPY client client
 COPY server server
 COPY deploy/jetson deploy/jetson
 COPY tests/golden tests/golden
-RUN L4T=$(echo "${TAG#r}" | cut -d. -f1,2) PIP_NO_CACHE_DIR=1 \
+RUN L4T=$(echo "${TAG#r}" | cut -d. -f1,2) IMAGE_BUILD=1 PIP_NO_CACHE_DIR=1 \
         deploy/jetson/install.sh ${ONNX_RUNTIME_WHEEL} \
     && rm -rf /var/lib/apt/lists/*
 

@@ -129,6 +129,23 @@ def test_no_runtime_at_all(release, cache, tmp_path, monkeypatch):
         prepare(release, cache=cache)
 
 
+@pytest.mark.parametrize(
+    ("cause", "repair"),
+    [
+        ("libnvdla_compiler.so: cannot open shared object file", "install nvidia-l4t-dla-compiler"),
+        ("libcuda.so.1: cannot open shared object file", "the library that it names"),
+        ("No module named tensorrt", "--system-site-packages"),
+    ],
+)
+def test_the_repair_suits_the_reason_that_tensorrt_cannot_be_imported(
+    release, cache, tmp_path, monkeypatch, cause, repair
+):
+    (tmp_path / "tensorrt.py").write_text(f"raise ImportError({cause!r})")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeUnavailableError, match=repair):
+        prepare(release, runtime="tensorrt", cache=cache)
+
+
 def test_the_working_directory_is_not_searched_for_modules(release, cache, tmp_path, monkeypatch):
     (tmp_path / "json.py").write_text("raise SystemExit(1)")
     monkeypatch.chdir(tmp_path)

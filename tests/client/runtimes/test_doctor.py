@@ -52,6 +52,7 @@ def test_a_sound_jetson(repairs):
         ({"cuda_python": "13.0.0"}, "cuda-python", "cuda-python<13"),
         ({"cuda": "11.4"}, "cuda-python", "cuda-python==11.8.2"),
         ({"onnxruntime": "1.20", "onnxruntime_gpu": "1.20"}, "ONNX Runtime", "pip uninstall"),
+        ({"onnxruntime": "1.22.0", "broken": ["cpu"]}, "ONNX Runtime", "onnxruntime<1.21"),
         ({"numpy": "2.1", "onnxruntime_gpu": "1.20", "broken": ["cpu"]}, "numpy", "numpy<2"),
         ({"broken": ["tensorrt", "ort-tensorrt", "cuda"]}, "Fastest", "GPU is unused"),
         ({"broken": ["tensorrt", "ort-tensorrt", "cuda", "cpu"]}, "Fastest", "Install one"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import deque
 from typing import Any, Type
 
@@ -13,14 +14,26 @@ __all__ = ["LOGGER", "VERSION", "cudart", "trt"]
 
 log = logging.getLogger(__name__)
 
+
+def _repair_for(error: Exception) -> str:
+    """Return the advice that suits this failure to import TensorRT."""
+    if "libnvdla_compiler" in str(error):
+        return "run `sudo apt install nvidia-l4t-dla-compiler`, on the host if this is a container"
+    if re.search(r"\.so\b", str(error)):
+        return "install the library that it names, or give Docker `--runtime nvidia`"
+    return (
+        "on a Jetson, install python3-libnvinfer and make the virtual environment with "
+        "--system-site-packages"
+    )
+
+
 try:
     import tensorrt as trt
 
     VERSION = tuple(int(part) for part in trt.__version__.split(".")[:2])
 except (ImportError, AttributeError, OSError) as error:
     raise RuntimeUnavailableError(
-        f"TensorRT cannot be imported ({brief(error)}); on a Jetson, install python3-libnvinfer "
-        "and make the virtual environment with --system-site-packages."
+        f"TensorRT cannot be imported ({brief(error)}); {_repair_for(error)}."
     ) from error
 
 if VERSION < (8, 5):
