@@ -11,12 +11,13 @@ from typing import Dict, Iterator, Literal, Optional, Sequence, Tuple, Type
 from msgspec import Struct
 
 from slimcast_client.runtimes.child import in_child
+from slimcast_client.runtimes.engine_limits import record_limits
 from slimcast_client.runtimes.errors import (
     ReleaseRejectedError,
     ResourcesError,
     RuntimeUnavailableError,
 )
-from slimcast_client.runtimes.names import FASTEST_FIRST, require_known
+from slimcast_client.runtimes.names import FASTEST_FIRST, WITH_ENGINES, require_known
 from slimcast_codec.errors import SlimcastError
 
 ENGINES_FOLDER = "runtime"
@@ -70,9 +71,17 @@ def prepare(
 
     Raises `ReleaseRejectedError`, `ResourcesError` or `RuntimeUnavailableError`.
     """
-    if runtime != "auto":
+    if runtime == "auto":
+        prepared = _fastest_that_passes(release, cache, previous)
+    else:
         prepare_engine(release, runtime, release / ENGINES_FOLDER, cache)
-        return Prepared(runtime)
+        prepared = Prepared(runtime)
+    if prepared.runtime in WITH_ENGINES:
+        record_limits(release)
+    return prepared
+
+
+def _fastest_that_passes(release: Path, cache: Path, previous: Optional[str]) -> Prepared:
     stays_on_gpu = previous not in (None, "cpu")
     candidates = [name for name in _ranking(release) if not (stays_on_gpu and name == "cpu")]
     failures: list[Verdict] = []

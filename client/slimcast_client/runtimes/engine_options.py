@@ -9,14 +9,12 @@ from typing import Any, Mapping
 from numpy.typing import NDArray
 
 from slimcast_client.hardware import memory_bytes
-from slimcast_client.runtimes.errors import (
-    InputError,
-    ReleaseRejectedError,
-    RuntimeUnavailableError,
-)
+from slimcast_client.runtimes.engine_limits import MAX_BATCH, WORKSPACE_MIB, read_limits
+from slimcast_client.runtimes.errors import InputError, ReleaseRejectedError
+from slimcast_client.runtimes.interface import Source
 from slimcast_codec.description import Description, Port
 
-MAX_BATCH = 8  # an engine reserves memory for its largest input, used or not
+DEFAULT_MAX_BATCH = 8  # an engine reserves memory for its largest input, used or not
 MAX_WORKSPACE_BYTES = 4 << 30
 
 
@@ -37,12 +35,13 @@ class EngineOptions:
     tf32_override: str | None  # TensorRT needs the same setting when it builds and when it runs
 
     @classmethod
-    def of(cls, description: Description) -> EngineOptions:
-        max_batch = _setting("SLIMCAST_MAX_BATCH", MAX_BATCH)
+    def of(cls, source: Source) -> EngineOptions:
+        description, limits = source.description, read_limits(source.onnx.parent)
+        max_batch = limits.get(MAX_BATCH, DEFAULT_MAX_BATCH)
         dynamic = [port for port in description.inputs if _dynamic_axes(port)]
         return cls(
             tuple(_profile(port, description, max_batch) for port in dynamic),
-            _setting("SLIMCAST_WORKSPACE_MIB", _default_workspace() >> 20) << 20,
+            limits.get(WORKSPACE_MIB, _default_workspace() >> 20) << 20,
             os.environ.get("NVIDIA_TF32_OVERRIDE"),
         )
 
@@ -97,10 +96,3 @@ def _default_workspace() -> int:
     """
     quarter = memory_bytes() // 4
     return min(1 << (quarter.bit_length() - 1), MAX_WORKSPACE_BYTES)
-
-
-def _setting(name: str, default: int) -> int:
-    text = os.environ.get(name) or str(default)
-    if not text.isdecimal() or not 0 < int(text) < 1 << 31:
-        raise RuntimeUnavailableError(f"{name} is {text!r}; set it to a positive whole number.")
-    return int(text)

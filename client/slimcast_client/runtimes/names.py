@@ -3,6 +3,7 @@
 from slimcast_client.runtimes.errors import RuntimeUnavailableError
 
 FASTEST_FIRST = ("tensorrt", "ort-tensorrt", "cuda", "cpu")
+WITH_ENGINES = ("tensorrt", "ort-tensorrt")
 RUNTIME_NAMES = ("auto", *FASTEST_FIRST)
 
 

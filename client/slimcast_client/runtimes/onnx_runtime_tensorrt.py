@@ -34,7 +34,7 @@ class ProviderCompiler:
     def __init__(self, source: Source) -> None:
         self._version = onnx_runtime.require(self.name).__version__
         self.source = source
-        self.options = EngineOptions.of(source.description)
+        self.options = EngineOptions.of(source)
         _refuse_unreadable_names(self.options)
 
     def platform(self) -> str:

@@ -79,6 +79,29 @@ def test_an_engine_from_another_orin_module_is_not_used(machine, release, cache,
     assert len(machine.builds) == 2
 
 
+@both
+def test_the_application_uses_the_limits_that_the_update_had(
+    machine, release, cache, monkeypatch, runtime
+):
+    with monkeypatch.context() as agent:
+        agent.setenv("SLIMCAST_MAX_BATCH", "32")
+        agent.setenv("SLIMCAST_WORKSPACE_MIB", "100")
+        prepare(release, runtime=runtime, cache=cache)
+    assert Model(release, runtime=runtime, cache=cache)(images(32)).shape == (32, 10)
+    assert len(machine.builds) == 1
+
+
+def test_one_process_with_its_own_limits_does_not_change_anothers(
+    machine, release, cache, monkeypatch
+):
+    prepare(release, cache=cache)
+    with monkeypatch.context() as other:
+        other.setenv("SLIMCAST_MAX_BATCH", "1")
+        Model(release, runtime="tensorrt", cache=cache).close()
+    assert_answers(release, cache)
+    assert [build["profiles"]["image"][2][0] for build in machine.builds] == [8, 1]
+
+
 def test_timings_are_shared_between_releases_unless_damaged_or_refused(machine, cache, tmp_path):
     def build(seed):
         prepare(release_of(tmp_path / f"release-{seed}", seed=seed), cache=cache)

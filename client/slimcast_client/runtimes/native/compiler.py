@@ -24,7 +24,7 @@ class NativeCompiler:
     def __init__(self, source: Source) -> None:
         self._gpu = describe_gpu()
         self.source = source
-        self.options = EngineOptions.of(source.description)
+        self.options = EngineOptions.of(source)
         LOGGER.forget()
         trt.init_libnvinfer_plugins(LOGGER, "")  # 8.x needs them for some standard operators
 
