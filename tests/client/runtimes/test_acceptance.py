@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
+from slimcast_client.runtimes import installed
 from slimcast_codec.package import Package
 from tests.support.packages import tiny_package
 
@@ -19,7 +20,7 @@ ACCEPT = Path(__file__).parents[3] / "deploy" / "jetson" / "accept.py"
         (["wrong answers"], "tensorrt is off the CPU's answers"),
     ],
 )
-def test_the_acceptance_command(tmp_path, pretend_gpu, faults, ending):
+def test_the_acceptance_command(tmp_path, pretend_gpu, monkeypatch, faults, ending):
     package = tiny_package(tmp_path / "tiny.slim")
     with Package(package) as opened:
         test = opened.description.self_test
@@ -27,6 +28,8 @@ def test_the_acceptance_command(tmp_path, pretend_gpu, faults, ending):
     sketches = tuple(replace(sketch, tolerance=1e9) for sketch in test.sketches)
     tiny_package(package, self_test=replace(test, sketches=sketches))
     pretend_gpu(faults=faults)
+    # The packages that pip really installed, such as torch's cuda-python, need not suit that GPU.
+    monkeypatch.setattr(installed, "version", lambda *_: None)
     result = CliRunner().invoke(runpy.run_path(str(ACCEPT))["main"], [str(package), "--runs", "2"])
     assert ending in result.output
     assert result.exit_code == bool(faults)

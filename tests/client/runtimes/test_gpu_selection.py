@@ -20,10 +20,9 @@ def test_only_the_lack_of_a_gpu_is_a_reason_to_skip(pretend_gpu, fault, exit_cod
     if fault == "no GPU" and this_machine().l4t:
         pytest.skip("A Jetson always has a GPU.")
     pretend_gpu(tensorrt=None, providers=True, faults=[fault])
-    paths = os.pathsep.join([os.environ["PYTHONPATH"], *sys.path])
     result = subprocess.run(
         [sys.executable, "-m", "pytest", GPU_TESTS, "-m", "gpu", "-k", "damaged and cuda"],
-        env={**os.environ, "PYTHONPATH": paths, "PYTEST_ADDOPTS": "-p no:cacheprovider"},
+        env={**os.environ, "PYTEST_ADDOPTS": "-p no:cacheprovider"},
         capture_output=True,
         text=True,
     )

@@ -59,8 +59,8 @@ def pretend_gpu(monkeypatch, folder, *, tensorrt="10.3.0", providers=False, faul
     machine.set(tensorrt=tensorrt, providers=providers, faults=list(faults))
     machine.set(gpu="Orin", multiprocessors=16)
     monkeypatch.setenv(VARIABLE, str(folder))
-    paths = (_HERE / "startup", _HERE.parents[2])
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
+    for path in (_HERE.parents[2], _HERE / "startup"):
+        monkeypatch.setenv("PYTHONPATH", str(path), prepend=os.pathsep)
     forget()
     install(monkeypatch.setitem)
     return machine
