@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Type, TypeVar
+from typing import ClassVar, Type, TypeVar
 
 import msgspec
 
 from slimcast_codec.errors import SlimcastError
 
-DOCUMENT_FORMAT = 1
+FIRST_FORMAT = 1  # also that of a document which states none
 
 T = TypeVar("T")
 
@@ -22,19 +22,25 @@ class NewerDocumentError(DocumentError):
 
 
 class Document(msgspec.Struct, frozen=True, kw_only=True):
-    """Readers ignore unknown fields, so `format` changes only when ignoring would be wrong."""
+    """A JSON document. Each kind counts its own formats, and opens all up to its `NEWEST_FORMAT`.
 
-    format: int = DOCUMENT_FORMAT
+    Readers ignore unknown fields. A writer states a higher `format` to make older readers refuse.
+    """
+
+    NEWEST_FORMAT: ClassVar[int] = FIRST_FORMAT
+
+    format: int = FIRST_FORMAT
 
 
 def decode(data: bytes, kind: Type[T], subject: str) -> T:
     """Parse and validate `data`. `subject` names it in errors, as in "The key list"."""
+    newest = kind.NEWEST_FORMAT if issubclass(kind, Document) else FIRST_FORMAT
     try:
         version = msgspec.json.decode(data, type=Document).format
-        if version > DOCUMENT_FORMAT:
+        if version > newest:
             raise NewerDocumentError(
-                f"{subject} is in format {version} and this Slimcast reads format "
-                f"{DOCUMENT_FORMAT}; upgrade Slimcast."
+                f"{subject} is in format {version} and this Slimcast reads up to format {newest}; "
+                "upgrade Slimcast."
             )
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

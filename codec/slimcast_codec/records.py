@@ -8,6 +8,7 @@ from typing import Optional, Tuple
 
 from msgspec import Struct
 
+from slimcast_codec.documents import Document
 from slimcast_codec.errors import SlimcastError
 
 DEFAULT_CHANNEL = "stable"
@@ -77,7 +78,7 @@ class Rollout(Struct, frozen=True):
         return int.from_bytes(digest[:4], "big") < self.percent / 100 * 2**32
 
 
-class Record(Struct, frozen=True, kw_only=True):
+class Record(Document, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     channel: str
     epoch: int = 0  # of the key list that it was signed under, or 0 when the store has none
@@ -97,7 +98,7 @@ class Record(Struct, frozen=True, kw_only=True):
         return self.stable
 
 
-class KeyList(Struct, frozen=True):
+class KeyList(Document, frozen=True, omit_defaults=True):
     """The keys that may sign records. A list replaces every list of an earlier epoch."""
 
     epoch: int

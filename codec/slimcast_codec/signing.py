@@ -9,14 +9,15 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from slimcast_codec.documents import DOCUMENT_FORMAT, Document, decode
+from slimcast_codec.documents import Document, decode
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.records import KeyList, Record
 
 MAX_KEY_BYTES = 10_000  # a PEM key has about 120
 
-# Signed along with the contents, so that one kind of document never passes for the other.
-_CONTEXTS = {Record: b"slimcast record %d\n", KeyList: b"slimcast key list %d\n"}
+# Signed along with the contents, so that one kind of document never passes for the other. The 1
+# is no document's format: that is in the contents, where a device can tell "newer" from "altered".
+_CONTEXTS = {Record: b"slimcast record 1\n", KeyList: b"slimcast key list 1\n"}
 
 Signable = TypeVar("Signable", Record, KeyList)
 
@@ -39,7 +40,7 @@ class Signed(msgspec.Struct, frozen=True):
         contents = bytes(self.signed)
         try:
             Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.key)).verify(
-                bytes.fromhex(self.signature), _CONTEXTS[kind] % DOCUMENT_FORMAT + contents
+                bytes.fromhex(self.signature), _CONTEXTS[kind] + contents
             )
         except (InvalidSignature, ValueError) as error:
             raise SignatureError(
@@ -96,7 +97,7 @@ class SigningKey:
 
     def sign(self, document: Union[Record, KeyList]) -> Signed:
         contents = msgspec.json.encode(document)
-        signature = self._secret.sign(_CONTEXTS[type(document)] % DOCUMENT_FORMAT + contents)
+        signature = self._secret.sign(_CONTEXTS[type(document)] + contents)
         return Signed(msgspec.Raw(contents), self.public, signature.hex())
 
 

@@ -130,6 +130,19 @@ def test_a_newer_format_asks_for_an_upgrade():
         believe(b'{"format": 2, "record": "in some other shape"}')
 
 
+@pytest.mark.parametrize(("moved", "other"), [(RECORD, KEY_LIST), (KEY_LIST, RECORD)])
+def test_each_kind_of_signed_document_counts_its_own_formats(monkeypatch, moved, other):
+    def reopen(document, version):
+        return KEY.sign(replace(document, format=version)).open(type(document), "It").format
+
+    monkeypatch.setattr(type(moved), "NEWEST_FORMAT", 2)
+    assert (reopen(moved, 1), reopen(moved, 2)) == (1, 2)
+    assert believe(CHANNEL_FILE) == (RECORD, ENDORSED)
+    for document, version in ((moved, 3), (other, 2)):
+        with pytest.raises(NewerDocumentError, match=f"format {version}"):
+            reopen(document, version)
+
+
 @pytest.mark.parametrize("data", [b"", b"[]", b'{"x":' + b"[" * 60_000, b'{"record":"\xff"}'])
 def test_junk_is_a_named_error(data):
     with pytest.raises(DocumentError):
