@@ -10,10 +10,12 @@ from slimcast_client.errors import DamagedError, NotInstalledError
 from slimcast_client.identity import device_identity
 from slimcast_client.install.folder import CACHE, ModelFolder
 from slimcast_client.install.state import Failure, State
+from slimcast_client.paths import local_path
 from slimcast_client.release_files import MODEL_FILE
 from slimcast_client.runtimes import Skipped
 from slimcast_client.stores import Link, open_store
 from slimcast_codec.records import DEFAULT_CHANNEL
+from slimcast_codec.redaction import refuse_secret
 
 if TYPE_CHECKING:
     from slimcast_client.install.health import HealthCheck
@@ -47,13 +49,14 @@ class Device:
     """Any number of processes may use one folder at once. Only updating needs to write to it."""
 
     def __init__(self, directory: str | Path) -> None:
-        self.directory = Path(directory).absolute()
+        self.directory = local_path(directory).absolute()
         self.cache = self.directory / CACHE
 
     def load(self, name: str, runtime: str = "auto") -> LiveModel:
         """The active release, ready to call. "auto" is the runtime that its update prepared."""
         from slimcast_client.live import LiveModel
 
+        refuse_secret(runtime)
         return LiveModel(self.folder(name), runtime)
 
     def path(self, name: str) -> Path:
@@ -87,6 +90,7 @@ class Device:
         from slimcast_client.install.channel import Subscription
         from slimcast_client.install.updater import Updater
 
+        refuse_secret(runtime)
         link = link or Link()
         subscription = Subscription(
             open_store(store, link), name, channel, trust=trust, root=root, link=link

@@ -6,19 +6,27 @@ import os
 from pathlib import Path
 from typing import FrozenSet, Iterable, Union
 
+from slimcast_client.paths import local_path
 from slimcast_codec.signing import MAX_KEY_BYTES, BadKeyError, public_key_from_pem
 
 KeyFiles = Union[str, Path, Iterable[Union[str, Path]]]
 
+_KEY_SUFFIXES = (".key", ".pub", ".pem")
 
-def read_pem(path: Union[str, Path]) -> bytes:
+
+def read_pem(given: Union[str, Path]) -> bytes:
+    """Read a key's file. What may be a key itself, in any encoding, is never quoted."""
+    path = local_path(given)
     try:
-        with Path(path).open("rb") as file:
+        with path.open("rb") as file:
             return file.read(MAX_KEY_BYTES)
     except OSError as error:
+        is_a_path = path.suffix in _KEY_SUFFIXES or os.path.lexists(path)
+        subject = f"The key {path}" if is_a_path else "A key"
         raise BadKeyError(
-            f"The key {path} cannot be read ({error.strerror}); check its path and permissions."
-        ) from error
+            f"{subject} cannot be read ({error.strerror}); give the path of its file, and check "
+            "the permissions."
+        ) from None
 
 
 def read_public_keys(files: KeyFiles) -> FrozenSet[str]:

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import json
 import logging
-from typing import Any, Iterable, Sequence
+from contextlib import contextmanager
+from typing import Any, Iterable, Iterator, Sequence
 
 import click
 import msgspec
 
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.redaction import redacted, refuse_private_key
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 class Commands(click.Group):
     """A group of commands that log to stderr, and fail with one sentence and exit code 1."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_sentence():
+            refuse_private_key(" ".join(args))  # a shell splits an unquoted key into words
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         handler = logging.StreamHandler()
@@ -25,17 +32,30 @@ class Commands(click.Group):
             logger.addHandler(handler)
             logger.setLevel(logging.INFO)
         try:
-            return super().invoke(ctx)
-        except SlimcastError as error:
-            raise click.ClickException(printable(str(error))) from error
-        except BrokenPipeError:
-            raise  # click ends quietly when the reader has gone
-        except OSError as error:
-            where = f": {error.filename}" if error.filename else ""
-            raise click.ClickException(printable(f"{error.strerror or error}{where}.")) from error
+            with _one_sentence():
+                return super().invoke(ctx)
         finally:
             for logger in loggers:
                 logger.removeHandler(handler)
+
+
+@contextmanager
+def _one_sentence() -> Iterator[None]:
+    """Turn the block's expected failures into errors that click prints, with no secret in them."""
+    try:
+        yield
+    except SlimcastError as error:
+        raise click.ClickException(printable(str(error))) from error
+    except BrokenPipeError:
+        raise  # click ends quietly when the reader has gone
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        raise click.ClickException(printable(f"{error.strerror or error}{where}.")) from error
+    except click.UsageError as error:
+        message = error.format_message()
+        if redacted(message) == message:
+            raise
+        raise click.UsageError(redacted(message), error.ctx) from None
 
 
 class _PrintableFormatter(logging.Formatter):
@@ -44,8 +64,8 @@ class _PrintableFormatter(logging.Formatter):
 
 
 def printable(text: str) -> str:
-    """Escape whatever a terminal would obey rather than show."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Hide secrets, and escape whatever a terminal would obey rather than show."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in redacted(text))
 
 
 def echo_json(result: object) -> None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from slimcast_codec.documents import Document
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.redaction import refuse_secret
 
 DEFAULT_CHANNEL = "stable"
 MAX_RECORD_BYTES = 64_000  # a record with a rollout, its patches and a key list is under 4 kB
@@ -24,6 +25,7 @@ class BadNameError(SlimcastError):
 
 
 def check_name(name: str, kind: str) -> str:
+    refuse_secret(str(name))
     if not NAME.fullmatch(name):
         raise BadNameError(
             f"{name[:80]!r} is not a valid {kind}; use up to 64 letters, digits, dots, dashes and "

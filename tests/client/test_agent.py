@@ -240,6 +240,15 @@ def test_a_health_command_is_found_beside_the_configuration(repo):
     assert load_config(path).models[0].health == (str(repo.folder / "check"), "a/b")
 
 
+def test_a_tilde_is_the_home_folder(repo, monkeypatch):
+    monkeypatch.setenv("HOME", str(repo.folder))
+    monkeypatch.chdir(repo.store)
+    release = repo.publish()
+    agent(repo, store="~/store", dir="~/device", trust=["~/model.pub"]).poll()
+    assert repo.serves(release)
+    assert Device("~/device").update("~/store", "model", trust="~/model.pub").outcome == "current"
+
+
 def test_a_configuration_saved_on_windows(repo):
     path = config(repo)
     plain = load_config(path)

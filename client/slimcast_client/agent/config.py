@@ -12,9 +12,11 @@ import msgspec
 from msgspec.structs import replace
 
 from slimcast_client.errors import SettingError
+from slimcast_client.paths import local_path
 from slimcast_client.runtimes import RUNTIME_NAMES
 from slimcast_client.stores import Link, scheme_of
 from slimcast_codec.records import DEFAULT_CHANNEL
+from slimcast_codec.redaction import redacted, refuse_private_key
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_INTERVAL = 7 * 86_400
@@ -87,18 +89,26 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 def load_config(path: str | Path) -> Config:
-    """Relative paths in the file start from its own folder."""
-    with Path(path).open("rb") as file:
+    """Relative paths in the file start from its own folder, and `~` is the user's home."""
+    path = local_path(path)
+    with path.open("rb") as file:
         data = file.read(MAX_CONFIG_BYTES + 1)
     try:
         if len(data) > MAX_CONFIG_BYTES:
             raise msgspec.DecodeError(f"it is over {MAX_CONFIG_BYTES:,} bytes")
-        config = msgspec.toml.decode(data.decode("utf-8-sig"), type=Config)
+        text = data.decode("utf-8-sig")
+        refuse_private_key(text)
+        config = msgspec.toml.decode(text, type=Config)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise SettingError(f"{path} cannot be used: {error}; correct it.") from error
+        raise SettingError(redacted(f"{path} cannot be used: {error}; correct it.")) from None
+
+    folder = path.absolute().parent
 
     def anchored(place: str) -> str:
-        return str(Path(path).absolute().parent / place) if scheme_of(place) == "folder" else place
+        return str(folder / local_path(place))
+
+    def anchored_store(address: str) -> str:
+        return anchored(address) if scheme_of(address) == "folder" else address
 
     def with_anchored_health(model: ModelConfig) -> ModelConfig:
         if model.health and "/" in model.health[0]:  # a bare name is looked up on PATH
@@ -108,9 +118,9 @@ def load_config(path: str | Path) -> Config:
     return replace(
         config,
         models=tuple(map(with_anchored_health, config.models)),
-        store=anchored(config.store),
+        store=anchored_store(config.store),
         dir=anchored(config.dir),
         trust=tuple(map(anchored, config.trust)),
         root=tuple(map(anchored, config.root)),
-        report_store=config.report_store and anchored(config.report_store),
+        report_store=config.report_store and anchored_store(config.report_store),
     )

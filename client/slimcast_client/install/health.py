@@ -16,6 +16,7 @@ from slimcast_client.errors import SettingError, UnhealthyError
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.release_files import MODEL_FILE
 from slimcast_codec.records import short
+from slimcast_codec.redaction import refuse_secret
 
 MAX_TRIAL_RUNS = 3  # a release that takes the device down during its health check gets no more
 _STDERR = 2
@@ -34,6 +35,7 @@ class HealthCheck:
                 "A health check is a list of a program and its arguments, with a time-out of up "
                 "to a day."
             )
+        refuse_secret(str(self.command[0]))
         if not shutil.which(self.command[0]):
             raise SettingError(
                 f"The health command {self.command[0]} is not a program that can be run; check "

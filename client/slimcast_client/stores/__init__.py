@@ -8,14 +8,17 @@ from typing import Union
 
 from slimcast_client.errors import SettingError
 from slimcast_client.stores.base import Link, Store
+from slimcast_codec.redaction import refuse_private_key
 
 __all__ = ["Link", "Store", "open_store", "scheme_of"]
 
-_MISTYPED = re.compile(r"(s3|https?)(:|//)")  # which would otherwise pass for a folder
+# URLs that would otherwise pass for folders: with a broken scheme, or none and a password or query.
+_MISTYPED = re.compile(r"(s3|https?)(:|//)|[^/]*:.*@|.*\?\w+=")
 
 
 def scheme_of(address: Union[str, Path]) -> str:
     """One of "s3", "http", "https" and "folder"."""
+    refuse_private_key(str(address))
     scheme, separator, _ = str(address).lower().partition("://")
     if scheme and not separator and not _MISTYPED.match(scheme):
         return "folder"
@@ -30,7 +33,7 @@ def open_store(address: Union[str, Path], link: Link) -> Store:
     if scheme == "folder":
         from slimcast_client.stores.folder import FolderStore
 
-        return FolderStore(Path(address))
+        return FolderStore(address)
     if scheme == "s3":
         from slimcast_client.stores.s3 import S3Store
 

@@ -10,13 +10,14 @@ from typing import BinaryIO, Iterator, Optional
 
 from slimcast_client.disk import make_folder
 from slimcast_client.errors import AlteredError, MissingError, NoStoreError
+from slimcast_client.paths import local_path
 from slimcast_client.stores.base import Body, Version, read_within
 from slimcast_codec.files import atomic_write
 
 
 class FolderStore:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: str | Path) -> None:
+        self.root = local_path(root)
 
     def __str__(self) -> str:
         return str(self.root)

@@ -14,6 +14,7 @@ from botocore.config import Config
 from slimcast_client.errors import AccessError, LinkError, NoStoreError, SettingError, StoreError
 from slimcast_client.stores.base import Body, Link, Version
 from slimcast_client.stores.replies import Reply, clock_error, connection_error, status_error
+from slimcast_codec.redaction import redacted
 
 CONNECTIONS = 16
 NEVER_CACHE = "no-cache"  # a CDN asks the bucket before each reuse
@@ -55,7 +56,7 @@ class S3Store:
             raise SettingError("The S3 endpoint is not a URL; check AWS_ENDPOINT_URL.") from None
 
     def __str__(self) -> str:
-        return f"s3://{self._bucket}/{self._prefix}".rstrip("/")
+        return redacted(f"s3://{self._bucket}/{self._prefix}".rstrip("/"))
 
     def read(self, key: str, limit: int, known: Optional[Version] = None) -> Version:
         condition = {"IfNoneMatch": known.tag} if known and known.tag else {}

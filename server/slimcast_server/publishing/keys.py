@@ -12,6 +12,7 @@ import msgspec
 
 from slimcast_client.errors import AlteredError, MissingError
 from slimcast_client.keyfiles import KeyFiles, read_public_keys
+from slimcast_client.paths import local_path
 from slimcast_client.stores.base import Version
 from slimcast_client.stores.layout import KEY_LIST, MODELS, channel_key
 from slimcast_codec.documents import DocumentError, NewerDocumentError
@@ -54,7 +55,7 @@ class KeyChange:
 def keygen(prefix: str | Path) -> KeyPair:
     """Write PREFIX.key, which only its owner can read, and PREFIX.pub. Neither may exist."""
     key = SigningKey.generate()
-    pair = KeyPair(Path(f"{prefix}.key"), Path(f"{prefix}.pub"), short(key.public))
+    pair = KeyPair(local_path(f"{prefix}.key"), local_path(f"{prefix}.pub"), short(key.public))
     pair.private.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as undo:
         for path, pem, mode in (

@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from slimcast_client.keyfiles import KeyFiles
+from slimcast_client.paths import local_path
 from slimcast_client.stores.layout import channel_key
 from slimcast_codec.package import Package
 from slimcast_codec.records import DEFAULT_CHANNEL, Blob, Release, short
@@ -41,7 +42,7 @@ def publish(
     allow_interface_change: bool = False,
 ) -> Published:
     """Give a package to `rollout` percent of a channel's devices, with patches where they pay."""
-    signer = Signer.load(key, trust)
+    package, signer = local_path(package), Signer.load(key, trust)
     channel_key(name, channel)  # bad names are refused before anything is made
     _require_percent(rollout)
     with Package(package), editing(open_writable(store, create=True), name, signer) as editor:

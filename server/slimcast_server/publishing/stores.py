@@ -50,9 +50,10 @@ def open_writable(address: str | Path, *, create: bool = False) -> WritableStore
         return WritableBucket(str(address), LINK)
     if scheme != "folder":
         raise SettingError("HTTP is for devices only; give the bucket or the folder behind it.")
+    folder = WritableFolder(address)
     if create:
-        make_folder(Path(address).absolute())
-    return WritableFolder(Path(address))
+        make_folder(folder.root.absolute())
+    return folder
 
 
 def read_if_there(store: Store, key: str) -> Version | None:
