@@ -6,8 +6,9 @@ import pytest
 from tests.support.s3 import SAFE_AWS, available, s3_server
 
 # Set on import, so that it holds for fixtures of every scope and for the processes they start.
-for name in [name for name in os.environ if name.startswith(("AWS_", "SLIMCAST_"))]:
-    del os.environ[name]
+for name in list(os.environ):
+    if name.startswith(("AWS_", "SLIMCAST_")) or name.lower().endswith("_proxy"):
+        del os.environ[name]
 os.environ.update(SAFE_AWS)
 
 

@@ -100,8 +100,9 @@ def accept_record(
     record = open_record(signed, name, channel)
     if endorsed and record.epoch != endorsed.key_list.epoch:
         raise ReplayError(
-            f"The record of {name}/{channel} was not signed under this device's key list; if the "
-            "store was restored from a backup, issue a new list with `slimcast keys`."
+            f"The record of {name}/{channel} was not signed under this device's key list; clear the "
+            "cache of any CDN or proxy, or if the store was restored from a backup, issue a new "
+            "list with `slimcast keys`."
         )
     now = Seen(record.epoch, record.sequence, hashlib.sha256(bytes(signed.signed)).hexdigest())
     afresh = seen is None or (endorsed is not None and seen.epoch != now.epoch)
@@ -111,7 +112,7 @@ def accept_record(
             repair += " and give this device the root key, or publish past that sequence"
         raise ReplayError(
             f"The record of {name}/{channel} has sequence {now.sequence}, no newer than the "
-            f"sequence {seen.sequence} that this device has accepted; if the store was restored "
-            f"from a backup, {repair}."
+            f"sequence {seen.sequence} that this device has accepted; clear the cache of any CDN "
+            f"or proxy, or if the store was restored from a backup, {repair}."
         )
     return record, now

@@ -1,10 +1,13 @@
 """Links and servers that misbehave."""
 
+import base64
 import datetime
+import gzip
 import ipaddress
 import ssl
 import subprocess
 import sys
+import zlib
 from http.server import SimpleHTTPRequestHandler
 from types import SimpleNamespace
 
@@ -80,7 +83,6 @@ def test_a_server_that_honours_the_range_and_says_200(repo, web, says_which_rang
     assert web.blob_bytes() == repo.new.package.size - 30_001
 
 
-@only_http
 @pytest.mark.parametrize("honours", [True, False])
 def test_a_server_that_says_neither_range_nor_length(repo, web, honours):
     leave_part(repo, package(repo)[:30_001])
@@ -89,6 +91,128 @@ def test_a_server_that_says_neither_range_nor_length(repo, web, honours):
     )
     repo.update(web.store)
     assert repo.serves(repo.new)
+
+
+@pytest.mark.parametrize(
+    "mishandled",
+    [
+        Answer(416),
+        Answer(400),
+        Answer(501),
+        Answer(206, b"x", {"Content-Range": "bytes 40000-40000/*"}),
+        Answer(200, b"of another length"),
+    ],
+)
+def test_a_range_that_fails_is_followed_by_the_whole_file(repo, web, mishandled):
+    leave_part(repo, package(repo)[:30_001])
+    web.blob_fault = lambda answer: mishandled if answer.status == 206 else None
+    repo.update(web.store)
+    assert repo.serves(repo.new)
+
+
+def test_a_server_whose_ranges_hold_the_wrong_bytes(repo, web):
+    def fault(answer):
+        if answer.status == 206:
+            answer.body = package(repo)[: len(answer.body)]
+        elif next(cuts, False):
+            cut(answer)
+
+    web.blob_fault, cuts = fault, iter([True] * 3)
+    repo.update(web.store)
+    assert repo.serves(repo.new)
+
+
+def test_an_altered_blob_on_a_bad_link_is_still_called_altered(repo, web):
+    repo.blob_path(repo.new.package).write_bytes(package(repo)[::-1])
+    web.blob_fault = cut
+    with pytest.raises(errors.AlteredError, match="hash"):
+        repo.update(web.store)
+
+
+def encoded(name, compress):
+    return lambda answer: Answer(answer.status, compress(answer.body), {"Content-Encoding": name})
+
+
+@pytest.mark.parametrize("part", [0, 30_001])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        encoded("gzip", gzip.compress),
+        encoded("deflate", zlib.compress),
+        encoded("deflate", lambda data: zlib.compress(data)[2:-4]),
+        encoded("gzip, GZIP", lambda data: gzip.compress(gzip.compress(data))),
+        encoded("gzip", bytes),
+        encoded("aws-chunked", bytes),
+    ],
+    ids=["gzip", "deflate", "bare deflate", "twice", "only labelled", "no compression"],
+)
+def test_compression_on_the_way_is_undone(repo, web, fault, part):
+    leave_part(repo, package(repo)[:part])
+    web.record_fault = web.blob_fault = fault
+    repo.update(web.store)
+    assert repo.serves(repo.new)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (encoded("br", bytes), "compressed with br"),
+        (encoded("gzip", lambda data: gzip.compress(data)[:100]), "arrived damaged"),
+        (encoded("gzip", lambda data: gzip.compress(b" " * 10**7)), "over its limit"),
+        (encoded("deflate", lambda data: b"\x78\x9c" + b"\0\0\0\xff\xff" * 10**5), "damaged"),
+        (lambda a: Answer(200, a.body, {"Content-Length": None}, cut_after=99), "ended early"),
+        (lambda answer: Answer(403, b"<html>"), "CDN or proxy before it, denied"),
+        (lambda answer: Answer(407), "proxy wants a password"),
+    ],
+)
+def test_a_fault_of_the_transport_is_named_as_such(repo, web, fault, cause):
+    web.record_fault = fault
+    with pytest.raises(errors.StoreError, match=cause) as caught:
+        repo.update(web.store)
+    assert "S3" not in str(caught.value)
+
+
+@pytest.fixture(params=["web", "s3"])
+def behind_a_proxy(request, monkeypatch):
+    """A function that gives the address of a store at a closed port, for a URL scheme."""
+
+    def address(scheme):
+        url = f"{scheme}://127.0.0.1:{free_port()}"
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        return f"{url}/store" if request.param == "web" else "s3://store"
+
+    return address
+
+
+def test_the_usual_proxy_settings(repo, behind_a_proxy, monkeypatch):
+    with web_server(repo.folder) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:a%40b@"))
+        repo.update(behind_a_proxy("http"))
+        assert repo.serves(repo.new)
+        password = proxy.log[0].headers.get("proxy-authorization")
+        password = password or proxy.log[0].headers["Proxy-Authorization"]
+        assert base64.b64decode(password.split()[1]) == b"me:a@b"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        with pytest.raises(errors.LinkError, match="refused"):
+            repo.update(behind_a_proxy("http"))
+
+
+def test_a_failing_proxy_is_named_without_its_password(repo, behind_a_proxy, monkeypatch):
+    with web_server(repo.folder) as proxy:
+        for port, cause in (
+            (proxy.server_port, "wants a password"),
+            (free_port(), "the proxy for"),
+        ):
+            monkeypatch.setenv("https_proxy", f"http://me:hunter2@127.0.0.1:{port}")
+            with pytest.raises(errors.StoreError, match=cause) as caught:
+                repo.update(behind_a_proxy("https"))
+            assert "hunter2" not in str(caught.value)
+
+
+def test_a_proxy_of_another_kind(repo, monkeypatch):
+    monkeypatch.setenv("http_proxy", "socks5://127.0.0.1:9")
+    with pytest.raises(errors.SettingError, match="http_proxy"):
+        repo.update("http://127.0.0.1:9")
 
 
 def test_a_complete_part_is_verified_and_used(repo, web):
@@ -188,6 +312,17 @@ def test_a_redirect_is_followed(repo, web):
     web.blob_fault = lambda answer: Answer(302, headers={"Location": "/moved"})
     repo.update(web.store)
     assert repo.serves(repo.new)
+
+
+@only_http
+def test_a_redirect_gives_no_password_to_another_host_and_no_token_to_a_log(repo, web, caplog):
+    caplog.set_level("INFO")
+    (repo.folder / "moved").write_bytes(package(repo))
+    with web_server(repo.folder) as other:
+        web.blob_fault = lambda answer: Answer(307, headers={"Location": f"{other.url}/moved"})
+        repo.update(web.store.replace("//", "//user:hunter2@") + "?token=hunter2")
+    assert "authorization" not in map(str.lower, other.log[0].headers)
+    assert "hunter2" not in caplog.text
 
 
 def test_a_blob_of_another_size_is_not_read(repo, web):

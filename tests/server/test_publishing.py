@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+from botocore.httpsession import URLLib3Session
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -308,6 +309,26 @@ def test_a_cdn_is_told_to_hold_blobs_and_not_records(site, s3):
     release = site.publish(1)
     assert caching(CHANNEL)["CacheControl"] == "no-cache"
     assert "immutable" in caching(f"models/model/blobs/{release}")["CacheControl"]
+
+
+@on_s3
+def test_a_bucket_with_object_lock_gets_a_checksum_with_every_upload(site, s3, monkeypatch):
+    def send(session, request):
+        if request.method == "PUT":
+            checksums.append(request.headers.get("Content-MD5"))
+        return real(session, request)
+
+    name, retention = f"{site.store.split('/')[2]}-locked", {"Mode": "GOVERNANCE", "Days": 1}
+    s3.client().create_bucket(Bucket=name, ObjectLockEnabledForBucket=True)
+    lock = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": retention}}
+    s3.client().put_object_lock_configuration(Bucket=name, ObjectLockConfiguration=lock)
+    site.store, checksums, real = f"s3://{name}", [], URLLib3Session.send
+    monkeypatch.setattr(URLLib3Session, "send", send)
+    site.publish(1)
+    release = site.publish(2)
+    assert publishing.gc(site.store, NAME).removed
+    assert site.update().release == release
+    assert checksums and all(checksums)
 
 
 def test_a_web_server_can_tell_records_of_one_second_apart(site):

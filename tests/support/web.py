@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Optional
+from urllib.parse import urlsplit
 
 PORTAL = b"\r\n<!DOCTYPE html><html><body>Please sign in to use the Wi-Fi.</body></html>"
 
@@ -34,7 +35,7 @@ def portal(answer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, path = self.server, self.path.partition("?")[0]
+        server, path = self.server, urlsplit(self.path).path  # a proxy is sent the whole URL
         fault = server.blob_fault if "/blobs/" in path else server.record_fault
         answer = self.right_answer(server.root / path.lstrip("/"))
         answer = (fault(answer) if fault else None) or answer
@@ -49,6 +50,9 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
             if answer.stall:
                 self.rfile.read(1)
+
+    def do_CONNECT(self):
+        self.send_error(407)
 
     def right_answer(self, file):
         if not file.is_file():

@@ -6,13 +6,14 @@ import logging
 import os
 import random
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Optional, TypeVar
 
-from slimcast_client.errors import AlteredError, LinkError
+from slimcast_client.errors import LinkError
 from slimcast_client.stores.base import Link, Store
 from slimcast_client.stores.layout import blobs_prefix
-from slimcast_client.stores.replies import link_error
+from slimcast_client.stores.replies import altered_error, link_error
 from slimcast_codec.files import file_sha256
 from slimcast_codec.records import Blob
 
@@ -59,34 +60,47 @@ class Downloader:
         self._store, self._link, self._progress = store, link, progress
         self._prefix = blobs_prefix(name)
         self.received = 0
+        self._pieced = False  # whether the file in hand came in more than one reply
 
     def fetch(self, blob: Blob, path: Path) -> None:
         """Leave exactly `blob` at `path`, going on from whatever part of it is there.
 
         Raises `AlteredError`, and leaves nothing, if the store's bytes are not the signed ones.
         """
-        path.touch()
-        inherited = path.stat().st_size > 0
-        persevere(lambda: self._extend(blob, path), self._link, lambda: path.stat().st_size)
-        if file_sha256(path) == blob.sha256:
-            with path.open("ab") as file:
-                os.fsync(file.fileno())
+        if self._assemble(blob, path):
             return
-        path.unlink()
-        if not inherited:
-            raise AlteredError(
-                f"{self._store}/{self._prefix}{blob.sha256} does not have the hash that was "
-                "signed, so it was altered or damaged; publish the release again."
-            )
-        log.warning("The part that was downloaded earlier is damaged; starting again.")
-        self.fetch(blob, path)
+        if self._pieced:  # a part may have been damaged on this disk
+            log.warning("The parts of the download do not fit together; starting again.")
+            if self._assemble(blob, path):
+                return
+        if self._pieced:  # the server may send the wrong bytes for a range
+            with suppress(LinkError):
+                if self._assemble(blob, path, ranges=False):
+                    return
+            path.unlink(missing_ok=True)
+        raise altered_error(f"{self._store}/{self._prefix}{blob.sha256}", "hash")
 
-    def _extend(self, blob: Blob, path: Path) -> None:
+    def _assemble(self, blob: Blob, path: Path, *, ranges: bool = True) -> bool:
+        """Complete the file, and say whether it is the blob. A wrong one is removed."""
+        path.touch()
+        self._pieced = False
+        persevere(lambda: self._extend(blob, path, ranges), self._link, lambda: path.stat().st_size)
+        if file_sha256(path) != blob.sha256:
+            path.unlink()
+            return False
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+        return True
+
+    def _extend(self, blob: Blob, path: Path, ranges: bool) -> None:
         have = synced = path.stat().st_size
+        self._pieced |= have > 0
         if have >= blob.size:
             return
         key = self._prefix + blob.sha256
-        with self._store.open(key, have, blob.size) as body, path.open("ab") as out:
+        with self._store.open(key, have if ranges else 0, blob.size) as body, path.open(
+            "ab"
+        ) as out:
             position = body.start
             while position < blob.size:
                 self._progress(max(have, position), blob.size)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import io
 import re
 from contextlib import closing, contextmanager
-from typing import Any, Dict, Iterator, Optional
+from typing import Any, BinaryIO, Dict, Iterator, Optional
 
 import boto3
 import urllib3
@@ -13,7 +16,15 @@ from botocore.config import Config
 
 from slimcast_client.errors import AccessError, LinkError, NoStoreError, SettingError, StoreError
 from slimcast_client.stores.base import Body, Link, Version
-from slimcast_client.stores.replies import Reply, clock_error, connection_error, status_error
+from slimcast_client.stores.replies import (
+    Reply,
+    clock_error,
+    connection_error,
+    link_error,
+    open_blob,
+    status_error,
+)
+from slimcast_codec.files import READ_BYTES
 from slimcast_codec.redaction import redacted
 
 CONNECTIONS = 16
@@ -71,10 +82,14 @@ class S3Store:
 
     @contextmanager
     def open(self, key: str, start: int, size: int) -> Iterator[Body]:
-        wanted = {"Range": f"bytes={start}-"} if start else {}
-        with self._explaining(key), self._get(key, **wanted) as reply:
-            first = reply.first_byte(start, size)
-            yield Body(start if first is None else first, reply.read)
+        @contextmanager
+        def get(span: Optional[str]) -> Iterator[Reply]:
+            wanted = {"Range": span} if span else {}
+            with self._explaining(key, ranged=bool(span)), self._get(key, **wanted) as reply:
+                yield reply
+
+        with open_blob(get, start, size) as body:
+            yield body
 
     def write(self, key: str, data: bytes) -> None:
         with self._explaining(key):
@@ -84,13 +99,22 @@ class S3Store:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     def _put_small(self, key: str, data: bytes, **condition: str) -> None:
-        self._client.put_object(
-            **self._object(key),
-            Body=data,
+        self._put(
+            key,
+            io.BytesIO(data),
             ContentType="application/json",
             CacheControl=NEVER_CACHE,
             **condition,
         )
+
+    def _put(self, key: str, body: BinaryIO, **options: str) -> None:
+        """Upload with Content-MD5, which every store takes and Object Lock requires."""
+        digest = hashlib.new("md5", usedforsecurity=False)
+        while chunk := body.read(READ_BYTES):
+            digest.update(chunk)
+        body.seek(0)
+        checksum = base64.b64encode(digest.digest()).decode()
+        self._client.put_object(**self._object(key), Body=body, ContentMD5=checksum, **options)
 
     @contextmanager
     def _get(self, key: str, **options: str) -> Iterator[Reply]:
@@ -99,15 +123,17 @@ class S3Store:
             yield Reply(f"{self}/{key}", response["ResponseMetadata"]["HTTPHeaders"], body.read)
 
     @contextmanager
-    def _explaining(self, key: str) -> Iterator[None]:
+    def _explaining(self, key: str, *, ranged: bool = False) -> Iterator[None]:
         """Turn boto3's errors into ones that name the cause and the next step."""
         where = f"{self}/{key}"
         try:
             yield
         except exceptions.ClientError as error:
-            raise self._refusal(error, where) from None
+            raise self._refusal(error, where, ranged) from None
         except _BROKEN_CONNECTION as error:
-            raise connection_error(error, where) from None
+            cause = getattr(error, "kwargs", {}).get("error", error)
+            at_proxy = isinstance(error, exceptions.ProxyConnectionError)
+            raise connection_error(cause, where, at_proxy=at_proxy) from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
             raise AccessError(
                 f"No AWS credentials were found for {self}; set AWS_ACCESS_KEY_ID and "
@@ -119,7 +145,7 @@ class S3Store:
                 "AWS_ variables and the files in ~/.aws."
             ) from None
 
-    def _refusal(self, error: Any, where: str) -> StoreError:
+    def _refusal(self, error: Any, where: str, ranged: bool) -> StoreError:
         code = error.response.get("Error", {}).get("Code")
         if code == "NoSuchBucket":
             return NoStoreError(
@@ -134,7 +160,14 @@ class S3Store:
             )
         if code == "RequestTimeout":
             return LinkError(f"{where} timed out; check the network and try again.")
-        return status_error(status_of(error), where)
+        if code == "BadDigest":
+            return link_error(where, "the upload was damaged on its way")
+        if code == "AccessDenied":  # a 403 without it comes from something in front of S3
+            return AccessError(
+                f"Access to {where} was denied; check the credentials and their policy, and the "
+                "name and channel, since S3 also denies a file that does not exist."
+            )
+        return status_error(status_of(error), where, ranged=ranged)
 
 
 def status_of(error: Any) -> int:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from typing import Dict, Iterator, Optional, Tuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
 
 from slimcast_client.errors import SettingError, StoreError
 from slimcast_client.stores.base import Body, Link, Version
-from slimcast_client.stores.replies import Reply, connection_error, status_error
+from slimcast_client.stores.proxies import Routes
+from slimcast_client.stores.replies import Reply, connection_error, open_blob, status_error
+from slimcast_codec.redaction import redacted
 
 MAX_REDIRECTS = 5
 
@@ -30,21 +32,10 @@ class WebStore:
         self._root = f"{url.scheme}://{host}{url.path.rstrip('/')}"
         self._query = f"?{url.query}" if url.query else ""
         self._headers = urllib3.make_headers(basic_auth=unquote(credentials) or None)
-        self._pool = urllib3.PoolManager(
-            timeout=link.stall,
-            retries=urllib3.Retry(
-                total=None,
-                connect=0,
-                read=0,
-                other=0,
-                redirect=MAX_REDIRECTS,
-                raise_on_redirect=False,
-                respect_retry_after_header=False,
-            ),
-        )
+        self._routes, self._stall = Routes(), link.stall
 
     def __str__(self) -> str:
-        return self._root
+        return redacted(self._root)
 
     def read(self, key: str, limit: int, known: Optional[Version] = None) -> Version:
         headers = {"Cache-Control": "no-cache"}
@@ -58,12 +49,12 @@ class WebStore:
 
     @contextmanager
     def open(self, key: str, start: int, size: int) -> Iterator[Body]:
-        with self._get(key, {"Range": f"bytes={start}-"} if start else {}) as (_, reply):
-            first = reply.first_byte(start, size)
-            if first is not None:
-                yield Body(first, reply.read)
-                return
-        with self.open(key, 0, size) as body:
+        @contextmanager
+        def get(span: Optional[str]) -> Iterator[Reply]:
+            with self._get(key, {"Range": span} if span else {}) as (_, reply):
+                yield reply
+
+        with open_blob(get, start, size) as body:
             yield body
 
     def write(self, key: str, data: bytes) -> None:
@@ -73,22 +64,45 @@ class WebStore:
     def _get(self, key: str, headers: Dict[str, str]) -> Iterator[Tuple[int, Reply]]:
         where = f"{self}/{key}"
         try:
-            response = self._pool.request(
-                "GET",
-                where + self._query,
-                headers={**self._headers, **headers},
-                preload_content=False,
-                decode_content=False,
-                enforce_content_length=True,
-            )
+            response = self._follow(f"{self._root}/{key}{self._query}", headers)
             try:
                 if response.status not in (200, 206, 304):
-                    raise status_error(response.status, where)
+                    raise status_error(response.status, where, ranged="Range" in headers)
                 if response.status == 304:
                     response.drain_conn()  # there is no body, and the next poll reuses the link
                 yield response.status, Reply(where, response.headers, response.read)
             finally:
-                response.close()
-                response.release_conn()
+                _close(response)
         except urllib3.exceptions.HTTPError as error:
-            raise connection_error(error, where) from None
+            at_proxy = isinstance(error, urllib3.exceptions.ProxyError)
+            raise connection_error(error, where, at_proxy=at_proxy) from None
+
+    def _follow(self, url: str, headers: Dict[str, str]) -> urllib3.BaseHTTPResponse:
+        """Follow redirects, each by its own proxy. Only the store's own host gets the password."""
+        for redirects_left in range(MAX_REDIRECTS, -1, -1):
+            own = urlsplit(url)[:2] == urlsplit(self._root)[:2]
+            response = self._routes.pool_for(url).request(
+                "GET",
+                url,
+                headers={**(self._headers if own else {}), **headers},
+                timeout=self._stall,
+                retries=False,
+                redirect=False,
+                preload_content=False,
+                decode_content=False,
+                enforce_content_length=True,
+            )
+            location = response.get_redirect_location()
+            if not location or not redirects_left:
+                break
+            _close(response)
+            try:
+                url = urljoin(url, location)
+            except ValueError:
+                break
+        return response
+
+
+def _close(response: urllib3.BaseHTTPResponse) -> None:
+    response.close()
+    response.release_conn()

@@ -122,11 +122,8 @@ class WritableBucket(S3Store):
 
     def upload(self, key: str, path: Path) -> None:
         with self._explaining(key), path.open("rb") as body:
-            self._client.put_object(
-                **self._object(key),
-                Body=body,
-                ContentType="application/octet-stream",
-                CacheControl=CACHE_FOR_EVER,
+            self._put(
+                key, body, ContentType="application/octet-stream", CacheControl=CACHE_FOR_EVER
             )
 
     def entries(self, prefix: str) -> Iterator[Entry]:
