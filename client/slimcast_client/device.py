@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Optional
 
 from slimcast_client.errors import DamagedError, NotInstalledError
-from slimcast_client.identity import device_identity
 from slimcast_client.install.folder import CACHE, ModelFolder
-from slimcast_client.install.state import Failure, State
+from slimcast_client.install.state import Failure, Installed, State
 from slimcast_client.paths import local_path
 from slimcast_client.release_files import MODEL_FILE
 from slimcast_client.runtimes import Skipped
 from slimcast_client.stores import Link, open_store
-from slimcast_codec.records import DEFAULT_CHANNEL
+from slimcast_codec.records import check_name, short
 from slimcast_codec.redaction import refuse_secret
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ class Status:
     path: Optional[Path]
     runtime: Optional[str]
     skipped: tuple[Skipped, ...]  # why no faster runtime is used
-    previous: Optional[str]
+    previous: Optional[str]  # what a rollback would go to
     wanted: Optional[str]
     error: Optional[str]
     failures: tuple[Failure, ...]
@@ -73,7 +72,7 @@ class Device:
         *,
         trust: KeyFiles = (),
         root: KeyFiles = (),
-        channel: str = DEFAULT_CHANNEL,
+        channel: Optional[str] = None,
         runtime: str = "auto",
         device_id: Optional[str] = None,
         health: Optional[HealthCheck] = None,
@@ -84,6 +83,7 @@ class Device:
         """Move to the release that the channel names for this device.
 
         `trust` is the publishers' `.pub` files, and `root` that of the key which may replace them.
+        `channel` and `device_id` are remembered, and at first are "stable" and the serial number.
         `retry` takes a release that was rolled back or has failed here. If this raises, the
         model that was being served still is.
         """
@@ -91,13 +91,13 @@ class Device:
         from slimcast_client.install.updater import Updater
 
         refuse_secret(runtime)
+        if device_id is not None:
+            check_name(device_id, "device id")
         link = link or Link()
         subscription = Subscription(
             open_store(store, link), name, channel, trust=trust, root=root, link=link
         )
-        updater = Updater(
-            self.folder(name), subscription, device_identity(device_id), runtime, health, progress
-        )
+        updater = Updater(self.folder(name), subscription, device_id, runtime, health, progress)
         return updater.update(retry=retry)
 
     def rollback(self, name: str) -> Status:
@@ -105,19 +105,36 @@ class Device:
         from slimcast_client.install.contents import mend
 
         folder = self.folder(name)
-        previous = folder.state().previous
-        if previous is None or previous.id == folder.state().held:
-            raise NotInstalledError(
-                f"{self.directory} has no earlier release of {name} to go back to; use "
-                "`slimcast rollback` to roll back the channel."
-            )
+        previous = self._rollback_target(name, folder.state())
         if not mend(folder, previous.id, previous.model):
             raise DamagedError(
                 f"The previous release of {name} is damaged; use `slimcast rollback` to roll back "
                 "the channel."
             )
-        folder.change(lambda state: state.rolled_back() if state.previous == previous else state)
+
+        def go_back(state: State) -> State:
+            if self._rollback_target(name, state) != previous:
+                raise NotInstalledError(
+                    f"An update changed {name} just now; see `slimcast-device status`, and roll "
+                    "back again if that is still needed."
+                )
+            return state.rolled_back()
+
+        folder.change(go_back)
         return self.status(name, verify=False)
+
+    def _rollback_target(self, name: str, state: State) -> Installed:
+        if state.previous and not state.fallback:
+            raise NotInstalledError(
+                f"The previous release of {name}, {short(state.previous.id)}, was withdrawn by its "
+                "channel; use `slimcast rollback` to roll back the channel."
+            )
+        if state.fallback is None or state.fallback.id == state.held:
+            raise NotInstalledError(
+                f"{self.directory} has no earlier release of {name} to go back to; use "
+                "`slimcast rollback` to roll back the channel."
+            )
+        return state.fallback
 
     def names(self) -> list[str]:
         return [folder.name for folder in ModelFolder.all_in(self.directory)]
@@ -146,7 +163,7 @@ class Device:
             path=folder.release(active.id) / MODEL_FILE if active else None,
             runtime=active.prepared.runtime if active else None,
             skipped=active.prepared.skipped if active else (),
-            previous=state.previous.id if state.previous else None,
+            previous=state.fallback.id if state.fallback else None,
             wanted=state.wanted,
             error=state.error or (failure.cause if failure and standing == "failed" else None),
             failures=state.failures,

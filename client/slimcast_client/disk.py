@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import logging
+import os
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, Optional
 
-from slimcast_codec.files import sync_folder
+from slimcast_codec.files import atomic_write, sync_folder
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +22,23 @@ def make_folder(folder: Path) -> None:
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)
+
+
+def replace_or_overwrite(path: Path, text: bytes, spare: int) -> None:
+    """Replace a file with `text` and `spare` spaces, or on a full disk, write over it in place.
+
+    That can be torn, so the file needs a checksum and a second copy.
+    """
+    try:
+        with atomic_write(path) as out:
+            out.write(text + b" " * spare)
+    except OSError as error:
+        if error.errno not in NO_ROOM or not path.is_file():
+            raise
+        with path.open("r+b") as out:
+            out.write(text.ljust(path.stat().st_size))
+            out.flush()
+            os.fsync(out.fileno())
 
 
 @contextmanager

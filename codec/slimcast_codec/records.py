@@ -14,6 +14,7 @@ from slimcast_codec.redaction import refuse_secret
 
 DEFAULT_CHANNEL = "stable"
 MAX_RECORD_BYTES = 64_000  # a record with a rollout, its patches and a key list is under 4 kB
+MAX_WITHDRAWN = 100  # ids in a record, at 67 bytes each
 MAX_SEQUENCE = 2**63 - 1
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -88,6 +89,8 @@ class Record(Document, frozen=True, kw_only=True, omit_defaults=True):
     stable: Optional[Release] = None  # None after a stolen key's releases were discarded
     candidate: Optional[Rollout] = None
     history: Optional[Blob] = None  # for publishers; a device never fetches it
+    withdrawn: Tuple[str, ...] = ()  # the newest releases that no device may go back to
+    first_epoch: int = 0  # in which the channel began or was emptied: all before that is withdrawn
 
     def __post_init__(self) -> None:
         if not 0 <= self.sequence <= MAX_SEQUENCE:

@@ -100,9 +100,9 @@ def accept_record(
     record = open_record(signed, name, channel)
     if endorsed and record.epoch != endorsed.key_list.epoch:
         raise ReplayError(
-            f"The record of {name}/{channel} was not signed under this device's key list; clear the "
-            "cache of any CDN or proxy, or if the store was restored from a backup, issue a new "
-            "list with `slimcast keys`."
+            f"The record of {name}/{channel} was not signed under this device's key list; clear "
+            "the cache of any CDN or proxy, or if the store was restored from a backup, issue a "
+            "new list with `slimcast keys`."
         )
     now = Seen(record.epoch, record.sequence, hashlib.sha256(bytes(signed.signed)).hexdigest())
     afresh = seen is None or (endorsed is not None and seen.epoch != now.epoch)

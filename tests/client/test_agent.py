@@ -124,6 +124,12 @@ def test_neither_a_failing_model_nor_a_failing_report_stops_the_others(repo):
     assert repo.serves(release)
 
 
+def test_a_mistyped_name_is_reported_and_leaves_no_entry(repo):
+    reporting_agent(repo).poll()
+    assert (report_of(repo).standing, repo.device.names()) == ("failed", [])
+    assert "no channel stable of model" in report_of(repo).error
+
+
 def test_it_keeps_to_its_window_and_resumes_in_the_next(repo):
     def window(moment):
         answers.append(len(answers) < open_for)
@@ -278,24 +284,34 @@ def test_identity_comes_from_a_real_serial_number_only(tmp_path, monkeypatch, se
 def test_the_golden_state_and_report(tmp_path):
     shutil.copytree(GOLDEN / "device/models", tmp_path / "models")
     folder = Device(tmp_path).folder("model")
-    state, golden = folder.state(), (folder.path / "state.json").read_bytes()
+    state = folder.state()
     assert (state.active.id, state.previous.id, state.held) == (OLD.id, NEW.id, NEW.id)
     assert (state.seen["stable"].sequence, state.endorsed.key_list) == (7, KEY_LIST)
-    folder.change(lambda state: state)
-    assert (folder.path / "state.copy.json").read_bytes() == golden
 
     report = Report.of(Device(tmp_path).status("model", verify=False), None)
     encoded = msgspec.json.encode(msgspec.structs.replace(report, client="0.1.0"))
     assert encoded == (GOLDEN / "store/report.json").read_bytes()
 
 
+def test_the_golden_state_of_format_2(tmp_path):
+    shutil.copytree(GOLDEN / "device/models", tmp_path / "models")
+    folder, golden = Device(tmp_path).folder("model"), (GOLDEN / "device/state-2.json").read_bytes()
+    state = folder.change(
+        lambda state: msgspec.structs.replace(state, withdrawn=(NEW.id,), device_id="unit-7")
+    )
+    assert (folder.path / "state.json").read_bytes().rstrip() == golden
+    (folder.path / "state.copy.json").unlink()
+    (folder.path / "state.json").write_bytes(golden)
+    assert folder.state() == state
+
+
 def test_the_state_of_a_newer_client_is_not_taken_for_damage(repo):
     repo.install()
     (path,) = repo.files("state.json")
-    path.write_bytes(b'{"format": 2}')
+    path.write_bytes(b'{"format": 99}')
     with pytest.raises(NewerDocumentError):
         repo.update()
-    assert path.read_bytes() == b'{"format": 2}'
+    assert path.read_bytes() == b'{"format": 99}'
 
 
 def test_the_longest_report_is_within_the_readers_limit(repo):

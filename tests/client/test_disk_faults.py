@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from slimcast_client import SlimcastError
+from slimcast_client.disk import replace_or_overwrite
 from slimcast_client.errors import DiskFullError
 from tests.support.repository import Repository
 
@@ -100,6 +101,45 @@ def test_a_failure_at_every_step_leaves_a_whole_model_and_the_next_update_ends(
         shutil.rmtree(repo.device.directory)
         shutil.copytree(before, repo.device.directory)
     assert kinds == {"write", "sync", "rename", "mkdir"}
+
+
+@pytest.fixture
+def full_disk(repo, monkeypatch):
+    """The device has two releases, and no file can be made."""
+
+    def refuse(path):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    repo.update()
+    monkeypatch.setattr("slimcast_client.disk.atomic_write", refuse)
+
+
+@pytest.mark.usefixtures("full_disk")
+def test_a_rollback_needs_no_free_space(repo):
+    sizes = [path.stat().st_size for path in repo.files()]
+    repo.device.rollback("model")
+    assert repo.serves(repo.old)
+    assert repo.update().outcome == "held"
+    assert [path.stat().st_size for path in repo.files()] == sizes
+
+
+@pytest.mark.usefixtures("full_disk")
+@pytest.mark.parametrize("damaged", [None, "state.json", "state.copy.json"])
+@pytest.mark.parametrize("torn", [0, 1])
+def test_a_power_cut_in_such_a_rollback_leaves_a_whole_state(repo, monkeypatch, damaged, torn):
+    def write(path, text, spare):
+        if next(writes) == torn:
+            path.write_bytes(text[:100])
+            raise KeyboardInterrupt
+        replace_or_overwrite(path, text, spare)
+
+    writes = itertools.count()
+    if damaged:
+        repo.files(damaged)[0].write_bytes(b"rot")
+    monkeypatch.setattr("slimcast_client.install.folder.replace_or_overwrite", write)
+    with pytest.raises(KeyboardInterrupt):
+        repo.device.rollback("model")
+    assert repo.serves(repo.old if torn else repo.new)
 
 
 def test_nothing_is_unsynced_when_a_file_gets_its_name_or_the_state_changes(repo, monkeypatch):

@@ -222,6 +222,35 @@ def test_going_back_and_forth_downloads_nothing(repo):
 
 
 @quick
+def test_a_release_that_the_channel_went_back_from_never_returns(repo):
+    first, _ = repo.install(1), repo.install(2)
+    repo.offer(first)
+    repo.update()
+    with pytest.raises(errors.NotInstalledError, match="withdrawn"):
+        repo.device.rollback("model")
+    shutil.rmtree(repo.device.path("model").parent)
+    with pytest.raises(errors.NoStoreError):
+        repo.update(repo.folder / "absent")
+    assert repo.device.status("model").release == first.id
+
+
+@quick
+def test_a_device_is_not_held_on_a_withdrawn_release(repo):
+    first, second = repo.install(1), repo.install(2)
+    repo.device.rollback("model")
+    repo.offer(second, withdrawn=(first.id,))
+    assert repo.update().release == second.id
+
+
+@quick
+def test_a_mistyped_name_leaves_nothing(repo):
+    repo.install()
+    with pytest.raises(errors.MissingError):
+        repo.device.update(repo.store, "modle", trust=repo.pub)
+    assert repo.device.names() == ["model"]
+
+
+@quick
 def test_a_rollback_does_not_wait_for_a_download(repo):
     first, _, third = repo.install(1), repo.install(2), repo.publish(3)
 

@@ -53,6 +53,13 @@ def test_the_golden_files_are_read_and_written_byte_for_byte():
     assert key_list_file == (GOLDEN / "store/keys.json").read_bytes()
 
 
+def test_the_golden_record_with_withdrawn_releases():
+    record = replace(RECORD, withdrawn=("8" * 64,), first_epoch=KEY_LIST.epoch)
+    data = (GOLDEN / "store/channel-withdrawn.json").read_bytes()
+    assert believe(data) == (record, ENDORSED)
+    assert msgspec.json.encode(ChannelFile(KEY.sign(record), ROOT.sign(KEY_LIST))) == data
+
+
 @settings(derandomize=True, max_examples=400, deadline=None)
 @given(st.integers(0, len(CHANNEL_FILE)), st.integers(0, 3), st.binary(max_size=3))
 def test_no_edit_of_the_file_changes_what_a_device_believes(start, length, insert):

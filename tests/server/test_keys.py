@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from slimcast_client.errors import MissingError
+from slimcast_client.errors import MissingError, NotInstalledError
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.records import MAX_SEQUENCE, Record
 from slimcast_codec.signing import ChannelFile, SigningKey
@@ -103,6 +103,21 @@ def test_recovery_from_a_stolen_key_and_its_huge_sequence(site):
         site.update()
 
 
+def test_a_device_does_not_roll_back_to_a_thiefs_release(site):
+    site.set_keys(site.pair)
+    site.publish(666)
+    site.update()
+    site.set_keys(site.next, discard=True)
+    good = site.publish(1, key=site.next.private)
+    site.update()
+    with pytest.raises(NotInstalledError, match="withdrawn"):
+        site.device().rollback("model")
+    site.publish(2, key=site.next.private)
+    site.set_keys(site.next)
+    site.update()
+    assert site.device().rollback("model").release == good
+
+
 def test_recovery_from_a_bucket_restored_from_backup(site, monkeypatch):
     clock = iter([1000, 2000, 3000])
     monkeypatch.setattr(keys, "time", SimpleNamespace(time=lambda: next(clock)))
@@ -142,3 +157,8 @@ def test_a_key_is_not_revoked_in_a_mistyped_store(site):
     Path(site.store).mkdir()
     with pytest.raises(MissingError, match="no key to revoke"):
         site.set_keys(site.next, retire=site.pair.public)
+    theirs = Path(site.store, "keys.json")
+    theirs.write_text('{"api": 1}')
+    with pytest.raises(MissingError, match="no key to revoke"):
+        site.set_keys(site.next, discard=True)
+    assert theirs.read_text() == '{"api": 1}'

@@ -17,7 +17,7 @@ from botocore.httpsession import URLLib3Session
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimcast_client.errors import MissingError, SettingError
+from slimcast_client.errors import MissingError, NotInstalledError, SettingError
 from slimcast_codec.description import Port
 from slimcast_codec.documents import decode
 from slimcast_codec.errors import PackageError, SlimcastError
@@ -25,9 +25,17 @@ from slimcast_codec.files import file_sha256
 from slimcast_codec.records import BadNameError, Blob, Release
 from slimcast_codec.signing import SignatureError
 from slimcast_server import publishing
-from slimcast_server.publishing import InterfaceError, PublishError, UnverifiedError, leases
+from slimcast_server.publishing import (
+    InterfaceError,
+    PublishError,
+    UnverifiedError,
+    history_pages,
+    leases,
+)
+from slimcast_server.publishing.blobs import open_blobs
 from slimcast_server.publishing.errors import BusyError, UnsafeStoreError
 from slimcast_server.publishing.history import History
+from slimcast_server.publishing.history_pages import Page
 from slimcast_server.publishing.stores import WritableBucket, WritableFolder, open_writable
 from tests.support.golden import GOLDEN, RECORD
 from tests.support.s3 import wait_for
@@ -177,6 +185,73 @@ def test_a_lost_history_stops_gc_and_not_publishing(site):
     second = site.publish(2)
     assert site.roles() == {first: "superseded", second: "stable"}
     assert site.update().release == second
+
+
+def pages(site):
+    return {path for path, data in contents(site).items() if data.startswith(b'{"items"')}
+
+
+def test_a_release_adds_as_little_to_a_long_history_as_to_a_short_one(site, monkeypatch):
+    monkeypatch.setattr(history_pages, "PAGE_ITEMS", 2)
+    ids, added = [], []
+    for seed in range(9):
+        before = pages(site)
+        ids.append(site.publish(seed))
+        added.append(sum(path.read_bytes().count(b'"role"') for path in pages(site) - before))
+    assert added == [1, 2, 3, 2, 3, 2, 3, 2, 3]  # items; a full page is written once more
+
+    publishing.gc(site.store, NAME)
+    assert (list(site.roles()), len(pages(site))) == (ids[::-1], 5)
+    assert [site.do(publishing.rollback).stable.id for _ in range(3)] == ids[-2:-5:-1]
+
+
+def test_a_lost_page_costs_only_the_releases_from_there_back(site, monkeypatch):
+    monkeypatch.setattr(history_pages, "PAGE_ITEMS", 2)
+    ids = [site.publish(seed) for seed in range(4)]
+    for page in pages(site):
+        if b'"earlier":null' in page.read_bytes():
+            page.unlink()
+    assert list(site.roles()) == [ids[3], ids[2]]
+    assert site.do(publishing.rollback).stable.id == ids[2]
+
+
+@pytest.mark.parametrize("polls_between", [True, False])
+def test_a_device_does_not_roll_back_to_a_withdrawn_release(site, polls_between):
+    for seed in (1, 2):
+        site.publish(seed)
+        site.update()
+    good = site.do(publishing.rollback).stable.id
+    if not polls_between:
+        good = site.publish(3)
+    site.update()
+    with pytest.raises(NotInstalledError, match="withdrawn"):
+        site.device().rollback(NAME)
+    status = site.device().status(NAME)
+    assert (status.release, status.previous) == (good, None)
+
+
+def test_a_release_that_is_published_again_is_no_longer_withdrawn(site):
+    first, second = site.publish(1), site.package(2)
+    for step in (lambda: None, lambda: site.publish(second), lambda: site.do(publishing.rollback)):
+        step()
+        site.update()
+    site.publish(second)
+    assert site.update().downloaded_bytes == 0
+    assert site.device().rollback(NAME).release == first
+
+
+def test_a_device_keeps_its_channel_and_its_place_in_a_rollout(site):
+    def update(**options):
+        return site.device().update(site.store, NAME, trust=site.pair.public, **options)
+
+    stable, _ = site.publish(1), site.publish(2, channel="beta")
+    candidate = site.publish(3, channel="beta", rollout=99.99999)
+    assert update(channel="beta", device_id="unit").release == candidate
+    with pytest.raises(MissingError):
+        update(channel="betta")
+    assert site.device().status(NAME).standing == "current"
+    assert update(retry=True).release == candidate
+    assert update(channel="stable").release == update().release == stable
 
 
 def test_bad_input_leaves_no_store(site):
@@ -389,6 +464,16 @@ def test_a_publisher_waits_for_gc(site, caplog, monkeypatch):
     assert site.roles()[waiting.result()] == "stable"
 
 
+@pytest.mark.parametrize("role", ["publish", "gc"])
+def test_a_lease_dated_in_the_future_blocks_nobody(site, role):
+    site.publish(1)
+    lease = Path(site.store, f"models/model/leases/{role}-0")
+    lease.touch()
+    os.utime(lease, (0, time.time() + 86_400))
+    publishing.gc(site.store, NAME)
+    assert not lease.exists()
+
+
 def test_a_lease_is_renewed_and_a_lapsed_one_commits_nothing(site, monkeypatch):
     old = site.publish(1)
     monkeypatch.setattr(leases, "RENEW_SECONDS", 0.01)
@@ -425,6 +510,15 @@ def test_no_run_of_changes_loses_a_release_or_leaves_a_channel_without_one(steps
 
 def test_the_golden_history():
     data = (GOLDEN / "store/history.json").read_bytes()
-    history = decode(data, History, "The history")
+    history = History(decode(data, Page, "The history").items)
     assert (history.stable, history.rollout) == (RECORD.stable, RECORD.candidate)
-    assert msgspec.json.encode(history) == data
+
+
+def test_the_golden_pages(tmp_path, monkeypatch):
+    monkeypatch.setattr(history_pages, "PAGE_ITEMS", 1)
+    history = History(decode((GOLDEN / "store/history.json").read_bytes(), Page, "It").items)
+    with open_blobs(open_writable(tmp_path), NAME) as blobs:
+        newest = history_pages.write_history(blobs, history, ())
+        assert blobs.get(newest).read_bytes() == (GOLDEN / "store/history-2.json").read_bytes()
+        record = msgspec.structs.replace(RECORD, history=newest)
+        assert history_pages.read_history(blobs, record).history == history

@@ -15,7 +15,6 @@ from slimcast_client.errors import SettingError
 from slimcast_client.paths import local_path
 from slimcast_client.runtimes import RUNTIME_NAMES
 from slimcast_client.stores import Link, scheme_of
-from slimcast_codec.records import DEFAULT_CHANNEL
 from slimcast_codec.redaction import redacted, refuse_private_key
 
 MAX_CONFIG_BYTES = 1_000_000
@@ -50,7 +49,7 @@ class Window:
 
 class ModelConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
-    channel: str = DEFAULT_CHANNEL
+    channel: Optional[str] = None  # the one that the device follows
     runtime: str = "auto"
     health: Tuple[str, ...] = ()
     health_timeout: float = 300

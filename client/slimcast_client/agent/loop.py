@@ -87,7 +87,7 @@ class _Watch:
         self._updater = Updater(
             folder, subscription, agent.id, model.runtime, health, allowed=self._allowed
         )
-        make_folder(folder.path)
+        make_folder(agent.device.directory)
         self._error: Optional[str] = None
         self._sent: Optional[Report] = None
         self._verified_at = self._failed_at = self._sent_at = -math.inf
@@ -114,7 +114,9 @@ class _Watch:
         if not agent.config.report or agent.id is None:
             return
         try:
-            report = Report.of(agent.device.status(self._name, verify=False), self._error)
+            begun = self._updater.folder.path.is_dir()
+            status = agent.device.status(self._name, verify=False) if begun else None
+            report = Report.of(status, self._error)
             due = time.monotonic() - self._sent_at >= agent.config.report_interval
             if due or report != self._sent:
                 key = report_key(agent.id, self._name)

@@ -29,16 +29,22 @@ class Report(Document, frozen=True, kw_only=True):
             raise ValueError("saved_bytes is out of range")
 
     @classmethod
-    def of(cls, status: Status, error: Optional[str]) -> Report:
-        """`error` is the agent's own, which a full or read-only disk keeps out of the state."""
-        error = error or status.error
+    def of(cls, status: Optional[Status], error: Optional[str]) -> Report:
+        """Describe a model, which has no `status` until the store has been seen to hold it.
+
+        `error` is the agent's own, which a full or read-only disk keeps out of the state.
+        """
+        error = error or (status.error if status else None)
+        client, error = version("slimcast"), error and error[:MAX_ERROR_CHARACTERS]
+        if status is None:
+            return cls(client=client, standing="failed", error=error)
         return cls(
-            client=version("slimcast"),
+            client=client,
             standing="failed" if error else status.standing,
             channel=status.channel,
             sequence=status.sequence,
             release=status.release,
             runtime=status.runtime,
-            error=error and error[:MAX_ERROR_CHARACTERS],
+            error=error,
             saved_bytes=status.saved_bytes,
         )

@@ -37,9 +37,11 @@ dir_option = click.option(
 @click.option("--trust", multiple=True, metavar="PUB", help="A key that may sign releases.")
 @click.option("--root", multiple=True, metavar="PUB", help="The key that may sign key lists.")
 @dir_option
-@click.option("--channel", default=DEFAULT_CHANNEL, show_default=True)
+@click.option("--channel", help=f"Remembered.  [default at first: {DEFAULT_CHANNEL}]")
 @click.option("--runtime", type=click.Choice(RUNTIME_NAMES), default="auto", show_default=True)
-@click.option("--device-id", help="For rollouts.  [default: the hardware's serial number]")
+@click.option(
+    "--device-id", help="For rollouts; remembered.  [default at first: the serial number]"
+)
 @click.option(
     "--health",
     type=shlex.split,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Optional
+import logging
+from typing import Dict, Optional
 
 from msgspec.structs import replace
 
@@ -13,34 +14,48 @@ from slimcast_client.stores.base import Link, Store, Version
 from slimcast_client.stores.download import persevere
 from slimcast_client.stores.layout import channel_key
 from slimcast_codec.documents import decode
-from slimcast_codec.records import MAX_RECORD_BYTES, Record
+from slimcast_codec.records import DEFAULT_CHANNEL, MAX_RECORD_BYTES, Record, check_name
 from slimcast_codec.signing import ChannelFile
 from slimcast_codec.trust import accept_record, newest_key_list, require_unrevoked
 
+log = logging.getLogger(__name__)
+
 
 class Subscription:
-    """It keeps the last file that it read, so that asking again is one conditional request."""
+    """One model's channel in a store. With no `channel`, it is the one that the device follows.
+
+    It keeps the last file that it read, so that asking again is one conditional request.
+    """
 
     def __init__(
-        self, store: Store, name: str, channel: str, *, trust: KeyFiles, root: KeyFiles, link: Link
+        self,
+        store: Store,
+        name: str,
+        channel: Optional[str],
+        *,
+        trust: KeyFiles,
+        root: KeyFiles,
+        link: Link,
     ) -> None:
-        self.store, self.name, self.channel, self.link = store, name, channel, link
-        self._key = channel_key(name, channel)
+        self.store, self.name, self.link = store, check_name(name, "model name"), link
+        self.channel = None if channel is None else check_name(channel, "channel")
         self._trusted, self._roots = read_public_keys(trust), read_public_keys(root)
         if not self._trusted and not self._roots:
             raise SettingError("No key is trusted; name the publisher's .pub file, or a root key.")
-        self._known: Optional[Version] = None
+        self._known: Dict[str, Version] = {}  # by channel
 
     def forget(self) -> None:
         """Make the next request unconditional."""
-        self._known = None
+        self._known.clear()
+
+    def require_published(self) -> None:
+        """Check that the store has the channel, for a model that the device has never followed."""
+        self._read(self.channel or DEFAULT_CHANNEL)
 
     def verified_record(self, folder: ModelFolder) -> Record:
-        subject = f"The record of {self.name}/{self.channel}"
-        known, self._known = self._known, None  # a file that does not parse is not worth keeping
-        version = self._read(known)
-        file = decode(version.data, ChannelFile, subject)
-        self._known = version
+        followed = folder.state().channel
+        channel = self.channel or followed or DEFAULT_CHANNEL
+        file = self._read(channel)
 
         # The list is saved first: a revocation counts even if the record beside it is refused.
         endorsed = newest_key_list(file.key_list, folder.state().endorsed, self._roots)
@@ -48,25 +63,28 @@ class Subscription:
         record, seen = accept_record(
             file.record,
             self.name,
-            self.channel,
+            channel,
             trusted=self._trusted,
             endorsed=endorsed,
-            seen=state.seen.get(self.channel),
+            seen=state.seen.get(channel),
         )
         others = (other.state().endorsed for other in ModelFolder.all_in(folder.device))
         require_unrevoked(file.record.key, endorsed, filter(None, others), self._roots)
-        folder.change(
-            lambda state: replace(
-                state, channel=self.channel, seen={**state.seen, self.channel: seen}
-            )
-        )
+        folder.change(lambda state: state.following(record, seen))
+        if followed not in (None, channel):
+            log.info("%s now follows channel %s in place of %s.", self.name, channel, followed)
         return record
 
-    def _read(self, known: Optional[Version]) -> Version:
+    def _read(self, channel: str) -> ChannelFile:
+        key = channel_key(self.name, channel)
+        known = self._known.pop(channel, None)  # a file that does not parse is not worth keeping
         try:
-            return persevere(lambda: self.store.read(self._key, MAX_RECORD_BYTES, known), self.link)
+            version = persevere(lambda: self.store.read(key, MAX_RECORD_BYTES, known), self.link)
         except MissingError:
             raise MissingError(
-                f"{self.store} has no channel {self.channel} of {self.name}; check the address, "
-                "the name and the channel, or publish a release."
+                f"{self.store} has no channel {channel} of {self.name}; check the address, the "
+                "name and the channel, or publish a release."
             ) from None
+        file = decode(version.data, ChannelFile, f"The record of {self.name}/{channel}")
+        self._known[channel] = version
+        return file

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import errno
 from contextlib import contextmanager, suppress
-from typing import Iterator
+from typing import Iterator, Optional
 
 from msgspec.structs import replace
 
+from slimcast_client.disk import NO_ROOM
 from slimcast_client.errors import AlteredError, DiskFullError
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.state import Fault
@@ -39,8 +39,11 @@ def counted_against(folder: ModelFolder, release: str) -> Iterator[None]:
 
 
 @contextmanager
-def noted_in(folder: ModelFolder) -> Iterator[None]:
-    """Leave the block's error in the state, or clear the last one."""
+def noted_in(folder: ModelFolder, channel: Optional[str]) -> Iterator[None]:
+    """Leave the block's error in the state, or clear the last one.
+
+    A failure to move to another `channel`, which may be mistyped, is no failure of the model.
+    """
     try:
         with _naming_shortages(folder):
             yield
@@ -48,7 +51,8 @@ def noted_in(folder: ModelFolder) -> Iterator[None]:
     except (SlimcastError, OSError) as error:
         cause = _text(error)
         with suppress(OSError):
-            folder.change(lambda state: replace(state, error=cause))
+            if channel is None or folder.state().channel in (None, channel):
+                folder.change(lambda state: replace(state, error=cause))
         raise
 
 
@@ -57,7 +61,7 @@ def _naming_shortages(folder: ModelFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in NO_ROOM:
             raise
         raise DiskFullError(
             f"The disk that holds {folder.device} is full; free some space and update again."

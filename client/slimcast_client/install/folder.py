@@ -10,25 +10,30 @@ import hashlib
 import logging
 import shutil
 from pathlib import Path
-from typing import Callable, ContextManager, Optional
+from typing import Callable, ClassVar, ContextManager, Optional
 
 import msgspec
 
-from slimcast_client.disk import locked
+from slimcast_client.disk import locked, replace_or_overwrite
 from slimcast_client.errors import NotInstalledError
 from slimcast_client.install.state import State
 from slimcast_codec.documents import Document, DocumentError, NewerDocumentError, decode
-from slimcast_codec.files import TEMPORARY_SUFFIX, atomic_write
+from slimcast_codec.files import TEMPORARY_SUFFIX
 from slimcast_codec.records import NAME, SHA256, check_name
 
 MODELS, CACHE = "models", "cache"
 PARTIAL_SUFFIX = ".part"
 MAX_STATE_BYTES = 1_000_000
+SPARE_STATE_BYTES = 2_000  # of trailing spaces, into which the state can grow on a full disk
 
 log = logging.getLogger(__name__)
 
 
 class StateFile(Document, frozen=True):
+    """The state on disk. Format 1 lacks `withdrawn` and `device_id`."""
+
+    NEWEST_FORMAT: ClassVar[int] = 2
+
     state: msgspec.Raw
     sha256: str  # of `state`, since a flipped bit can leave valid JSON
 
@@ -92,15 +97,16 @@ class ModelFolder:
                     leftover.unlink()
 
     def _save(self, state: State) -> None:
+        """Write the copies in turn, a damaged one first, so that one is always whole."""
         contents = msgspec.json.encode(state)
-        file = StateFile(msgspec.Raw(contents), hashlib.sha256(contents).hexdigest())
-        for path in self._copies:
-            stored = _read_state(path)
-            if stored != state:
-                if stored is None and path.exists():
+        digest = hashlib.sha256(contents).hexdigest()
+        file = StateFile(msgspec.Raw(contents), digest, format=StateFile.NEWEST_FORMAT)
+        stored = {path: _read_state(path) for path in self._copies}
+        for path in sorted(stored, key=lambda path: stored[path] is not None):
+            if stored[path] != state:
+                if stored[path] is None and path.exists():
                     log.warning("%s was damaged, and is being written again.", path)
-                with atomic_write(path) as out:
-                    out.write(msgspec.json.encode(file))
+                replace_or_overwrite(path, msgspec.json.encode(file), SPARE_STATE_BYTES)
 
 
 def _read_state(path: Path) -> Optional[State]:

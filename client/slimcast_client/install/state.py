@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slimcast_client.runtimes import Prepared
-from slimcast_codec.records import SHA256, Blob, Endorsed, Seen
+from slimcast_codec.records import SHA256, Blob, Endorsed, Record, Seen
 
 MAX_TRIES = 5  # of a release for which memory or disk ran out
 FAILURES_KEPT = 20
@@ -53,8 +53,10 @@ class State(Struct, frozen=True, kw_only=True):
     previous: Optional[Installed] = None
     trial: Optional[Trial] = None
     held: Optional[str] = None  # the release that was rolled back here, and is not taken again
+    withdrawn: Tuple[str, ...] = ()  # the kept releases that their channel has taken back
     failures: Tuple[Failure, ...] = ()
     channel: Optional[str] = None
+    device_id: Optional[str] = None  # the last one that an update was given
     wanted: Optional[str] = None  # the release that the channel last named for this device
     seen: Dict[str, Seen] = {}  # by channel
     endorsed: Optional[Endorsed] = None
@@ -65,6 +67,41 @@ class State(Struct, frozen=True, kw_only=True):
     def kept(self) -> Tuple[Installed, ...]:
         releases = (self.active, self.previous, self.trial and self.trial.displaced)
         return tuple(release for release in releases if release)
+
+    @property
+    def fallback(self) -> Optional[Installed]:
+        """The previous release, unless it has been withdrawn."""
+        return self.previous if self.previous and self.previous.id not in self.withdrawn else None
+
+    def following(self, record: Record, seen: Seen) -> State:
+        """Take up a record that has been accepted, with the releases that it withdraws."""
+        before = self.seen.get(record.channel)
+        emptied = before is not None and before.epoch < record.first_epoch
+        withdrawn = {*self.withdrawn, *record.withdrawn}
+        return replace(
+            self,
+            channel=record.channel,
+            seen={**self.seen, record.channel: seen},
+            withdrawn=tuple(sorted({r.id for r in self.kept if emptied or r.id in withdrawn})),
+        )
+
+    def wanting(self, release: str) -> State:
+        """Note the release that the channel names for this device.
+
+        A channel that sends the device back, as a narrowed rollout does, takes back what it left.
+        A device is never held on a withdrawn release.
+        """
+        withdrawn, active = set(self.withdrawn), self.active.id if self.active else None
+        goes_back = self.fallback and self.fallback.id == release != self.held
+        if active and active == self.wanted and goes_back:
+            withdrawn.add(active)
+        withdrawn.discard(release)
+        return replace(
+            self,
+            wanted=release,
+            withdrawn=tuple(sorted(withdrawn)),
+            held=None if active in withdrawn else self.held,
+        )
 
     def failure_of(self, release: Optional[str]) -> Optional[Failure]:
         return next((failure for failure in self.failures if failure.release == release), None)
@@ -91,7 +128,7 @@ class State(Struct, frozen=True, kw_only=True):
         )
 
     def rolled_back(self) -> State:
-        assert self.active and self.previous
+        assert self.active and self.fallback
         return replace(
             self,
             active=self.previous,

@@ -13,6 +13,7 @@ from slimcast_client.errors import (
     FailedBeforeError,
     MissingError,
 )
+from slimcast_client.identity import device_identity
 from slimcast_client.install import contents, failures
 from slimcast_client.install.channel import Subscription
 from slimcast_client.install.folder import ModelFolder
@@ -53,7 +54,7 @@ class _Postponed(Exception):
 class Updater:
     folder: ModelFolder
     subscription: Subscription
-    device_id: Optional[str] = None
+    device_id: Optional[str] = None  # by default the last one given, or else the serial number
     runtime: str = "auto"
     health: Optional[HealthCheck] = None
     progress: Optional[Progress] = None
@@ -62,7 +63,9 @@ class Updater:
 
     def update(self, *, retry: bool = False, verify: bool = True) -> Update:
         """`retry` takes a held or failed release again; `verify` hashes the active model first."""
-        with failures.noted_in(self.folder), self.folder.updating():
+        if not self.folder.path.is_dir():  # so that a mistyped name leaves nothing behind
+            self.subscription.require_published()
+        with failures.noted_in(self.folder, self.subscription.channel), self.folder.updating():
             serves = self._mend_active(verify)
             judge_trial(self.folder, self.health)  # one that an earlier run left unfinished
             record = self.subscription.verified_record(self.folder)
@@ -117,25 +120,28 @@ class Updater:
             self.folder.change(lambda now: replace(now, damaged=not whole))
             return True
         log.warning("The active release of %s is damaged beyond repair.", self.folder.name)
-        if state.previous and contents.mend(self.folder, state.previous.id, state.previous.model):
+        if state.fallback and contents.mend(self.folder, state.fallback.id, state.fallback.model):
             self.folder.change(lambda now: now.without_active() if now == state else now)
             return True
         self.folder.change(lambda now: replace(now, damaged=True))
         return False
 
     def _choose_release(self, record: Record, retry: bool) -> Release:
-        release = record.release_for(self.device_id)
+        given = self.device_id or self.folder.state().device_id
+        identity = device_identity(given)
+        release = record.release_for(identity)
         if release is None:
             raise MissingError(
                 f"Channel {record.channel} of {record.name} has no release at present; publish one."
             )
-        if record.candidate and not self.device_id:
+        if record.candidate and not identity:
             log.warning("This device has no identity, so it takes no part in the rollout.")
-        self.folder.change(
-            lambda state: replace(
-                state.forgiving(release.id) if retry else state, wanted=release.id
-            )
-        )
+
+        def want(state: State) -> State:
+            state = replace(state.wanting(release.id), device_id=given)
+            return state.forgiving(release.id) if retry else state
+
+        self.folder.change(want)
         return release
 
     def _reason_to_stay(self, release: Release, serves: bool) -> Optional[Outcome]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -12,17 +11,27 @@ from pathlib import Path
 
 import msgspec
 
-from slimcast_client.errors import AlteredError, MissingError
+from slimcast_client.errors import MissingError
 from slimcast_client.keyfiles import KeyFiles, read_pem, read_public_keys
 from slimcast_client.stores.base import Version
 from slimcast_client.stores.layout import KEY_LIST, channel_key, channels_prefix
 from slimcast_codec.documents import decode
-from slimcast_codec.records import MAX_SEQUENCE, NAME, KeyList, Record, Release, Rollout, short
+from slimcast_codec.records import (
+    MAX_SEQUENCE,
+    NAME,
+    Blob,
+    KeyList,
+    Record,
+    Release,
+    Rollout,
+    short,
+)
 from slimcast_codec.signing import ChannelFile, KeyListFile, Signed, SigningKey
 from slimcast_codec.trust import open_record
 from slimcast_server.publishing.blobs import Blobs, open_blobs
 from slimcast_server.publishing.errors import BusyError, PublishError, UnverifiedError
 from slimcast_server.publishing.history import History
+from slimcast_server.publishing.history_pages import read_history, write_history
 from slimcast_server.publishing.leases import Lease, publishing
 from slimcast_server.publishing.stores import (
     WritableStore,
@@ -31,10 +40,7 @@ from slimcast_server.publishing.stores import (
     replace_version,
 )
 
-log = logging.getLogger(__name__)
-
 MAX_RACES = 50
-MAX_HISTORY_BYTES = 100_000_000  # about 100,000 releases
 
 
 @dataclass(frozen=True)
@@ -69,23 +75,21 @@ class Snapshot:
     signer: str
     record: Record
     history: History
-    salvaged: bool = False  # the history was lost, and has only what the record offers
+    pages: tuple[Blob, ...]  # the blobs that hold the history
+    salvaged: bool  # some or all of the history was lost
 
     @classmethod
     def parse(cls, blobs: Blobs, channel: str, version: Version) -> Snapshot:
         subject = f"{blobs.name}/{channel}"
         signed = decode(version.data, ChannelFile, f"The record of {subject}").record
-        record, history = open_record(signed, blobs.name, channel), History()
-        if record.history:
-            if record.history.size > MAX_HISTORY_BYTES:
-                raise PublishError(f"The history of {subject} is too large; use a new channel.")
-            try:
-                data = blobs.get(record.history).read_bytes()
-            except (AlteredError, MissingError):
-                log.warning("The history of %s is lost; only what it offers is known.", subject)
-                return cls(signed.key, record, History.offered_by(record), salvaged=True)
-            history = decode(data, History, f"The history of {subject}")
-        return cls(signed.key, record, history)
+        record = open_record(signed, blobs.name, channel)
+        stored = read_history(blobs, record)
+        return cls(signed.key, record, stored.history, stored.pages, stored.salvaged)
+
+    def says(self, history: History, withdrawn: tuple[str, ...], epoch: int) -> bool:
+        """Whether the channel already is as a change would leave it."""
+        now = (self.history, self.record.withdrawn, self.record.epoch)
+        return not self.salvaged and now == (history, withdrawn, epoch)
 
     def require_signed_by(self, trusted: frozenset[str]) -> Snapshot:
         if self.signer not in trusted:
@@ -160,14 +164,14 @@ class Editor:
             old = (build_on or self.verified)(channel, version) if version else None
             signed_list, epoch = self._key_list()  # read second, so that it is never the older
             history = change(old.history if old else History())
-            if old and not old.salvaged and (old.history, old.record.epoch) == (history, epoch):
+            withdrawn = history.withdrawn(old.record.withdrawn if old else ())
+            if old and old.says(history, withdrawn, epoch):
                 return _published(old.record, changed=False)
             if old and old.record.sequence == MAX_SEQUENCE:
                 raise PublishError(
                     f"{name}/{channel} is at the highest possible sequence, which suggests a "
                     "stolen key; replace the key with `slimcast keys --discard`."
                 )
-            self.blobs.draft.write_bytes(msgspec.json.encode(history))
             record = Record(
                 name=name,
                 channel=channel,
@@ -175,7 +179,9 @@ class Editor:
                 sequence=old.record.sequence + 1 if old else 1,
                 stable=history.stable,
                 candidate=history.rollout,
-                history=self.blobs.put(self.blobs.seal()),
+                history=write_history(self.blobs, history, old.pages if old else ()),
+                withdrawn=withdrawn,
+                first_epoch=old.record.first_epoch if old else epoch,
             )
             data = msgspec.json.encode(ChannelFile(self.signer.key.sign(record), signed_list))
             self.lease.require_held()

@@ -61,8 +61,7 @@ def _needs(channel: Snapshot, keep: int) -> Iterator[str]:
     for item in (*filter(None, roles), *earlier[:keep]):
         yield item.release.id
         yield from (patch.blob.sha256 for patch in item.release.patches)
-    if channel.record.history:
-        yield channel.record.history.sha256
+    yield from (page.sha256 for page in channel.pages)
 
 
 def _is_ours(file: str) -> bool:

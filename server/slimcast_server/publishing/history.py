@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slimcast_codec.documents import Document
-from slimcast_codec.records import Record, Release, Rollout
+from slimcast_codec.records import MAX_WITHDRAWN, Record, Release, Rollout
 
 Role = Literal["stable", "candidate", "superseded", "withdrawn"]
 
@@ -23,19 +23,21 @@ class Item(Struct, frozen=True):
     salt: str = ""
 
 
-class History(Document, frozen=True):
+class History(Struct, frozen=True):
     """One item for each release, newest first. At most one is stable, and one a candidate."""
 
     items: tuple[Item, ...] = ()
 
     @classmethod
-    def offered_by(cls, record: Record) -> History:
+    def salvaged(cls, record: Record, readable: Sequence[Item]) -> History:
+        """Rebuild a history from what its record offers, and the items that can still be read."""
         items = [Item(record.stable, "stable", _now())] if record.stable else []
         if rollout := record.candidate:
             items.insert(
                 0, Item(rollout.release, "candidate", _now(), rollout.percent, rollout.salt)
             )
-        return cls(tuple(items))
+        known = {item.release.id for item in readable}
+        return cls((*(item for item in items if item.release.id not in known), *readable))
 
     def first(self, role: Role) -> Item | None:
         return next((item for item in self.items if item.role == role), None)
@@ -52,6 +54,11 @@ class History(Document, frozen=True):
     def rollout(self) -> Rollout | None:
         item = self.first("candidate")
         return Rollout(item.release, item.percent, item.salt) if item else None
+
+    def withdrawn(self, earlier: Sequence[str]) -> tuple[str, ...]:
+        """List the ids for a record. `earlier` is the last record's, which outlive a lost page."""
+        own = (item.release.id for item in self.items if item.role == "withdrawn")
+        return (*own, *(each for each in earlier if not self.find(each)))[:MAX_WITHDRAWN]
 
     def offering(self, release: Release, percent: float) -> History:
         """Give `release` to that share of the devices. Any other candidate is withdrawn."""

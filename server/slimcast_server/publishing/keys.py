@@ -15,7 +15,7 @@ from slimcast_client.keyfiles import KeyFiles, read_public_keys
 from slimcast_client.paths import local_path
 from slimcast_client.stores.base import Version
 from slimcast_client.stores.layout import KEY_LIST, MODELS, channel_key
-from slimcast_codec.documents import DocumentError, NewerDocumentError
+from slimcast_codec.documents import DocumentError, NewerDocumentError, decode
 from slimcast_codec.files import sync_folder
 from slimcast_codec.records import NAME, KeyList, short
 from slimcast_codec.signing import KeyListFile, SignatureError, SigningKey
@@ -29,7 +29,12 @@ from slimcast_server.publishing.channel import (
     open_key_list,
 )
 from slimcast_server.publishing.errors import BusyError, PublishError, UnverifiedError
-from slimcast_server.publishing.stores import open_writable, read_if_there, replace_version
+from slimcast_server.publishing.stores import (
+    WritableStore,
+    open_writable,
+    read_if_there,
+    replace_version,
+)
 
 MAX_KEYS = 100
 
@@ -110,8 +115,10 @@ def set_keys(
     folders = {
         entry.key.split("/")[1] for entry in opened.entries(MODELS) if entry.key.count("/") > 1
     }
-    if (retired or discard) and not folders and not read_if_there(opened, KEY_LIST):
-        raise MissingError(f"{opened} is empty, so it has no key to revoke; check the address.")
+    if (retired or discard) and not folders and not _has_key_list(opened):
+        raise MissingError(
+            f"{opened} has no models and no key list, so no key to revoke; check the address."
+        )
 
     with ExitStack() as stack:
         channels = [
@@ -140,6 +147,14 @@ def set_keys(
         signed_again=tuple(channel.label for channel in channels if not channel.emptied),
         emptied=tuple(channel.label for channel in channels if channel.emptied),
     )
+
+
+def _has_key_list(store: WritableStore) -> bool:
+    """Whether keys.json is Slimcast's: in a mistyped folder, it may be another program's."""
+    version = read_if_there(store, KEY_LIST)
+    with suppress(DocumentError):
+        return bool(version and decode(version.data, KeyListFile, KEY_LIST))
+    return False
 
 
 def _genuine_list(version: Version | None, root: str, discard: bool) -> KeyList:

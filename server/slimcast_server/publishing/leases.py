@@ -55,13 +55,17 @@ class Lease:
             raise BusyError(f"Contact with {self._store} was lost for too long; run it again.")
 
     def others(self, role: str) -> tuple[list[Entry], list[Entry]]:
-        """The live and the expired leases of a role, by the store's own clock."""
+        """The live and the expired leases of a role, by the store's own clock.
+
+        A holder keeps dating its lease anew, so one that is far in the future is dead as well.
+        """
         entries = {entry.key: entry for entry in self._store.entries(self._prefix)}
         if self.key not in entries:
             raise BusyError(f"{self._store} does not list a file just written; run it again.")
-        cutoff = entries.pop(self.key).modified - EXPIRY_SECONDS
+        now = entries.pop(self.key).modified
         found = [entry for key, entry in entries.items() if key.startswith(self._prefix + role)]
-        return [e for e in found if e.modified > cutoff], [e for e in found if e.modified <= cutoff]
+        live = [entry for entry in found if abs(entry.modified - now) < EXPIRY_SECONDS]
+        return live, [entry for entry in found if entry not in live]
 
     def _keep_renewing(self) -> None:
         while not self._done.wait(RENEW_SECONDS):
