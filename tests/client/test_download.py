@@ -172,6 +172,13 @@ def test_a_fault_of_the_transport_is_named_as_such(repo, web, fault, cause):
     assert "S3" not in str(caught.value)
 
 
+@pytest.mark.parametrize("web", ["s3"], indirect=True)
+def test_s3s_own_denial_gets_advice_about_s3(repo, web):
+    web.record_fault = lambda answer: Answer(403, b"<Error><Code>AccessDenied</Code></Error>")
+    with pytest.raises(errors.AccessError, match="S3 also denies"):
+        repo.update(web.store)
+
+
 @pytest.fixture(params=["web", "s3"])
 def behind_a_proxy(request, monkeypatch):
     """A function that gives the address of a store at a closed port, for a URL scheme."""
