@@ -15,9 +15,9 @@ _PRIVATE_KEY = re.compile(
     re.DOTALL,
 )
 # A URL that has been through `Path` has one slash, and a password may have slashes of its own.
-_SCHEME = r"(\b(?:https?|s3):/+|://)"
-_USER = re.compile(_SCHEME + r"(?:[^\s/@]*:\S*|[^\s/]*)@", re.IGNORECASE)
-_QUERY = re.compile(_SCHEME + r"([^\s?]*\?)[^\s'\")]+", re.IGNORECASE)
+_SCHEME = r"(\w:/+)"
+_USER = re.compile(_SCHEME + r"(?:[^\s/@]*:\S*|[^\s/]*)@")
+_QUERY = re.compile(_SCHEME + r"([^\s?]*\?)[^\s'\")]+")
 
 
 class SecretError(SlimcastError):

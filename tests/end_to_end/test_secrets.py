@@ -64,18 +64,13 @@ def test_no_command_takes_a_keys_text(main, name):
         (device_main, "update m {} --trust k.pub --dir device"),
         (device_main, "update store m --trust k.pub --dir device --stall {}"),
         (device_main, "agent --config {}"),
+        (device_main, "path m --dir {}"),
+        (server_main, "inspect {}"),
         (server_main, "publish m.slim {} m --key k.key"),
     ],
 )
 def test_a_command_hides_the_credentials_of_a_misplaced_url(main, line, url):
     result = CliRunner().invoke(main, line.format(url).split(), catch_exceptions=False)
-    assert result.exit_code
-    assert_hidden(result.output)
-
-
-def test_an_error_of_the_system_hides_the_url_that_it_quotes():
-    line = ["inspect", "https://me:hunter2@127.0.0.1/m.slim?t=hunter2"]
-    result = CliRunner().invoke(server_main, line, catch_exceptions=False)
     assert result.exit_code
     assert_hidden(result.output)
 
