@@ -20,7 +20,8 @@ from pretrained import parser, rebuilt
 from skimage.measure import label, regionprops
 from tokenizers import Tokenizer
 
-from slimcast_client.images import preprocess, read_image
+from slimcast_client.images import read_image
+from slimcast_client.preprocessing import preprocess
 from slimcast_server.packing import ImageOptions, inspect, pack
 
 WORDS = re.findall(r"[A-Za-z0-9]{2,12}", " ".join(topics.values()))

@@ -1,23 +1,25 @@
-"""Image files to model inputs. The server calibrates with this code, so both feed alike."""
+"""Images from files, from Pillow and from cameras, as the 8-bit pixels that a viewer would show."""
 
 from __future__ import annotations
 
+import os
 import struct
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional, Union
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from slimcast_codec.description import Preprocessing
-from slimcast_codec.errors import SlimcastError
+from slimcast_client.runtimes.errors import InputError
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 )
-_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+# Sensors store 10, 12 or 14 bits in 16, so values that all lie below this could be any depth.
+SURELY_16_BITS = 1 << 14
 _ORIENTATION = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -29,9 +31,39 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
+AnyImage = Union[str, "os.PathLike[str]", Image.Image, NDArray[Any]]
 
-class ImageError(SlimcastError):
-    """A file cannot be read as an image."""
+
+class ImageError(InputError):
+    """A file or an image cannot be turned into pixels without a guess."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A camera's pixels, (height, width, 1, 3 or 4), kept as they are because copies are slow."""
+
+    pixels: NDArray[np.uint8]
+    order: tuple[int, int, int]  # where red, green and blue are
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.pixels.shape[1], self.pixels.shape[0]
+
+
+Picture = Union[Image.Image, Frame]
+
+
+def open_image(image: AnyImage, channels: Optional[str] = None) -> Picture:
+    """Take a path, a PIL image, or an array whose `channels` are in "rgb" or "bgr" order."""
+    if isinstance(image, (str, os.PathLike)):
+        return read_image(Path(image))
+    if isinstance(image, Image.Image):
+        return _as_shown(image, "The image")
+    if isinstance(image, np.ndarray):
+        return _frame(image, channels)
+    raise InputError(
+        f"A {type(image).__name__} is not an image; pass a path, a PIL image or an array."
+    )
 
 
 def read_image(path: Path) -> Image.Image:
@@ -39,59 +71,95 @@ def read_image(path: Path) -> Image.Image:
     with path.open("rb") as file:
         try:
             image = Image.open(file, formats=FORMATS)
-            image.load()
         except UnidentifiedImageError as error:
             raise ImageError(f"{path} is not an image; use one of {', '.join(FORMATS)}.") from error
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise ImageError(f"{path} cannot be decoded ({error}); replace the file.") from error
-        return _upright(image)
+        except _UNDECODABLE as error:
+            raise ImageError(f"{path} cannot be decoded ({error}); replace it.") from error
+        return _as_shown(image, str(path))
 
 
-def preprocess(image: Image.Image, how: Preprocessing) -> NDArray[Any]:
-    """Return one sample, with no batch axis."""
-    image = _resize(_eight_bit(image).convert("L" if how.channels == "grey" else "RGB"), how)
-    pixels = np.asarray(image, np.float32).reshape(how.height, how.width, -1)
-    if how.channels == "bgr":
-        pixels = pixels[:, :, ::-1]
-    mean, std = np.array(how.mean, np.float32), np.array(how.std, np.float32)
-    values = (pixels * np.float32(how.scale) - mean) / std
-    if np.dtype(how.dtype).kind in "iu":
-        limits = np.iinfo(how.dtype)
-        values = values.round().clip(limits.min, limits.max)
-    return np.ascontiguousarray(
-        values.transpose(2, 0, 1) if how.layout == "nchw" else values, how.dtype
-    )
+def as_pil(picture: Picture) -> Image.Image:
+    if isinstance(picture, Frame):
+        return Image.fromarray(picture.pixels.take(picture.order, 2))
+    return picture
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    """Pillow's `exif_transpose` rewrites the other tags too, and fails on some cameras' own."""
+def as_frame(picture: Picture) -> Frame:
+    return picture if isinstance(picture, Frame) else _frame(np.asarray(picture), "rgb")
+
+
+_UNDECODABLE = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+
+
+def _frame(array: NDArray[Any], channels: Optional[str]) -> Frame:
+    pixels = array[:, :, None] if array.ndim == 2 else array
+    if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,), (4,)) or not pixels.size:
+        raise ImageError(
+            f"An image is uint8 of the shape (height, width, channels), not {array.dtype} "
+            f"{array.shape}; for an input that is ready, call the model itself."
+        )
+    orders = {"rgb": (0, 1, 2), "bgr": (2, 1, 0)}
+    if pixels.shape[2] == 1:
+        return Frame(np.ascontiguousarray(pixels), (0, 0, 0))
+    if channels not in orders:
+        raise ImageError(
+            'An array does not say which colour comes first; pass channels="bgr" for OpenCV\'s '
+            'frames, or channels="rgb".'
+        )
+    return Frame(np.ascontiguousarray(pixels), orders[channels])
+
+
+def _as_shown(image: Image.Image, name: str) -> Image.Image:
+    """Return the image upright, opaque, and as RGB or grey. Doing that twice changes nothing."""
+    # Pillow cuts 16-bit colour to 8 as it loads, so only the decoder's settings show the depth.
+    was_deep = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
     try:
-        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+        image.load()
+    except _UNDECODABLE as error:
+        raise ImageError(f"{name} cannot be decoded ({error}); replace it.") from error
+    turn = _turn(image)
+    if image.mode.startswith(("I", "F")) or (was_deep and image.format in ("PNG", "TIFF")):
+        image = _eight_bits(image, name)
+    if "transparency" in image.info or image.mode.endswith(("A", "a")):
+        image = _on_white(image.convert("RGBA"), name)
+    elif image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    if turn is not None:
+        image = image.transpose(turn)
+        image.info = {}
+    return image
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Read EXIF's orientation. Pillow's `exif_transpose` fails on some cameras' other tags."""
+    try:
+        return _TURNS.get(image.getexif().get(_ORIENTATION, 1))
     except (SyntaxError, struct.error):
-        return image
-    return image if turn is None else image.transpose(turn)
+        return None
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale 16-bit grey down, where Pillow's `convert` would clip it to white."""
-    if image.mode == "F":
-        raise ImageError("An image has floating-point pixels of unknown range; pass it as .npy.")
-    if image.mode.startswith("I"):
-        return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-    return image.convert("RGBA") if image.mode == "P" else image
+def _eight_bits(image: Image.Image, name: str) -> Image.Image:
+    """Scale 16 bits down, where Pillow's `convert` would clip them to white."""
+    values = np.asarray(image)
+    already = values.dtype == np.uint8
+    brightest = values[..., :3].max() * 256.0 if already else values.max()
+    stated = image.format == "PPM"  # its header has the range, and Pillow scales by it
+    in_range = image.mode != "F" and values.min() >= 0 and brightest < 1 << 16
+    if not in_range or not (stated or brightest >= SURELY_16_BITS or not values.any()):
+        raise ImageError(
+            f"{name} has over 8 bits a pixel, and values up to {brightest:g} do not show their "
+            "range; convert it to 8 bits, or give the model's input as .npy."
+        )
+    return image if already else Image.fromarray((values >> 8).astype(np.uint8))
 
 
-def _resize(image: Image.Image, how: Preprocessing) -> Image.Image:
-    size, method = (how.width, how.height), _FILTERS[how.interpolation]
-    if image.size == size:
-        return image  # someone has prepared it, and a second crop would zoom in
-    if how.resize == "stretch":
-        return image.resize(size, method)
-    if how.resize == "crop":
-        return ImageOps.fit(image, size, method, bleed=(1 - how.crop_fraction) / 2)
-    zoom = min(how.width / image.width, how.height / image.height)
-    width, height = (max(1, round(side * zoom)) for side in image.size)
-    canvas = Image.new("L", size, how.pad).convert(image.mode)
-    corner = ((how.width - width) // 2, (how.height - height) // 2)
-    canvas.paste(image.resize((width, height), method), corner)
-    return canvas
+def _on_white(image: Image.Image, name: str) -> Image.Image:
+    alpha = image.getchannel("A")
+    faintest, strongest = alpha.getextrema()
+    if faintest == 255 or strongest == 0:  # cameras leave an unused fourth channel at zero
+        return image.convert("RGB")
+    shown = Image.new("RGB", image.size, "white")
+    shown.paste(image, mask=alpha)
+    if faintest != strongest and np.asarray(shown).min() == 255:
+        raise ImageError(f"{name} is white on a transparent background; give it a background.")
+    return shown

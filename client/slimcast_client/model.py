@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 import logging
-import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Mapping, TypeVar
+from typing import Any, Mapping, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from slimcast_client.feeds import conform, image_feeds
+from slimcast_client.answers import Prediction, batch_of, detections_in, mask_in, top_classes
+from slimcast_client.boxes import THRESHOLD, Detection
+from slimcast_client.feeds import conform
+from slimcast_client.images import AnyImage, open_image
+from slimcast_client.masks import Mask
 from slimcast_client.runtimes.choice import ENGINES_FOLDER, prepare_engine, writable_folders
 from slimcast_client.runtimes.errors import InferenceError, InputError, StaleEngineError
 from slimcast_client.runtimes.interface import Session, Source, Tensors
 from slimcast_client.runtimes.loading import load
 from slimcast_client.runtimes.names import require_known
-from slimcast_codec.description import Description
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from slimcast_codec.description import TaskName
 
 log = logging.getLogger(__name__)
 Self = TypeVar("Self", bound="Model")
-
-
-@dataclass(frozen=True)
-class Prediction:
-    index: int
-    name: str | None  # None when the package has no class names
-    probability: float
 
 
 class Model:
@@ -63,12 +55,39 @@ class Model:
             raise InferenceError("The model has been closed; load it again.")
         return session.run(conform(self.description.inputs, inputs))
 
-    def classify(self, image: Image | str | os.PathLike[str], top: int = 5) -> list[Prediction]:
-        """Return the likeliest classes of an image, preprocessed as it was when packing."""
-        if self.description.task != "classifier":
-            raise InputError("This model is not a classifier; call it on arrays instead.")
-        (scores,) = self.run(image_feeds(self.description, image)).values()
+    def prepare(self, image: AnyImage, *, channels: str | None = None) -> NDArray[Any]:
+        """Return the model's input for an image, preprocessed as it was when packing.
+
+        An image is a path, a PIL image, or a camera's array with its `channels`: "rgb" or "bgr".
+        """
+        return batch_of(self.description, open_image(image, channels))
+
+    def classify(
+        self, image: AnyImage, top: int = 5, *, channels: str | None = None
+    ) -> list[Prediction]:
+        """Return the likeliest classes of an image."""
+        (scores,) = self._see(image, channels, "classifier")[0].values()
         return top_classes(self.description, scores[0], top)
+
+    def detect(
+        self, image: AnyImage, threshold: float = THRESHOLD, *, channels: str | None = None
+    ) -> list[Detection]:
+        """Return the objects in an image that score over `threshold`, best first."""
+        return detections_in(self.description, *self._see(image, channels, "detector"), threshold)
+
+    def segment(self, image: AnyImage, *, channels: str | None = None) -> Mask:
+        """Return the class of each of the image's own pixels, as (height, width)."""
+        return mask_in(self.description, *self._see(image, channels, "segmenter"))
+
+    def _see(
+        self, image: AnyImage, channels: str | None, task: TaskName
+    ) -> tuple[Tensors, tuple[int, int]]:
+        if self.description.task != task:
+            raise InputError(
+                f"This model is not a {task}; call it on arrays, or pack it with --task {task}."
+            )
+        picture = open_image(image, channels)
+        return self.run(batch_of(self.description, picture)), picture.size
 
     def close(self) -> None:
         """Free the model's memory now. Otherwise it goes when the model is collected."""
@@ -81,19 +100,6 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def top_classes(description: Description, scores: NDArray[Any], top: int) -> list[Prediction]:
-    """Rank one sample's row of a classifier's output."""
-    probabilities = scores.astype(np.float64).ravel()
-    if description.scores != "probabilities":
-        probabilities = np.exp(probabilities - probabilities.max())
-        probabilities /= probabilities.sum()
-    if not np.isfinite(probabilities).all():
-        raise InferenceError("The model's scores are not numbers; check the input's range.")
-    names = dict(enumerate(description.class_names))
-    best = np.argsort(-probabilities, kind="stable")[:top].tolist()
-    return [Prediction(index, names.get(index), float(probabilities[index])) for index in best]
 
 
 def _load_or_rebuild(runtime: str, source: Source) -> Session:

@@ -5,18 +5,21 @@ from __future__ import annotations
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterator, Optional, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from PIL.Image import Image
 
-from slimcast_client.feeds import fixed_batch, image_feeds
+from slimcast_client.answers import batch_of
+from slimcast_client.feeds import fixed_batch
+from slimcast_client.images import ImageError, read_image
 from slimcast_client.model import Model
 from slimcast_client.runtimes.errors import InputError
 from slimcast_client.runtimes.interface import Tensors
-from slimcast_client.tensor_files import TENSOR_SUFFIXES, read_arrays
-from slimcast_codec.description import Description, Port
+from slimcast_client.tensor_files import ROWS_TRIED, TENSOR_SUFFIXES, read_arrays, samples_in
 from slimcast_codec.files import atomic_write
+
+MARK = b"Answers from Slimcast"
 
 
 @dataclass(frozen=True)
@@ -24,24 +27,26 @@ class Answer:
     """The outputs of one call of the model."""
 
     path: Path
-    samples: int  # the length of the inputs' first axis
+    samples: int  # the length of the inputs' first axis, without what only filled the batch
     outputs: Tensors
 
 
-def run_files(model: Model, paths: Iterable[Path]) -> Iterator[Answer]:
-    """Feed each file as it is, or a batch at a time if its samples are known to be independent."""
-    description = model.description
-    for path in paths:
-        try:
-            if path.suffix.lower() in TENSOR_SUFFIXES:
-                batches = _batches(_read_tensors(path, description.inputs), description)
-            else:
-                batches = iter([(1, image_feeds(description, path))])
-            for samples, feeds in batches:
-                outputs = model.run(feeds)
-                yield Answer(path, samples, _without_padding(outputs, samples, _samples(feeds)))
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
+def run_file(model: Model, path: Path) -> Iterator[tuple[Answer, Optional[Image], Tensors]]:
+    """Yield each call's answer, with the image that it is for and the whole batch's outputs."""
+    image, described = None, model.description
+    try:
+        if path.suffix.lower() in TENSOR_SUFFIXES:
+            batches = _batches(model, read_arrays(path, described.inputs))
+        else:
+            image = read_image(path)
+            batches = iter([(1, {described.inputs[0].name: batch_of(described, image)})])
+        for samples, feeds in batches:
+            outputs = model.run(feeds)
+            yield Answer(path, samples, _without_padding(outputs, samples, feeds)), image, outputs
+    except ImageError:
+        raise
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
 
 
 def save_answers(answers: Sequence[Answer], path: Path) -> None:
@@ -51,43 +56,46 @@ def save_answers(answers: Sequence[Answer], path: Path) -> None:
     """
     # Not `np.savez`, which takes names as keywords and so cannot write an output called "file".
     with atomic_write(path) as out, zipfile.ZipFile(out, "w") as archive:
+        archive.comment = MARK
         for name in answers[0].outputs:
             for key, array in _joined(name, answers).items():
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
                     np.save(entry, array, allow_pickle=False)
 
 
-def _read_tensors(path: Path, ports: Sequence[Port]) -> Tensors:
-    arrays = read_arrays(path, ports)
-    return {port.name: _with_batch_axis(arrays[port.name], port) for port in ports}
+def are_answers(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - len(MARK)))
+        return file.read() == MARK
 
 
-def _with_batch_axis(array: NDArray[Any], port: Port) -> NDArray[Any]:
-    lacks_it = port.shape is not None and array.ndim == len(port.shape) - 1
-    return array[np.newaxis] if lacks_it else array
-
-
-def _samples(feeds: Tensors) -> int | None:
-    lengths = {len(array) if array.ndim else None for array in feeds.values()}
-    return lengths.pop() if len(lengths) == 1 else None
-
-
-def _batches(feeds: Tensors, description: Description) -> Iterator[tuple[int, Tensors]]:
+def _batches(model: Model, arrays: Tensors) -> Iterator[tuple[int, Tensors]]:
     """Yield each batch's count of real samples, and the batch, filled up with the last sample."""
-    sizes = {fixed_batch(port) for port in description.inputs}
-    total, size = _samples(feeds), next(iter(sizes), None) or 1
-    if total == 0:
-        raise InputError("The file has no samples; save at least one.")
-    if total and len(sizes) == 1 and (sizes == {1} or description.task == "classifier"):
-        for start in range(0, total, size):
-            rows = np.arange(start, start + size).clip(max=total - 1)
-            yield min(size, total - start), {name: array[rows] for name, array in feeds.items()}
-    else:
-        yield total or 1, feeds  # the first axis may be time, and a cut would change the answer
+    described, first = model.description, model.description.inputs[0]
+    if all(port.fits(arrays[port.name].shape) for port in described.inputs):
+        total = _rows(arrays)
+        # A long batch is cut only to spare memory, and only for a model that is known to take one.
+        if total and (total <= ROWS_TRIED or not (described.preprocessing or described.scores)):
+            yield total, arrays
+            return
+    samples = samples_in(arrays, described.inputs, model.run)
+    total, each = len(samples[first.name]), _rows({first.name: samples[first.name][0]})
+    size = fixed_batch(first) or 1
+    if each != 1 or size == 1:
+        for index in range(total):
+            yield each, {name: array[index] for name, array in samples.items()}
+        return
+    for start in range(0, total, size):
+        rows = np.arange(start, start + size).clip(max=total - 1)
+        yield min(size, total - start), {name: array[rows, 0] for name, array in samples.items()}
 
 
-def _without_padding(outputs: Tensors, samples: int, fed: int | None) -> Tensors:
-    if fed in (samples, None):
+def _rows(feeds: Tensors) -> int:
+    return len(np.atleast_1d(next(iter(feeds.values()))))
+
+
+def _without_padding(outputs: Tensors, samples: int, feeds: Tensors) -> Tensors:
+    if (fed := _rows(feeds)) == samples:
         return outputs
     return {
         name: output[:samples] if np.shape(output)[:1] == (fed,) else output
@@ -107,7 +115,7 @@ def _joined(name: str, answers: Sequence[Answer]) -> Tensors:
     return {f"{name}/{index}": array for index, array in enumerate(arrays)}
 
 
-def _plain(name: str, output: object) -> NDArray[Any]:
+def _plain(name: str, output: object) -> np.ndarray[Any, Any]:
     if not isinstance(output, np.ndarray):
         raise InputError(f"Output {name!r} is no tensor, so .npz cannot hold it; use Python.")
     return output.astype(str) if output.dtype == object else output

@@ -10,6 +10,7 @@ import zstandard
 from slimcast_client.release_files import PACKAGE_FILE, SPARE_FILE
 from slimcast_codec.errors import PackageError
 from slimcast_codec.files import atomic_write
+from slimcast_codec.limits import MANIFEST_BYTES
 from slimcast_codec.manifest import Manifest
 from slimcast_codec.package import Package
 
@@ -28,6 +29,8 @@ def read_manifest(release: Path) -> Manifest:
     except (OSError, PackageError) as error:
         try:
             with zstandard.open(release / SPARE_FILE) as spare:
-                return msgspec.json.decode(spare.read(), type=Manifest)
-        except (OSError, zstandard.ZstdError, msgspec.DecodeError):
+                manifest = msgspec.json.decode(spare.read(MANIFEST_BYTES), type=Manifest)
+            manifest.validate()
+            return manifest
+        except (OSError, zstandard.ZstdError, msgspec.DecodeError, PackageError):
             raise error from None

@@ -14,6 +14,9 @@ from slimcast_codec.errors import SlimcastError
 from slimcast_codec.redaction import redacted, refuse_private_key
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+force_option = click.option(
+    "--force", is_flag=True, help="Replace a file that is not this command's own kind of result."
+)
 
 
 class Commands(click.Group):

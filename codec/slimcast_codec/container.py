@@ -24,7 +24,7 @@ from slimcast_codec.errors import (
 )
 from slimcast_codec.files import READ_BYTES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest; every older one is read too
 MAGIC = {"package": b"SLIM", "patch": b"SLIP"}
 _HEADER = struct.Struct("<4sHI")  # magic, version, number of frames
 _CHECKSUM_BYTES = 32
@@ -32,9 +32,11 @@ _CHECKSUM_BYTES = 32
 T = TypeVar("T")
 
 
-def write(out: BinaryIO, kind: str, manifest: msgspec.Struct, blocks: Sequence[bytes]) -> None:
+def write(
+    out: BinaryIO, kind: str, version: int, manifest: msgspec.Struct, blocks: Sequence[bytes]
+) -> None:
     parts = [frames.compress([msgspec.json.encode(manifest)], level=19), *blocks]
-    header = _HEADER.pack(MAGIC[kind], FORMAT_VERSION, len(parts))
+    header = _HEADER.pack(MAGIC[kind], version, len(parts))
     digest = hashlib.sha256()
     for part in (header, struct.pack(f"<{len(parts)}I", *map(len, parts)), *parts):
         digest.update(part)
@@ -86,10 +88,11 @@ class Container:
             raise NotAPackageError(f"it is not a Slimcast {self._kind}")
         if len(header) < _HEADER.size:
             raise TruncatedError("it is truncated inside its header")
-        _, version, count = _HEADER.unpack(header)
-        if version != FORMAT_VERSION:
+        _, self.version, count = _HEADER.unpack(header)
+        if not 1 <= self.version <= FORMAT_VERSION:
             raise UnsupportedVersionError(
-                f"it is in format version {version}, and this release reads {FORMAT_VERSION}"
+                f"it is in format version {self.version}, and this release reads up to "
+                f"{FORMAT_VERSION}"
             )
         if not 0 < count <= limits.FRAMES:
             raise LimitError(f"it declares {count} frames, and the limit is {limits.FRAMES}")

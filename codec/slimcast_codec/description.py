@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Dict, Literal, Optional, Tuple, Union
+from typing import Dict, Literal, Optional, Sequence, Tuple, Union
 
 from msgspec import Struct, field
 
-TaskName = Literal["classifier", "other"]
+TaskName = Literal["classifier", "detector", "segmenter", "other"]
+HeadName = Literal["yolov8", "yolov5", "yolox", "boxes", "detr"]
+MeasureName = Literal["kl", "detection", "segmentation", "relative", "custom"]
 Scores = Literal["logits", "probabilities"]
 Precision = Literal["fp32", "fp16"]
-MeasureName = Literal["kl", "relative", "custom"]
-Resize = Literal["crop", "stretch", "letterbox"]
+# "corner" is a letterbox with all its padding on the right and below. "line" is for a line of
+# text: it fills the height, and is padded on the right or else squeezed.
+Resize = Literal["crop", "stretch", "letterbox", "corner", "line"]
+# Pillow's two filters antialias when they shrink an image, and OpenCV's linear one does not.
+Interpolation = Literal["bilinear", "bicubic", "opencv"]
 Channels = Literal["rgb", "bgr", "grey"]
 Layout = Literal["nchw", "nhwc"]
 
@@ -21,6 +26,13 @@ class Port(Struct, frozen=True):
     name: str
     dtype: str  # numpy's name for it, or "other" for a sequence, a map or a type that numpy lacks
     shape: Optional[Tuple[Union[int, str, None], ...]]  # None when even the rank is unknown
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Say whether a tensor of this shape is one that the port declares."""
+        return self.shape is None or (
+            len(shape) == len(self.shape)
+            and all(a == b for a, b in zip(shape, self.shape) if isinstance(b, int))
+        )
 
 
 class ShapeRange(Struct, frozen=True):
@@ -38,14 +50,64 @@ class Preprocessing(Struct, frozen=True):
     width: int
     resize: Resize = "crop"
     crop_fraction: float = 1.0  # of the largest centred crop that fits the image
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
-    pad: int = 114  # the grey around a letterboxed image
+    interpolation: Interpolation = "bilinear"
+    pad: Union[int, float] = 114  # the grey where the image does not reach
     scale: float = 1 / 255
     mean: Tuple[float, ...] = (0.0,)  # one value, or one per channel in the model's order
     std: Tuple[float, ...] = (1.0,)
     channels: Channels = "rgb"
     layout: Layout = "nchw"
     dtype: str = "float32"
+
+    def shape(self, batch: int) -> Tuple[int, ...]:
+        depth, sides = 1 if self.channels == "grey" else 3, (self.height, self.width)
+        return (batch, depth, *sides) if self.layout == "nchw" else (batch, *sides, depth)
+
+
+class Columns(Struct, frozen=True):
+    """Part of an output that is a table, with a row for each candidate box."""
+
+    output: str
+    width: int  # of the whole table
+    start: int
+    stop: int
+
+    @property
+    def count(self) -> int:
+        return self.stop - self.start
+
+
+class Head(Struct, frozen=True, kw_only=True):
+    """Where a detector's outputs keep their boxes and scores, and how those are encoded."""
+
+    kind: HeadName
+    boxes: Columns
+    scores: Columns  # one for each class or, if there are `labels`, one in all
+    objectness: Optional[Columns] = None  # multiplies the scores
+    labels: Optional[Columns] = None  # each row's class
+    extra: Optional[Columns] = None  # such as mask coefficients or keypoints
+    keypoint_values: int = 0  # 2 or 3 if the extra columns are keypoints, each beginning x, y
+    columns_first: bool = False  # the tables are stored transposed
+    corners: bool = False  # a box is x1, y1, x2, y2, where otherwise it is a centre and a size
+    normalised: bool = False  # in shares of the input's sides, where otherwise in its pixels
+    strides: Tuple[int, ...] = ()  # if any, centres are offsets from grids and sizes logarithms
+    activation: Literal["none", "sigmoid", "softmax"] = "none"  # a softmax ends with "no object"
+    overlap: Optional[float] = None  # the IoU above which NMS drops a box; None needs no NMS
+
+    @property
+    def parts(self) -> Tuple[Columns, ...]:
+        parts = (self.boxes, self.scores, self.objectness, self.labels, self.extra)
+        return tuple(part for part in parts if part)
+
+
+class Maps(Struct, frozen=True):
+    """A segmenter's output, which has a map for each class or one of the classes themselves."""
+
+    output: str
+    # Logits are a softmax's if there are several maps, and a sigmoid's if there is one.
+    values: Literal["logits", "softmax", "sigmoid", "classes"]
+    count: int  # of maps
+    layout: Layout = "nchw"
 
 
 class Drift(Struct, frozen=True):
@@ -91,8 +153,21 @@ class Description(Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     task: TaskName = "other"
     scores: Optional[Scores] = None  # what a classifier's one output holds
+    head: Optional[Head] = None  # a detector's
+    maps: Optional[Maps] = None  # a segmenter's
     class_names: Tuple[str, ...] = ()
     preprocessing: Optional[Preprocessing] = None
     shape_ranges: Tuple[ShapeRange, ...] = ()  # empty when packed without samples
     drift: Optional[Drift] = None  # None when the package is lossless
     widths: Dict[str, Tuple[int, int]] = field(default_factory=dict)  # before and after pruning
+
+    @property
+    def format_version(self) -> int:
+        """The oldest package format whose readers understand all of this."""
+        how = self.preprocessing
+        new = how and (
+            how.resize in ("corner", "line")
+            or how.interpolation == "opencv"
+            or not isinstance(how.pad, int)
+        )
+        return 2 if new or self.task in ("detector", "segmenter") else 1

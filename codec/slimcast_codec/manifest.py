@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import replace
 from typing import Iterator, Optional, Tuple
@@ -11,11 +10,11 @@ from msgspec import Struct
 
 from slimcast_codec import limits
 from slimcast_codec.blocks import ExactLayout, Grid, Layout
-from slimcast_codec.description import Description, Preprocessing, Probe
+from slimcast_codec.description import Description
 from slimcast_codec.errors import LimitError, MalformedError
+from slimcast_codec.validation import validate_description
 
 QUANTISED_WIDTHS = {"float32": 4, "float16": 2}
-_NUMERIC = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
 
 
 class Tensor(Struct, frozen=True, omit_defaults=True):
@@ -68,10 +67,7 @@ class Manifest(Struct, frozen=True):
             raise MalformedError("its tensors lie beyond the end of its graph")
         if not re.fullmatch("[0-9a-f]{64}", self.model_sha256):
             raise MalformedError("its model's hash is not a SHA-256")
-        for probe in self.description.self_test.probes:
-            _validate_probe(probe)
-        if self.description.preprocessing:
-            _validate_preprocessing(self.description.preprocessing)
+        validate_description(self.description)
 
 
 def exact_layouts(size: int, width: int) -> Iterator[Layout]:
@@ -100,25 +96,3 @@ def _validate_tensor(tensor: Tensor) -> None:
         )
     if not sound:
         raise MalformedError(f"tensor {tensor.name!r} has sizes that do not agree")
-
-
-def _validate_probe(probe: Probe) -> None:
-    shaped = len(probe.shape) <= limits.RANK and min(probe.shape, default=0) >= 0
-    if not shaped or not _NUMERIC.fullmatch(probe.dtype):
-        raise MalformedError(f"self-test input {probe.name!r} has no valid shape and type")
-    if math.prod(max(side, 1) for side in probe.shape) > limits.INPUT_VALUES:
-        raise LimitError(f"self-test input {probe.name!r} has over {limits.INPUT_VALUES} values")
-
-
-def _validate_preprocessing(how: Preprocessing) -> None:
-    if how.height * how.width > limits.INPUT_VALUES:
-        raise LimitError(f"its images have over {limits.INPUT_VALUES} pixels")
-    counts = {1, 1 if how.channels == "grey" else 3}
-    if not (
-        min(how.height, how.width) > 0
-        and 0 < how.crop_fraction <= 1
-        and {len(how.mean), len(how.std)} <= counts
-        and all(how.std)
-        and _NUMERIC.fullmatch(how.dtype)
-    ):
-        raise MalformedError("its image preprocessing is invalid")

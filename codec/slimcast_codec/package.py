@@ -28,8 +28,6 @@ class Package:
     Its contents come in parts: part 0 is the graph, and part `i + 1` is `manifest.tensors[i]`.
     """
 
-    version = FORMAT_VERSION
-
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         with ExitStack() as stack:
@@ -48,7 +46,7 @@ class Package:
         self.description = self.manifest.description
         self.model_sha256 = self.manifest.model_sha256
         self.model_bytes = self.manifest.model_bytes
-        self.size = self.container.size
+        self.size, self.version = self.container.size, self.container.version
 
     def __enter__(self) -> Package:
         return self
@@ -96,7 +94,7 @@ def write_package(
     for hole, tensor in zip(holes, tensors):
         whole = hole.quantised or Exact(data[hole.offset : hole.offset + hole.size], hole.width)
         encoded += _encode(whole, tensor.layouts())
-    container.write(out, "package", manifest, encoded)
+    container.write(out, "package", description.format_version, manifest, encoded)
 
 
 def _entry(hole: Hole, gap: int) -> Tensor:

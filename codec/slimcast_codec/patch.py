@@ -48,7 +48,7 @@ def make_patch(base: Package, new: Package, out: BinaryIO) -> None:
         steps.append(step)
         frames.append(frame)
     manifest = PatchManifest(base.model_sha256, new.manifest, tuple(steps))
-    container.write(out, "patch", manifest, frames)
+    container.write(out, "patch", new.version, manifest, frames)
 
 
 def apply_patch(base: Package, patch: Path, out: BinaryIO) -> None:
@@ -70,7 +70,7 @@ def apply_patch(base: Package, patch: Path, out: BinaryIO) -> None:
                 _apply(step, source.block(index), layout, base)
                 for index, (step, layout) in enumerate(zip(header.steps, layouts))
             ]
-    container.write(out, "package", header.manifest, frames)
+    container.write(out, "package", source.version, header.manifest, frames)
 
 
 def _apply(step: Step, frame: bytes, layout: Layout, base: Package) -> bytes:

@@ -9,7 +9,7 @@ from typing import Iterator
 import click
 
 from slimcast_client.bench import Benchmark, bench
-from slimcast_client.cli.running import echo_benchmark, echo_findings
+from slimcast_client.cli.checking import echo_benchmark, echo_findings
 from slimcast_client.doctor import RUNS, examine
 from slimcast_client.runtimes.names import FASTEST_FIRST
 from slimcast_client.terminal import printable

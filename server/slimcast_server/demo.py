@@ -15,8 +15,9 @@ from PIL import Image
 from timm.data.imagenet_info import ImageNetInfo
 
 from slimcast_client import Device
+from slimcast_client.answers import Prediction
 from slimcast_client.images import read_image
-from slimcast_client.model import Prediction
+from slimcast_client.paths import local_path
 from slimcast_codec.errors import SlimcastError
 from slimcast_server.packing import Packed, pack
 from slimcast_server.progress import Progress, silent
@@ -47,18 +48,26 @@ def demo(
     folder: str | Path, data: str | Path | None = None, progress: Progress = silent
 ) -> Demonstration:
     """Everything is left in `folder`, to try the commands on."""
-    folder = Path(folder)
+    folder = local_path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     model, package = folder / f"{NAME}.onnx", folder / f"{NAME}.slim"
     store, device, key = folder / "store", folder / "device", folder / "demo.key"
+    if not key.exists():
+        if any(folder.iterdir()):
+            raise SlimcastError(f"{folder} holds other files; give the demo a new --dir.")
+        keygen(key.with_suffix(""))
 
     log.info("Fetching timm's %s and exporting it to %s.", MODEL, model)
     export_pretrained(MODEL, model)
-    packed = pack(model, package, data=data or photo_crops(folder / "samples"), progress=progress)
+    packed = pack(
+        model,
+        package,
+        data=data or photo_crops(folder / "samples"),
+        preprocess="imagenet",
+        progress=progress,
+    )
 
     log.info("Signing it, publishing it to %s, and updating %s.", store, device)
-    if not key.exists():
-        keygen(key.with_suffix(""))
     publish(package, store, NAME, key=key)
     started = time.perf_counter()
     Device(device).update(store, NAME, trust=key.with_suffix(".pub"))
@@ -82,7 +91,7 @@ def export_pretrained(name: str, path: Path) -> None:
     info = ImageNetInfo()
     names = [info.index_to_description(index).partition(",")[0] for index in range(1000)]
     samples = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-    export_onnx(network, samples, path, class_names=names)
+    export_onnx(network, samples, path, class_names=names, task="classifier", force=True)
 
 
 def photo_crops(folder: Path) -> Path:

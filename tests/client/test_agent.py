@@ -293,9 +293,12 @@ def test_the_golden_state_and_report(tmp_path):
     assert encoded == (GOLDEN / "store/report.json").read_bytes()
 
 
-def test_the_golden_state_of_format_2(tmp_path):
+def test_the_golden_state_with_a_withdrawal(tmp_path):
     shutil.copytree(GOLDEN / "device/models", tmp_path / "models")
-    folder, golden = Device(tmp_path).folder("model"), (GOLDEN / "device/state-2.json").read_bytes()
+    folder, golden = (
+        Device(tmp_path).folder("model"),
+        (GOLDEN / "device/state-withdrawn.json").read_bytes(),
+    )
     state = folder.change(
         lambda state: msgspec.structs.replace(state, withdrawn=(NEW.id,), device_id="unit-7")
     )

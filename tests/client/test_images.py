@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from slimcast_client.images import ImageError, preprocess, read_image
+from slimcast_client.images import ImageError, read_image
+from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
 
 RAW = {"height": 8, "width": 8, "scale": 1.0}

@@ -2,11 +2,11 @@
 
 import click
 
-from slimcast_client.cli import running, updating
+from slimcast_client.cli import checking, running, updating
 from slimcast_client.terminal import Commands
 
 
-@click.group(cls=Commands, commands=[*updating.COMMANDS, *running.COMMANDS])
+@click.group(cls=Commands, commands=[*updating.COMMANDS, *running.COMMANDS, *checking.COMMANDS])
 @click.version_option(package_name="slimcast")
 def main() -> None:
     """Fetch, verify and run the models that `slimcast` has published."""

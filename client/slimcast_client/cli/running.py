@@ -1,46 +1,50 @@
-"""`run`, `bench` and `doctor`."""
+"""`run`."""
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, Optional
+from typing import TYPE_CHECKING, Any, Iterator, Optional, Sequence
 
 import click
 
 from slimcast_client.cli.updating import dir_option
 from slimcast_client.device import Device
-from slimcast_client.runtimes import RUNTIME_NAMES, RuntimeUnavailableError
-from slimcast_client.runtimes.names import FASTEST_FIRST
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_client.output_files import check_destination, spare
+from slimcast_client.runtimes import RUNTIME_NAMES
+from slimcast_client.terminal import echo_json, echo_table, force_option, json_option, printable
+from slimcast_codec.errors import SlimcastError
 
 if TYPE_CHECKING:
-    from slimcast_client.bench import Benchmark
-    from slimcast_client.doctor import Finding
+    from PIL.Image import Image
+
+    from slimcast_client.model import Model
     from slimcast_client.run_files import Answer
-    from slimcast_codec.description import Description
+    from slimcast_client.runtimes.interface import Tensors
+
+log = logging.getLogger(__name__)
+
+PATH = click.Path(path_type=Path)
 
 
 @click.command()
 @click.argument("name")
-@click.argument(
-    "inputs",
-    nargs=-1,
-    required=True,
-    metavar="INPUT...",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-)
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...", type=PATH)
 @dir_option
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="OUT.npz",
-    help="Save the outputs, by name.",
-)
+@click.option("-o", "--output", type=PATH, metavar="OUT.npz", help="Save the outputs, by name.")
+@click.option("--draw", type=PATH, metavar="FOLDER", help="Save each image with its boxes or mask.")
+@force_option
 @click.option("--runtime", type=click.Choice(RUNTIME_NAMES), default="auto", show_default=True)
 @click.option(
     "--top", type=click.IntRange(1), default=5, show_default=True, help="Classes to print."
+)
+@click.option(
+    "--threshold",
+    type=click.FloatRange(0, 1),
+    default=0.25,
+    show_default=True,
+    help="The score that a box needs.",
 )
 @json_option
 def run(
@@ -48,42 +52,112 @@ def run(
     inputs: tuple[Path, ...],
     directory: Path,
     output: Optional[Path],
+    draw: Optional[Path],
+    force: bool,
     runtime: str,
     top: int,
+    threshold: float,
     as_json: bool,
 ) -> None:
-    """Run model NAME on images, or on tensors in .npy or .npz files."""
-    from slimcast_client.run_files import run_files, save_answers
+    """Run model NAME on images, or on tensors in .npy or .npz files.
 
-    if output and output.exists() and any(map(output.samefile, inputs)):
-        raise click.UsageError(f"{printable(str(output))} is an input; save to another file.")
+    A file that cannot be used is named, the others are answered, and the exit code is 1.
+    """
+    from slimcast_client.run_files import are_answers, run_file, save_answers
+
+    if output:
+        spare(output, inputs)
+        check_destination(output, are_answers, force)
     kept: list[Answer] = []
     results: list[dict[str, Any]] = []
+    failures = []
     with Device(directory).load(name, runtime) as model:
-        for answer in run_files(model, inputs):
-            results += _results(answer, model.description, top)
-            if output:
-                kept.append(answer)
-    if output:
+        drawings = _drawings(model, inputs, draw, force) if draw else {}
+        for path in inputs:
+            try:
+                calls = list(run_file(model, path))
+            except (SlimcastError, OSError) as error:
+                cause = f"{path}: {error.strerror}." if isinstance(error, OSError) else str(error)
+                log.error("%s", cause)
+                failures.append({"input": path, "error": cause})
+                continue
+            for answer, image, batch in calls:
+                if image and model.description.task in ("detector", "segmenter"):
+                    results.append(_seen(model, path, image, batch, threshold, drawings.get(path)))
+                else:
+                    results += _results(model, answer, top)
+                kept += [answer] if output else []
+    if output and kept:
         save_answers(kept, output)
     if as_json:
-        echo_json({"name": name, "runtime": model.runtime, "results": results})
+        echo_json(
+            {"name": name, "runtime": model.runtime, "results": results, "failures": failures}
+        )
     else:
         _echo_results(results)
+    if failures:
+        left_out = f", and {output} has only the others" if output and kept else ""
+        raise SlimcastError(f"{len(failures)} of {len(inputs)} files have no answer{left_out}.")
 
 
-def _results(answer: Answer, description: Description, top: int) -> Iterator[dict[str, Any]]:
-    """One for each sample of a classifier, and one for each call of any other model."""
-    from slimcast_client.model import top_classes
+def _drawings(model: Model, inputs: Sequence[Path], folder: Path, force: bool) -> dict[Path, Path]:
+    """Name each input's drawing. Inputs of one name are told apart by their places."""
+    from slimcast_client.drawing import is_drawing
 
-    if description.task == "classifier":
+    if model.description.task not in ("detector", "segmenter"):
+        raise click.UsageError("--draw is for a detector or a segmenter.")
+    folder.mkdir(parents=True, exist_ok=True)
+    counts, drawings = Counter(path.stem.casefold() for path in inputs), {}
+    for place, path in enumerate(inputs, 1):
+        stem = path.stem if counts[path.stem.casefold()] == 1 else f"{path.name}.{place}"
+        drawings[path] = folder / f"{stem}.png"
+        spare(drawings[path], [path])
+        check_destination(drawings[path], is_drawing, force)
+    return drawings
+
+
+def _seen(
+    model: Model,
+    path: Path,
+    image: Image,
+    batch: Tensors,
+    threshold: float,
+    drawing: Optional[Path],
+) -> dict[str, Any]:
+    """Return a detector's or a segmenter's result for an image, and draw it if asked."""
+    import numpy as np
+
+    from slimcast_client.answers import detections_in, mask_in
+    from slimcast_client.drawing import save_drawing, with_boxes, with_mask
+
+    if model.description.head:
+        found = detections_in(model.description, batch, image.size, threshold)
+        if drawing:
+            save_drawing(with_boxes(image, found), drawing)
+        return {"input": path, "boxes": found}
+    mask = mask_in(model.description, batch, image.size)
+    if drawing:
+        save_drawing(with_mask(image, mask), drawing)
+    names, shares = dict(enumerate(model.description.class_names)), np.bincount(mask[mask >= 0])
+    areas = [
+        {"index": index, "name": names.get(index), "share": float(shares[index] / mask.size)}
+        for index in np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)].tolist()
+    ]
+    return {"input": path, "areas": areas}
+
+
+def _results(model: Model, answer: Answer, top: int) -> Iterator[dict[str, Any]]:
+    """Yield a result for each sample of a classifier, or one for the call of any other model."""
+    from slimcast_client.answers import top_classes
+
+    if model.description.task == "classifier":
         (scores,) = answer.outputs.values()
-        for row in scores.reshape(answer.samples, -1):
-            yield {"input": answer.path, "classes": top_classes(description, row, top)}
+        for row in scores:
+            yield {"input": answer.path, "classes": top_classes(model.description, row, top)}
     else:
         outputs = [
             {"name": port.name, "dtype": port.dtype, "shape": _shape(answer.outputs[port.name])}
-            for port in description.outputs
+            for port in model.description.outputs
         ]
         yield {"input": answer.path, "outputs": outputs}
 
@@ -99,95 +173,19 @@ def _echo_results(results: list[dict[str, Any]]) -> None:
         path = result["input"]
         click.echo(printable(f"{path}[{seen[path]}]" if totals[path] > 1 else str(path)))
         seen[path] += 1
+        echo_table(_row(c.probability, c.index, c.name) for c in result.get("classes", ()))
+        echo_table(_row(a["share"], a["index"], a["name"]) for a in result.get("areas", ()))
         echo_table(
-            ("", f"{each.probability:6.1%}", each.name or f"class {each.index}")
-            for each in result.get("classes", ())
+            (*_row(b.score, b.index, b.name), *(f"{side:4.0f}" for side in b.box))
+            for b in result.get("boxes", ())
         )
         echo_table(("", *output.values()) for output in result.get("outputs", ()))
+        if result.get("boxes") == []:
+            click.echo("  nothing found")
 
 
-@click.command()
-@click.argument("name", required=False)
-@dir_option
-@click.option(
-    "--runtime",
-    "runtimes",
-    type=click.Choice(FASTEST_FIRST),
-    multiple=True,
-    help="Time only this one. May be repeated.",
-)
-@click.option(
-    "--runs", type=click.IntRange(1), default=200, show_default=True, help="Timed inferences."
-)
-@json_option
-def bench(
-    name: Optional[str], directory: Path, runtimes: tuple[str, ...], runs: int, as_json: bool
-) -> None:
-    """Time model NAME, or the only model, on each runtime that works."""
-    from slimcast_client.bench import bench
-
-    device = Device(directory)
-    if name is None:
-        if len(device.names()) != 1:
-            raise click.UsageError(f"This folder has {len(device.names())} models; name one.")
-        (name,) = device.names()
-    release = device.path(name).parent
-    result = bench(release, cache=device.cache, runtimes=runtimes or FASTEST_FIRST, runs=runs)
-    if as_json:
-        echo_json(result)
-    else:
-        echo_benchmark(result)
-    if not result.timings or (runtimes and result.skipped):
-        raise RuntimeUnavailableError(result.skipped[-1].reason)
+def _row(share: float, index: int, name: Optional[str]) -> tuple[str, ...]:
+    return "", f"{share:6.1%}", name or f"class {index}"
 
 
-def echo_benchmark(result: Benchmark) -> None:
-    shapes = ", ".join(f"{name} {shape}" for name, shape in result.input_shapes.items())
-    click.echo(printable(f"{result.precision.upper()}, {shapes}, on {result.hardware.name}"))
-    heading = ("runtime", "load", "p50", "p99", "per second", "peak memory", "off the CPU's by")
-    rows = [
-        (
-            timing.runtime,
-            f"{timing.load_seconds:.2f} s",
-            f"{timing.p50_ms:.2f} ms",
-            f"{timing.p99_ms:.2f} ms",
-            f"{timing.inferences_per_second:.1f}",
-            human_bytes(timing.peak_memory_bytes) if timing.peak_memory_bytes else "-",
-            "-" if timing.difference is None else f"{timing.difference:.2g}",
-        )
-        for timing in result.timings
-    ]
-    echo_table([heading, *rows])
-    echo_table((f"not {each.runtime}", each.reason) for each in result.skipped)
-
-
-@click.command()
-@click.option(
-    "--dir",
-    "directory",
-    envvar="SLIMCAST_DIR",
-    default=".",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="The folder whose disk is checked.  [default: the current one]",
-)
-@json_option
-def doctor(directory: Path, as_json: bool) -> None:
-    """Check this device's set-up, and say how to repair it. Exits with 1 if it needs repair."""
-    from slimcast_client.doctor import examine
-
-    findings = examine(directory)
-    healthy = not any(finding.repair for finding in findings)
-    if as_json:
-        echo_json({"healthy": healthy, "findings": findings})
-    else:
-        echo_findings(findings)
-    if not healthy:
-        raise click.exceptions.Exit(1)
-
-
-def echo_findings(findings: list[Finding]) -> None:
-    rows = [[(each.topic, each.detail), ("  repair", each.repair)] for each in findings]
-    echo_table(row for pair in rows for row in pair if row[1])
-
-
-COMMANDS = [run, bench, doctor]
+COMMANDS = [run]

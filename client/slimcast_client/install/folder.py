@@ -10,7 +10,7 @@ import hashlib
 import logging
 import shutil
 from pathlib import Path
-from typing import Callable, ClassVar, ContextManager, Optional
+from typing import Callable, ContextManager, Optional
 
 import msgspec
 
@@ -30,10 +30,6 @@ log = logging.getLogger(__name__)
 
 
 class StateFile(Document, frozen=True):
-    """The state on disk. Format 1 lacks `withdrawn` and `device_id`."""
-
-    NEWEST_FORMAT: ClassVar[int] = 2
-
     state: msgspec.Raw
     sha256: str  # of `state`, since a flipped bit can leave valid JSON
 
@@ -100,7 +96,7 @@ class ModelFolder:
         """Write the copies in turn, a damaged one first, so that one is always whole."""
         contents = msgspec.json.encode(state)
         digest = hashlib.sha256(contents).hexdigest()
-        file = StateFile(msgspec.Raw(contents), digest, format=StateFile.NEWEST_FORMAT)
+        file = StateFile(msgspec.Raw(contents), digest)
         stored = {path: _read_state(path) for path in self._copies}
         for path in sorted(stored, key=lambda path: stored[path] is not None):
             if stored[path] != state:

@@ -164,7 +164,7 @@ class Updater:
         if release.package_format > FORMAT_VERSION:
             raise UnsupportedVersionError(
                 f"Release {short(release.id)} is in package format {release.package_format} and "
-                f"this client reads format {FORMAT_VERSION}; upgrade Slimcast on the device."
+                f"this client reads up to {FORMAT_VERSION}; upgrade Slimcast on the device."
             )
 
     def _require_allowed(self, failure: Optional[Failure]) -> None:

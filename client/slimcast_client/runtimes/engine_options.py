@@ -67,7 +67,7 @@ def _dynamic_axes(port: Port) -> set[int]:
 def _profile(port: Port, description: Description, max_batch: int) -> Profile:
     """Return a profile that covers the shapes of the samples and of the self-test.
 
-    A dynamic first axis is taken to be the batch.
+    A dynamic first axis is taken to be the batch, and so is any axis that has its name.
     """
     tested = [probe.shape for probe in description.self_test.probes if probe.name == port.name]
     seen = [
@@ -83,8 +83,10 @@ def _profile(port: Port, description: Description, max_batch: int) -> Profile:
             "pack the model with samples of the smallest and the largest."
         )
     smallest, largest = ([pick(sizes) for sizes in zip(*known)] for pick in (min, max))
-    if 0 in dynamic:
-        smallest[0], largest[0] = min(smallest[0], 1), max(largest[0], max_batch)
+    batch = {each.shape[0] for each in description.inputs if each.shape} - {None}
+    for axis in dynamic:
+        if axis == 0 or (port.shape and port.shape[axis] in batch):
+            smallest[axis], largest[axis] = min(smallest[axis], 1), max(largest[axis], max_batch)
     return Profile(port.name, tuple(smallest), known[0], tuple(largest))
 
 

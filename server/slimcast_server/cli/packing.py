@@ -10,15 +10,36 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
-from slimcast_codec.description import Channels, Drift, Layout, Port, Resize, TaskName
+from slimcast_client.terminal import (
+    echo_json,
+    echo_table,
+    force_option,
+    human_bytes,
+    json_option,
+    printable,
+)
+from slimcast_codec.description import (
+    Channels,
+    Drift,
+    HeadName,
+    Interpolation,
+    Layout,
+    Port,
+    Resize,
+    TaskName,
+)
 
 if TYPE_CHECKING:
     from slimcast_server.packing import Inspection, Packed
 
 PATH = click.Path(path_type=Path)
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-MEASURES = {"kl": "mean KL, nats", "relative": "relative error", "custom": "your own measure"}
+
+labels_option = click.option(
+    "--labels",
+    type=PATH,
+    help="A CSV, COCO's JSON, or a folder of YOLO's text or of masks, if not with the samples.",
+)
 
 
 def byte_count(text: str) -> int:
@@ -57,10 +78,9 @@ def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, help="The package to write.")
 @click.option("--data", type=PATH, help="At least 64 real inputs: a folder, a .npy or a .npz.")
-@click.option(
-    "--max-drift", type=float, help="KL for a classifier, else relative error.  [default: 0.02]"
-)
-@click.option("--ratio", type=float, help="Be this many times smaller, whatever the drift.")
+@labels_option
+@click.option("--max-drift", type=float, help="The budget for the drift.  [default: the task's]")
+@click.option("--ratio", type=float, help="Be this many times smaller.")
 @click.option("--size", type=byte_count, metavar="SIZE", help="Fit in this size, such as 2MB.")
 @click.option("--lossless", is_flag=True, help="Keep the model exactly. Needs no samples.")
 @click.option("--base", type=PATH, help="The previous release, to keep the patch from it small.")
@@ -69,24 +89,26 @@ def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
     default=None,
     help="FP16 inside, with FP32 inputs and outputs.  [default: as the base, or else FP32]",
 )
-@click.option("--task", type=choice(TaskName), help="Override the guess at what the model is.")
+@click.option("--task", type=choice(TaskName), help="What the model is, if it does not show.")
+@click.option("--head", type=choice(HeadName), help="How a detector's outputs hold its boxes.")
 @click.option("--class-names", type=PATH, help="A text file of one name a line, or a JSON list.")
 @click.option(
     "--preprocess",
     "image_preset",
     type=str.lower,
     metavar="PRESET",
-    help="imagenet (a classifier's default), inception, yolo, paddleocr, unit or raw.",
+    help="How images become inputs: imagenet, yolo, yolox, ... Leave it out to see them all.",
 )
 @click.option("--image-size", type=image_size, metavar="HxW", help="If the model takes any size.")
 @click.option("--resize", "image_resize", type=choice(Resize), help="How an image is made to fit.")
 @click.option("--crop-fraction", "image_crop_fraction", type=float, help="How much a crop keeps.")
-@click.option("--interpolation", "image_interpolation", type=click.Choice(["bilinear", "bicubic"]))
+@click.option("--interpolation", "image_interpolation", type=choice(Interpolation))
 @click.option("--pixel-scale", "image_scale", type=float, help="Multiplies pixels of 0 to 255.")
 @click.option("--mean", "image_mean", type=numbers, metavar="A,B,C", help="Subtracted next.")
 @click.option("--std", "image_std", type=numbers, metavar="A,B,C", help="Divides last.")
 @click.option("--channels", "image_channels", type=choice(Channels))
 @click.option("--layout", "image_layout", type=choice(Layout))
+@force_option
 @json_option
 def pack(as_json: bool, **options: Any) -> None:
     """Compress an ONNX model into a package, and measure what that costs."""
@@ -105,12 +127,13 @@ def pack(as_json: bool, **options: Any) -> None:
 @click.command()
 @click.argument("package", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, help="The ONNX file to write.")
+@force_option
 @json_option
-def unpack(package: Path, output: Path, as_json: bool) -> None:
+def unpack(package: Path, output: Path, force: bool, as_json: bool) -> None:
     """Rebuild a package's ONNX model, exactly as a device does."""
     from slimcast_server import packing
 
-    unpacked = packing.unpack(package, output)
+    unpacked = packing.unpack(package, output, force=force)
     if as_json:
         echo_json(unpacked)
     else:
@@ -136,8 +159,19 @@ def echo_packed(packed: Packed) -> None:
         ("task", packed.task),
         ("drift", _drift(packed.drift)),
     ]
-    if packed.agreement is not None:
+    found = packed.fidelity
+    if found and (boxes := found.boxes):
+        rows.append(("boxes", f"{boxes.kept} kept, {boxes.lost} lost, {boxes.added} added"))
+    if found and found.same_pixels:
+        rows.append(("pixels", f"{found.same_pixels.value:.1%} unchanged"))
+    if packed.agreement is not None and packed.task == "classifier":
         rows.append(("answers", f"{packed.agreement:.1%} unchanged"))
+    elif packed.agreement is not None:
+        figure = "mAP50-95" if packed.task == "detector" else "mIoU"
+        rows.append(("agreement", f"{100 * packed.agreement:.1f} ({figure} against the original)"))
+    if found and (score := found.score):
+        now, was = (f"{100 * each.value:.1f}" for each in (score.rebuilt, score.original))
+        rows.append((score.name, f"{now}, from {was}"))
     if packed.rebuilt_top1 is not None:
         rows.append(("top-1", f"{packed.rebuilt_top1:.1%}, from {packed.original_top1:.1%}"))
     if packed.patch_bytes is not None:
@@ -149,6 +183,7 @@ def echo_packed(packed: Packed) -> None:
 def echo_inspection(found: Inspection) -> None:
     from slimcast_server.samples import explain
 
+    head = f" ({found.head.kind})" if found.head else ""
     names = f", {len(found.class_names)} class names" if found.class_names else ""
     echo_table(
         [
@@ -156,7 +191,7 @@ def echo_inspection(found: Inspection) -> None:
             ("drift", _drift(found.drift)),
             ("model", f"{human_bytes(found.model_bytes)}, {found.precision}"),
             ("SHA-256", found.model_sha256),
-            ("task", f"{found.task}{names}"),
+            ("task", f"{found.task}{head}{names}"),
             *(("input", _port(port)) for port in found.inputs),
             *(("output", _port(port)) for port in found.outputs),
             *([("images", explain(found.preprocessing))] if found.preprocessing else []),
@@ -182,6 +217,8 @@ def _savings(result: Packed | Inspection) -> str:
 
 
 def _drift(drift: Drift | None) -> str:
+    from slimcast_server.fidelity import MEASURES
+
     if drift is None:
         return "none: lossless"
     return f"{drift.value:.3g} ({MEASURES[drift.measure]}) on {drift.samples} held-out samples"

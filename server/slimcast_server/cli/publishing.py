@@ -46,7 +46,7 @@ def release_options(command: Command) -> Command:
     meant = click.option(
         "--allow-interface-change",
         is_flag=True,
-        help="Accept other inputs, outputs or class names than the channel's.",
+        help="Accept other inputs, outputs, class names, task or preprocessing than the channel's.",
     )
     return share(meant(signing_options(command)))
 

@@ -1,11 +1,21 @@
 """`report`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
-from slimcast_server.cli.packing import PATH, progress_bar
+from slimcast_client.terminal import (
+    echo_json,
+    echo_table,
+    force_option,
+    human_bytes,
+    json_option,
+    printable,
+)
+from slimcast_server.cli.packing import PATH, labels_option, progress_bar
+
+if TYPE_CHECKING:
+    from slimcast_server.reporting import Report
 
 
 def rate_and_delay(text: str) -> tuple[float, float]:
@@ -22,6 +32,7 @@ def rate_and_delay(text: str) -> tuple[float, float]:
 @click.argument("original", type=PATH)
 @click.argument("package", type=PATH)
 @click.option("--data", type=PATH, required=True, help="Samples, best ones that pack never saw.")
+@labels_option
 @click.option("-o", "--output", type=PATH, help="The HTML page to write.")
 @click.option("--base", type=PATH, help="The previous release, for the size of the patch.")
 @click.option(
@@ -46,19 +57,34 @@ def rate_and_delay(text: str) -> tuple[float, float]:
     help="A device's `bench --json` of the package. Again for the original's.",
 )
 @click.option("--show-images", is_flag=True, help="Put the most changed images in the page.")
+@click.option(
+    "--max-drop",
+    type=click.FloatRange(0, 100),
+    metavar="POINTS",
+    help="Exit with 1 if top-1, mAP or mIoU falls by more; with no labels, the agreement.",
+)
+@force_option
 @json_option
 def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any) -> None:
-    """Show what PACKAGE saves and costs against the ONNX model ORIGINAL."""
+    """Show what PACKAGE saves and costs against ORIGINAL, an ONNX model or another package."""
     from slimcast_server import reporting
-    from slimcast_server.reporting import caveat, drift_text, headlines, savings
 
     own = [reporting.Connection(f"a link of {rate:g} Mbit/s", rate, delay) for rate, delay in links]
     result = reporting.report(**options, links=own or reporting.NAMED_LINKS, progress=progress_bar)
-    if as_json:
-        echo_json(result)
-        return
+    echo_json(result) if as_json else _echo_report(result)
+    if options["output"]:
+        click.echo(printable(f"Wrote {options['output']}."), err=True)
+    if result.gate and not result.gate.passed:
+        raise click.ClickException(str(reporting.verdict(result)))
+
+
+def _echo_report(result: "Report") -> None:
+    from slimcast_server.reporting import caveat, drift_text, headlines, savings, verdict
+
     echo_table((each.topic, each.answer, each.detail) for each in headlines(result))
-    click.echo("\n".join(["", *filter(None, (caveat(result), savings(result))), ""]))
+    click.echo(
+        "\n".join(["", *filter(None, (verdict(result), caveat(result), savings(result))), ""])
+    )
     rows = (
         (d.name, human_bytes(d.bytes), f"{d.times_smaller:.1f}", drift_text(d.drift))
         for d in result.downloads
@@ -68,8 +94,6 @@ def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any
         if each.measured_seconds:
             times = f"{each.measured_seconds:.2f} s measured, {each.package.total:.2f} s computed"
             click.echo(f"Over {each.link.name}: {times}.")
-    if options["output"]:
-        click.echo(printable(f"Wrote {options['output']}."), err=True)
 
 
 COMMANDS = [report]

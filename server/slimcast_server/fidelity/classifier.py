@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from slimcast_codec.description import Scores
+from slimcast_server.errors import SamplesError
+from slimcast_server.fidelity.chances import categorical_kl, log_softmax, sums_to_one
 from slimcast_server.fidelity.figures import Accuracy, Fidelity
 from slimcast_server.fidelity.intervals import change, share
-from slimcast_server.fidelity.measures import Errors, log_probabilities
-from slimcast_server.fidelity.task import Task
+from slimcast_server.fidelity.measures import Array, Errors, Measure
+from slimcast_server.fidelity.task import Task, class_name
 from slimcast_server.graphs import Tensors
-from slimcast_server.samples import Feeds
+from slimcast_server.samples import Origin, class_indices
 
+log = logging.getLogger(__name__)
+
+DEFAULT_KL = 0.02
 # If the class probabilities say less about the sample than this, in nats, then a model that
 # ignored its input would come near the budget.
 LEAST_INFORMATION = 0.1
@@ -24,46 +29,85 @@ LEAST_INFORMATION = 0.1
 LEAST_SKEW, LEAST_SCORES = 0.3, 10
 TEMPERATURES, LEAST_DOUBT = (2.0, 4.0, 8.0, 16.0), 0.05
 TOPS = (1, 5)
+# Labels show a model to be at chance only if there are so many, and no class has this share.
+TELLING_LABELS, LARGEST_CLASS = 16, 0.8
+
+_Compared = tuple[Array, Array, int]  # each model's best classes, and the true one or -1
 
 
 @dataclass(frozen=True)
 class Classifier(Task):
-    """Its answer to a sample is the likeliest few classes, best first."""
-
     output: str
-    classes: int
     class_names: Sequence[str]
+    truth: Mapping[str, int]  # by the sample's name
 
-    def answers(self, tensors: Tensors) -> list[NDArray[np.intp]]:
-        rows = tensors[self.output].reshape(len(tensors[self.output]), -1)
-        return list((-rows).argsort(1, kind="stable")[:, : max(TOPS)])
+    @property
+    def reads(self) -> Sequence[str]:
+        return [self.output, *self.measure.reads]
 
-    def in_words(self, answer: NDArray[np.intp]) -> str:
-        return self.class_names[answer[0]] if self.class_names else f"class {answer[0]}"
+    def compare(
+        self, before: Tensors, after: Tensors, origins: Sequence[Origin]
+    ) -> list[_Compared]:
+        was, now = (
+            (-rows_of(each[self.output])).argsort(1, kind="stable")[:, : max(TOPS)]
+            for each in (before, after)
+        )
+        truth = (
+            [self.truth.get(each.name, -1) for each in origins] if self.truth else [-1] * len(was)
+        )
+        return list(zip(was, now, truth, strict=True))
 
-    def summarise(
-        self, fidelity: Fidelity, before: Sequence[Any], after: Sequence[Any], feeds: Feeds
-    ) -> Fidelity:
-        best, truth = np.array([before, after]), feeds.truth(self.class_names, self.classes)
-        hits, accuracy = (best == truth[:, None])[:, truth >= 0], []  # (2, samples, ranks)
-        for top in TOPS:
-            if hits.size and top < self.classes:
-                was, now = hits[:, :, :top].any(2)
-                accuracy.append(Accuracy(top, len(was), share(was), share(now), change(was, now)))
-        agreement = share(best[0, :, 0] == best[1, :, 0])
+    def in_words(self, compared: _Compared) -> tuple[str, str]:
+        return class_name(self.class_names, compared[0][0]), class_name(
+            self.class_names, compared[1][0]
+        )
+
+    def summarise(self, fidelity: Fidelity, compared: Sequence[_Compared]) -> Fidelity:
+        before, after, truth = map(np.array, zip(*compared, strict=True))
+        accuracy = []
+        for top in (
+            top for top in TOPS if (truth >= 0).any() and (top == 1 or top == before.shape[1])
+        ):
+            was, now = ((b[:, :top] == truth[:, None]).any(1)[truth >= 0] for b in (before, after))
+            accuracy.append(Accuracy(top, len(was), share(was), share(now), change(was, now)))
+        agreement = share(before[:, 0] == after[:, 0])
         return replace(fidelity, agreement=agreement, accuracy=tuple(accuracy))
 
 
-def doubt(logs: Errors, has_classes: bool) -> str | None:
-    """Say why KL might not see damage to these log-probabilities, (samples, classes), if so.
+def kl(name: str, scores: Scores, temperature: float = 1.0) -> Measure:
+    def errors(*both: Tensors) -> Errors:
+        p, q = (log_probabilities(each[name], scores, temperature) for each in both)
+        return np.array([temperature**2 * categorical_kl(p, q, 1).mean()])
 
-    `has_classes` says that something else shows the outputs to be class scores.
-    """
-    if _information(logs) < LEAST_INFORMATION:
-        return "The class probabilities hardly differ between samples"
-    if not has_classes and (logs.shape[1] < LEAST_SCORES or _skew(logs) < LEAST_SKEW):
-        return "The outputs could be an embedding or a regression as well as class scores"
-    return None
+    # All classes count alike, as the field holds many that the samples do not.
+    return Measure("kl", errors, [name], DEFAULT_KL, weights=lambda _: {name: np.ones(1)})
+
+
+def rows_of(output: Array) -> Array:
+    return output.reshape(len(output), -1)
+
+
+def kind_of_scores(output: Array) -> Scores:
+    return "probabilities" if sums_to_one(rows_of(output), 1) else "logits"
+
+
+def log_probabilities(output: Array, scores: Scores, temperature: float = 1.0) -> Errors:
+    """Return the logarithms of the class probabilities, as (samples, classes)."""
+    tiniest = np.finfo(output.dtype).smallest_subnormal if scores == "probabilities" else -np.inf
+    return log_softmax(np.maximum(rows_of(output), tiniest).astype(float), scores, 1, temperature)
+
+
+def is_informative(logs: Errors) -> bool:
+    """Say whether the class probabilities differ enough between samples for KL to see damage."""
+    average = np.log(np.exp(logs).mean(0) + 1e-300)
+    return bool(categorical_kl(logs, average, 1).mean() >= LEAST_INFORMATION)
+
+
+def few_stand_out(logs: Errors) -> bool:
+    """Say whether these look like class scores, and not like an embedding or a regression."""
+    centred = logs - logs.mean(0) - logs.mean(1, keepdims=True) + logs.mean()
+    skewed = (centred**3).mean() > LEAST_SKEW * centred.var() ** 1.5
+    return bool(logs.shape[1] >= LEAST_SCORES and skewed)
 
 
 def softening(logs: Errors) -> float:
@@ -78,12 +122,37 @@ def softening(logs: Errors) -> float:
     return temperature
 
 
-def _information(logs: Errors) -> float:
-    """Return the mean KL of each sample's class probabilities from their average."""
-    probabilities = np.exp(logs)
-    return float((probabilities * (logs - np.log(probabilities.mean(0) + 1e-300))).sum(1).mean())
+def true_classes(
+    labels: Mapping[str, str], names: Sequence[str], answers: Mapping[str, int], classes: int
+) -> dict[str, int]:
+    """Say which class each label means. The original's `answers` show if they count from 1.
+
+    Raises `SamplesError` if the original is no better than chance on them.
+    """
+    meaning = class_indices(set(labels.values()), names, classes)
+    truth = {name: meaning[label] for name, label in labels.items() if label in meaning}
+    known = [name for name in answers if name in truth]
+    said, wanted = (np.array([each[name] for name in known], int) for each in (answers, truth))
+    from_one = truth and min(truth.values()) > 0
+    if from_one and (
+        classes in truth.values() or (_at_chance(said, wanted) and not _at_chance(said, wanted - 1))
+    ):
+        log.info("The labels count from 1, so label 1 is taken for the model's first class.")
+        truth, wanted = {name: index - 1 for name, index in truth.items()}, wanted - 1
+    if _at_chance(said, wanted):
+        raise SamplesError(
+            f"The original model gets {np.mean(said == wanted):.0%} of the labelled samples right, "
+            "which is chance; check --preprocess, and that the labels or the folders' names are "
+            "the model's classes."
+        )
+    return truth
 
 
-def _skew(logs: Errors) -> float:
-    centred = logs - logs.mean(0) - logs.mean(1, keepdims=True) + logs.mean()
-    return float((centred**3).mean() / centred.var() ** 1.5)
+def _at_chance(said: Array, wanted: Array) -> bool:
+    if len(wanted) < TELLING_LABELS or np.bincount(wanted).max() > LARGEST_CLASS * len(wanted):
+        return False
+    chance = np.mean(said[:, None] == wanted)  # of answers that have nothing to do with the sample
+    noise = 2 * np.sqrt(chance * (1 - chance) / len(wanted))
+    return bool(
+        np.mean(said == wanted) <= chance + np.clip(noise, *np.multiply((0.05, 0.5), 1 - chance))
+    )

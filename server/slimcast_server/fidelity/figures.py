@@ -16,6 +16,35 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
+class ClassScore:
+    name: str
+    count: int  # of its true boxes or pixels
+    original: float
+    rebuilt: float
+
+
+@dataclass(frozen=True)
+class Score:
+    """A detector's mAP50-95 or a segmenter's mIoU, against labels. All are from 0 to 1."""
+
+    name: str
+    samples: int
+    original: Estimate
+    rebuilt: Estimate
+    change: Estimate
+    by_class: tuple[ClassScore, ...]
+
+
+@dataclass(frozen=True)
+class BoxCounts:
+    """What became of the original's boxes, and how many others the rebuilt model finds."""
+
+    kept: int
+    lost: int
+    added: int
+
+
+@dataclass(frozen=True)
 class Changed:
     name: str  # of the sample; for a model with a fixed batch, of all in the batch
     drift: float
@@ -29,5 +58,20 @@ class Fidelity:
     samples: int
     drift: Estimate
     most_changed: tuple[Changed, ...]
-    agreement: Estimate | None = None  # the share of a classifier's answers that did not change
-    accuracy: tuple[Accuracy, ...] = ()  # empty without labels
+    # With the original's answers as the truth: top-1, mAP50-95 or mIoU.
+    agreement: Estimate | None = None
+    accuracy: tuple[Accuracy, ...] = ()  # a classifier's, with labels
+    score: Score | None = None  # a detector's or a segmenter's, with labels
+    boxes: BoxCounts | None = None
+    same_pixels: Estimate | None = None
+
+    def drop(self) -> tuple[str, float]:
+        """Name the task's figure, and say how many points it fell: on labels, if most have one."""
+        top1 = [("top-1", each.samples, each.change) for each in self.accuracy[:1]]
+        scores = [(self.score.name, self.score.samples, self.score.change)] if self.score else top1
+        for name, samples, change in scores:
+            if 2 * samples >= self.samples:
+                return name, -100 * change.value
+        if self.agreement:
+            return "agreement", 100 * (1 - self.agreement.value)
+        return "fidelity", 100 * self.drift.value

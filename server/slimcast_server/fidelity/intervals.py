@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Z = 1.96
+DRAWS = 200
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,21 @@ def change(before: NDArray[Any], after: NDArray[Any]) -> Estimate:
     middle = (gained - lost) / count
     reach = Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / count) / count
     return Estimate((gained - lost) / len(before), middle - reach, middle + reach)
+
+
+def resamplings(count: int) -> NDArray[Any]:
+    """Return how often each sample counts, (draws, samples). In the first, each counts once."""
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), DRAWS)
+    return np.vstack([np.ones(count), draws])
+
+
+def bootstrapped(values: NDArray[Any]) -> Estimate:
+    """Estimate a figure from its value in each of the `resamplings`."""
+    low, high = np.nanpercentile(values, [2.5, 97.5]).tolist()
+    return Estimate(value := float(values[0]), min(low, value), max(high, value))
+
+
+def class_means(values: NDArray[Any]) -> NDArray[Any]:
+    """Average (draws, classes) over the classes that are not NaN. With none, nothing was lost."""
+    known = ~np.isnan(values)
+    return np.where(known.any(1), np.nansum(values, 1) / known.sum(1).clip(1), 1.0)

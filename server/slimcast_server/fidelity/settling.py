@@ -1,54 +1,235 @@
-"""Deciding what a model's task is, from what is said of it and from its real outputs."""
+"""Deciding once what a model's task is: from what is stated, or else from its real outputs."""
+
+from __future__ import annotations
 
 import logging
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-import msgspec
 import numpy as np
+from msgspec import structs
 
-from slimcast_codec.description import Description
-from slimcast_server.errors import ModelError
-from slimcast_server.fidelity.classifier import Classifier, doubt, softening
-from slimcast_server.fidelity.evaluator import Recording
-from slimcast_server.fidelity.measures import (
-    UserMeasure,
-    custom,
+from slimcast_codec.description import Description, Head, HeadName, Layout, TaskName
+from slimcast_server.errors import ModelError, OptionError, SamplesError
+from slimcast_server.fidelity.classifier import (
+    Classifier,
+    few_stand_out,
+    is_informative,
     kind_of_scores,
     kl,
     log_probabilities,
-    relative,
+    softening,
+    true_classes,
 )
+from slimcast_server.fidelity.detector import Detector, Reader, detection
+from slimcast_server.fidelity.heads import FEWEST_ROWS, Sighting, find_head
+from slimcast_server.fidelity.measures import Measure, UserMeasure, custom
+from slimcast_server.fidelity.recording import Recording
+from slimcast_server.fidelity.relative import relative
+from slimcast_server.fidelity.segmenter import Segmenter, find_maps, segmentation
 from slimcast_server.fidelity.task import Task
+from slimcast_server.graphs import Part
+from slimcast_server.samples import SampleFiles, class_labels, label_files, read_boxes
 
 log = logging.getLogger(__name__)
 
+HEAD_BATCHES = 64  # enough to see a head's form, and whether it finds anything
+
+Settled = tuple[Task, Description]
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What the options, the base or the model's metadata say. The outputs show the rest."""
+
+    task: TaskName | None = None
+    head: HeadName | None = None
+    keypoint_values: int = 0
+    ends_as_classifier: bool = False  # going by the graph
+
+    @staticmethod
+    def by(described: Description) -> Stated:
+        """Return what a package says. A classifier that KL did not measure is still in doubt."""
+        doubted = (
+            described.task == "classifier"
+            and described.drift
+            and described.drift.measure == "relative"
+        )
+        head = described.head
+        return Stated(
+            None if doubted else described.task,
+            head.kind if head else None,
+            head.keypoint_values if head else 0,
+            described.task == "classifier",
+        )
+
 
 def settle_task(
-    described: Description, seen: Recording, trusted: bool, user_measure: UserMeasure | None = None
-) -> tuple[Task, Description]:
-    """Return the task, and the description completed. `trusted` says that the user named it."""
-    floats = [name for name in seen.observed if seen.outputs[0][name].dtype.kind == "f"]
-    if not floats:
-        raise ModelError("The model has no floating-point result to measure; use --lossless.")
-    spread = relative(floats, seen.outputs)
-    task = Task(spread, spread)
-    if described.scores:
-        name, scores = floats[0], kind_of_scores(seen.outputs[0][floats[0]])
-        logs = np.concatenate([log_probabilities(each[name], scores) for each in seen.outputs])
-        labelled = len(set(seen.feeds.labels) - {None}) == logs.shape[1]
-        has_classes = labelled or scores == "probabilities" or bool(described.class_names)
-        if not trusted and (reason := doubt(logs, has_classes)):
-            log.warning(
-                "%s, so drift is measured as relative error; if it is a classifier, "
-                "--task classifier gives a smaller package.",
-                reason,
-            )
-        else:
-            task = Task(kl(name, scores), kl(name, scores, softening(logs)))
-        if has_classes or task.measure is not spread:
-            task = Classifier(task.measure, task.guide, name, logs.shape[1], described.class_names)
-        described = msgspec.structs.replace(described, scores=scores)
+    stated: Stated,
+    described: Description,
+    seen: Recording,
+    files: SampleFiles | None,
+    user_measure: UserMeasure | None = None,
+) -> Settled:
+    """Return the task and the completed description. With no `files`, inputs were synthetic."""
+    plain_numbers = structs.replace(described, task="other", scores=None, head=None, maps=None)
+    settler = _Settler(stated, plain_numbers, seen, files)
+    settled = None
+    if stated.task == "classifier" or (stated.task is None and stated.ends_as_classifier):
+        settled = settler.classifier()
+    if stated.task == "detector":
+        settled = settler.detector(find_head(settler.sighting(), stated.head, files is not None))
+    if stated.task == "segmenter":
+        settled = settler.segmenter()
+    if stated.task is None and not settled and files and described.preprocessing:
+        settled = settler.unnamed_detector()
+    task, described = settled or (Task(*[settler.relative()] * 2), plain_numbers)
     if user_measure:
         outputs = [port.name for port in described.outputs if port.dtype != "other"]
         task = replace(task, measure=custom(user_measure, outputs))
     return task, described
+
+
+@dataclass(frozen=True)
+class _Settler:
+    stated: Stated
+    described: Description
+    seen: Recording
+    files: SampleFiles | None
+
+    def relative(self, without: Sequence[str] = ()) -> Measure:
+        """Measure all the outputs' parts or, if a task reads some outputs, the others whole."""
+        parts, first = self.seen.parts, self.seen.outputs[0]
+        if without:
+            names = [port.name for port in self.described.outputs if port.name in first]
+            parts = [Part(n) for n in names if n not in without and first[n].dtype.kind == "f"]
+        elif not parts:
+            raise ModelError("The model has no floating-point result to measure; use --lossless.")
+        return relative(parts, self.seen.outputs)
+
+    def classifier(self) -> Settled | None:
+        name, trusted = self.described.outputs[0].name, self.stated.task == "classifier"
+        outputs = [tensors.get(name, np.zeros(0)) for tensors in self.seen.outputs]
+        classes = outputs[0].shape[1] if outputs[0].ndim > 1 else 0
+        rows = all(
+            o.shape[1:2] == (classes,)
+            and o[0].size == classes
+            and (trusted or len(o) == self.seen.batch)
+            for o in outputs
+        )
+        if (
+            not rows
+            or classes < 2
+            or len(self.described.outputs) > 1
+            or outputs[0].dtype.kind != "f"
+        ):
+            if trusted:
+                raise OptionError(
+                    "A classifier has one output, of (batch, classes); give another --task."
+                )
+            return None
+        scores, names = kind_of_scores(np.concatenate(outputs)), self.described.class_names
+        logs = log_probabilities(np.concatenate(outputs), scores)
+        labels = class_labels(self.files) if self.files else {}
+        named = (
+            trusted or names or scores == "probabilities" or len(set(labels.values())) == classes
+        )
+        informative = is_informative(logs)
+        if not named and not (few_stand_out(logs) and (informative or not self.files)):
+            log.info(
+                "The outputs could be an embedding or a regression, so they are taken as plain "
+                "numbers; if they are class scores, give --task classifier."
+            )
+            return None
+        self._require_names(classes)
+        answers = dict(
+            zip((o.name for o in self.seen.origins), logs.argmax(1).tolist(), strict=False)
+        )
+        truth = true_classes(labels, names, answers, classes) if labels else {}
+        measures = kl(name, scores), kl(name, scores, softening(logs))
+        if not trusted and not informative and self.files:
+            log.info(
+                "The class probabilities hardly differ between samples, so KL would miss damage."
+            )
+            measures = (spread := self.relative()), spread
+        described = structs.replace(self.described, task="classifier", scores=scores)
+        return Classifier(*measures, name, names, truth), described
+
+    def sighting(self) -> Sighting:
+        names, first = [port.name for port in self.described.outputs], self.seen.outputs[0]
+        outputs = [{n: t[n] for n in names if n in first} for t in self.seen.outputs[:HEAD_BATCHES]]
+        classes = len(self.described.class_names) or None
+        return Sighting(
+            outputs, self._input()[0], self.seen.batch, classes, self.stated.keypoint_values
+        )
+
+    def unnamed_detector(self) -> Settled | None:
+        """Take a model for a detector if it has a YOLO's dense table, and sound boxes in it."""
+        seen = self.sighting()
+        with suppress(OptionError):
+            head = find_head(seen, None, real=True)
+            rows = len(next(Reader(head, seen.size, seen.batch)(seen.outputs[0]))[head.boxes])
+            if head.overlap and not head.normalised and rows >= FEWEST_ROWS:
+                log.info("The outputs are those of a %s detector.", head.kind)
+                return self.detector(head)
+        return None
+
+    def detector(self, head: Head) -> Settled:
+        read, names = Reader(head, self._input()[0], self.seen.batch), self.described.class_names
+        classes = len(names) or 2**15
+        if not head.labels:
+            self._require_names(classes := head.scores.count - (head.activation == "softmax"))
+        truth = {}
+        if self.files:
+            extra = head.extra.count if head.extra else 0
+            truth = read_boxes(self.files, self.seen.feeds.origins, names, classes, extra)
+        # The least noise reorders finished boxes, so what went into them is measured.
+        measure = (
+            self.relative() if head.labels else self._guarded(detection(read, self.seen.outputs))
+        )
+        task = Detector(measure, measure, read, self.described.preprocessing, names, truth)
+        task.require_useful(self.seen[:HEAD_BATCHES])
+        return task, structs.replace(self.described, task="detector", head=head)
+
+    def segmenter(self) -> Settled:
+        names, first = self.described.class_names, self.seen.outputs[0]
+        outputs = {
+            port.name: first[port.name] for port in self.described.outputs if port.name in first
+        }
+        size, layout = self._input()
+        maps = find_maps(outputs, size, self.seen.batch, layout)
+        if maps.values == "classes":
+            measure = self.relative()
+        else:
+            measure = self._guarded(segmentation(maps, self.seen.outputs[:HEAD_BATCHES]))
+        if maps.count == 1 and maps.values != "classes" and len(names) == 1:
+            names = ("background", *names)
+        described = structs.replace(self.described, task="segmenter", maps=maps, class_names=names)
+        files = self.files
+        truth = label_files(files.root, files.names, files.labels, ".png") if files else {}
+        if files and files.labels and not truth:
+            raise SamplesError(f"{files.labels} has a mask for none of the images; check --labels.")
+        task = Segmenter(measure, measure, maps, described.preprocessing, names, truth)
+        replace(self, described=described)._require_names(task.classes)
+        return task, described
+
+    def _guarded(self, measure: Measure) -> Measure:
+        others = self.relative(without=measure.reads)
+        return measure.guarding(others) if others.reads else measure
+
+    def _input(self) -> tuple[tuple[int, int], Layout]:
+        """Return the width and the height of the model's images, and their layout."""
+        if how := self.described.preprocessing:
+            return (how.width, how.height), how.layout
+        shapes = {a.shape[1:] for feed in self.seen.feeds for a in feed.values() if a.ndim == 4}
+        if len(shapes) != 1:
+            raise OptionError(f"A {self.stated.task} needs images of one size; give --task other.")
+        first, second, third = shapes.pop()
+        return ((second, first), "nhwc") if third <= 4 < first else ((third, second), "nchw")
+
+    def _require_names(self, classes: int) -> None:
+        if (count := len(self.described.class_names)) and count != classes:
+            raise OptionError(
+                f"There are {count} class names for {classes} classes; correct --class-names."
+            )

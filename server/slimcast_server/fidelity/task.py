@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from slimcast_server.fidelity.figures import Fidelity
-from slimcast_server.fidelity.measures import Measure
+import numpy as np
+
+from slimcast_server.fidelity.figures import ClassScore, Fidelity, Score
+from slimcast_server.fidelity.intervals import bootstrapped, class_means
+from slimcast_server.fidelity.measures import Array, Measure
 from slimcast_server.graphs import Tensors
-from slimcast_server.samples import Feeds
+from slimcast_server.samples import Origin
 
 
 @dataclass(frozen=True)
@@ -20,17 +23,33 @@ class Task:
     @property
     def reads(self) -> Sequence[str]:
         """The tensors that a model must give to be judged."""
-        return [*self.guide.reads, *self.measure.reads]
+        return self.measure.reads
 
-    def answers(self, tensors: Tensors) -> Sequence[Any]:
-        """Return what a user would see for each sample of a batch, in a form that is small."""
+    def compare(self, before: Tensors, after: Tensors, origins: Sequence[Origin]) -> Sequence[Any]:
+        """Return, for each sample of a batch, the little that `summarise` needs to know of it."""
         return ()
 
-    def in_words(self, answer: Any) -> str | None:
-        return None
+    def in_words(self, compared: Any) -> tuple[str | None, str | None]:
+        """Say what the original and the other model answered to one sample."""
+        return None, None
 
-    def summarise(
-        self, fidelity: Fidelity, before: Sequence[Any], after: Sequence[Any], feeds: Feeds
-    ) -> Fidelity:
-        """Add the task's own figures, from both models' answers to all the samples."""
+    def summarise(self, fidelity: Fidelity, compared: Sequence[Any]) -> Fidelity:
+        """Add the figures that the task's users know, over all the samples."""
         return fidelity
+
+
+def class_name(names: Sequence[str], index: int) -> str:
+    return names[index] if 0 <= index < len(names) else f"class {index}"
+
+
+def scored(
+    name: str, samples: int, counts: Array, before: Array, after: Array, names: Sequence[str]
+) -> Score:
+    """Sum up each model's figure for each class, which come as (resamplings, classes)."""
+    was, now = class_means(before), class_means(after)
+    by_class = tuple(
+        ClassScore(class_name(names, i), int(counts[i]), float(before[0, i]), float(after[0, i]))
+        for i in np.flatnonzero(counts).tolist()
+    )
+    change = bootstrapped(now - was)
+    return Score(name, samples, bootstrapped(was), bootstrapped(now), change, by_class)

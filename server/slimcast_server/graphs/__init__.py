@@ -1,15 +1,16 @@
 """ONNX graphs: reading, indexing, rewriting, running and differentiating them."""
 
 from slimcast_server.graphs.endings import (
-    could_classify,
-    guess_scores,
+    Part,
+    ends_as_classifier,
     observed_tensors,
+    output_parts,
     selected_tensors,
 )
 from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.half.conversion import to_half
-from slimcast_server.graphs.half.emulation import emulate_half
+from slimcast_server.graphs.half.emulation import computes_in_half, emulate_half
 from slimcast_server.graphs.index import FLOAT_TYPES, attributes
 from slimcast_server.graphs.layers import Floats, Layer, find_layers
 from slimcast_server.graphs.metadata import Notes, read_notes, write_notes
@@ -35,23 +36,25 @@ __all__ = [
     "Layer",
     "Notes",
     "OnnxFile",
+    "Part",
     "Runner",
     "Sliding",
     "Tensors",
     "all_tensors",
     "attributes",
-    "could_classify",
+    "computes_in_half",
     "dtype_name",
     "emulate_half",
+    "ends_as_classifier",
     "find_layers",
     "fold",
-    "guess_scores",
     "has_custom_operators",
     "input_ports",
     "macs",
     "observed_tensors",
     "open_session",
     "opset_of",
+    "output_parts",
     "output_ports",
     "parameters",
     "read_notes",

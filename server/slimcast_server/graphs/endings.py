@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
 import onnx
 
-from slimcast_codec.description import Scores
-from slimcast_server.graphs.index import Graph, nested, operator, reads
+from slimcast_server.graphs.index import Graph, attributes, nested, operator, reads
 from slimcast_server.graphs.onnx_file import dtype_name, output_ports
 
 _LINEAR = {
@@ -20,35 +23,46 @@ _TRANSPARENT = {
 }
 # The smallest change of weights can reorder what these select, or change how much.
 _SELECTING = {"NonMaxSuppression", "TopK", "ArgMax", "ArgMin", "NonZero", "Unique", "Compress"}
+_SOFTMAXES = {"Softmax", "LogSoftmax"}
+_MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
+_PICKING = {"Cast", "Slice", "Split", "Gather", "ReduceMax"}
+_REARRANGING = (_MOVING - {"Identity"}) | {"Gather", "ReduceMax", "ReduceMean", "ReduceSum"}
+_CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
+# A loop that was unrolled joins hundreds of steps, and is better measured whole.
+MOST_PARTS, DEEPEST = 64, 16
 
 
-def could_classify(model: onnx.ModelProto) -> bool:
-    """Whether there is one output, with one row of scores for each sample."""
-    first, *others = output_ports(model)
-    if others or not first.dtype.startswith("float") or len(first.shape or ()) < 2:
-        return False
-    _, classes, *rest = first.shape or ()
-    return classes != 1 and all(side == 1 for side in rest)
+@dataclass(frozen=True)
+class Part:
+    """A tensor whose values reach an output unchanged, and what the graph shows of them."""
+
+    name: str
+    kind: Literal["chances", "softmax", "values"] = "values"  # chances come from a sigmoid
+    axis: int | None = None  # of its channels
 
 
-def guess_scores(model: onnx.ModelProto) -> Scores | None:
-    """What the output holds, if the model ends as a classifier does.
+def ends_as_classifier(model: onnx.ModelProto) -> bool:
+    """Say whether the one output comes from a linear layer or a softmax.
 
     Embeddings that are normalised or rectified, and the sigmoids of several labels, do not.
     """
     graph = Graph(model)
     node = graph.producers.get(model.graph.output[0].name)
     while node is not None and node.op_type in _TRANSPARENT:
-        producers = (graph.producers.get(name) for name in node.input)
-        node = next((p for p in producers if p is not None and not _is_constant(graph, p)), None)
-    kind = "" if node is None else node.op_type
-    if kind in ("Softmax", "QLinearSoftmax"):
-        return "probabilities"
-    return "logits" if kind in _LINEAR or kind == "LogSoftmax" else None
+        node = _main_source(graph, node)
+    kinds = {*_LINEAR, *_SOFTMAXES, "QLinearSoftmax"}
+    return len(model.graph.output) == 1 and node is not None and node.op_type in kinds
+
+
+def output_parts(model: onnx.ModelProto) -> list[Part]:
+    """Follow each observed tensor back through whatever only moves values, to what made them."""
+    graph, observed = Graph(model), observed_tensors(model)
+    names = dict.fromkeys(source for name in observed for source in _sources(graph, name))
+    return [_part(graph, name) for name in (names if 0 < len(names) <= MOST_PARTS else observed)]
 
 
 def selected_tensors(model: onnx.ModelProto) -> set[str]:
-    """All that lies after a selection, such as NMS, among values that the weights decide."""
+    """Name all that lies after a selection, such as NMS, among values that the weights decide."""
     learned: set[str] = set()
     selected: set[str] = set()
     for node in model.graph.node:
@@ -61,7 +75,7 @@ def selected_tensors(model: onnx.ModelProto) -> set[str]:
 
 
 def observed_tensors(model: onnx.ModelProto) -> list[str]:
-    """The outputs; but for one that is selected or not of floats, the floats that decide it."""
+    """Name the outputs or, for one that is selected or not of floats, the floats that decide it."""
     graph, selected = Graph(model), selected_tensors(model)
     outputs = output_ports(model)
     discrete = {port.name for port in outputs if not port.dtype.startswith("float")}
@@ -83,5 +97,46 @@ def observed_tensors(model: onnx.ModelProto) -> list[str]:
     return observed
 
 
-def _is_constant(graph: Graph, node: onnx.NodeProto) -> bool:
-    return all(name in graph.constants for name in node.input)
+def _sources(graph: Graph, name: str, depth: int = 0) -> Iterator[str]:
+    node = graph.producers.get(name)
+    if node is None or operator(node) == "Constant":
+        return
+    if depth < DEEPEST and operator(node) == "Concat":
+        for each in node.input:
+            yield from _sources(graph, each, depth + 1)
+    elif depth < DEEPEST and (operator(node) in _MOVING or _picks_from_several(graph, node)):
+        yield from _sources(graph, node.input[0], depth + 1)
+    else:
+        yield name
+
+
+def _picks_from_several(graph: Graph, node: onnx.NodeProto | None) -> bool:
+    """Say whether the node takes some of what a Concat joined, as an NMS's first steps do."""
+    while node is not None and operator(node) in _MOVING | _PICKING:
+        node = graph.producers.get(node.input[0])
+    return operator(node) == "Concat"
+
+
+def _part(graph: Graph, name: str) -> Part:
+    node = graph.producers.get(name)
+    if node is not None and operator(node) in _SOFTMAXES:
+        return Part(name, "softmax", attributes(node).get("axis", -1))
+    kind: Literal["chances", "values"] = "chances" if _are_chances(graph, node) else "values"
+    while node is not None and operator(node) not in _LINEAR | _REARRANGING:
+        node = _main_source(graph, node)
+    return Part(name, kind, _CHANNEL_AXES.get(operator(node)))
+
+
+def _are_chances(graph: Graph, node: onnx.NodeProto | None) -> bool:
+    while node is not None and operator(node) in _MOVING | _PICKING | {"Resize", "MaxPool"}:
+        node = graph.producers.get(node.input[0])
+    if node is not None and operator(node) == "Mul":
+        return all(_are_chances(graph, graph.producers.get(name)) for name in node.input)
+    return operator(node) in ("Sigmoid", "Softmax")
+
+
+def _main_source(graph: Graph, node: onnx.NodeProto) -> onnx.NodeProto | None:
+    """Return the node that makes the first of this one's inputs that is not a constant."""
+    producers = (graph.producers.get(name) for name in node.input)
+    varying = (p for p in producers if p is not None and set(p.input) - graph.constants.keys())
+    return next(varying, None)

@@ -1,14 +1,20 @@
-"""What Slimcast notes in an ONNX file's metadata: `train` and `prune` write it, `pack` reads it."""
+"""What an ONNX file's metadata says of it: Slimcast's own notes, and those of Ultralytics."""
 
-from typing import Annotated
+import ast
+from typing import Annotated, Any
 
 import msgspec
 import onnx
 
-from slimcast_codec.description import Preprocessing
+from slimcast_codec.description import HeadName, Preprocessing, TaskName
 from slimcast_server.errors import ModelError
 
 PREFIX = "slimcast."
+LONGEST_LITERAL = 4_000_000  # characters; the names of ImageNet's 21,841 classes take a fifth
+_ULTRALYTICS_TASKS: dict[str, TaskName] = {
+    **dict.fromkeys(("detect", "segment", "pose"), "detector"),
+    "classify": "classifier",
+}
 
 
 class Notes(msgspec.Struct, frozen=True):
@@ -16,8 +22,13 @@ class Notes(msgspec.Struct, frozen=True):
 
     preprocessing: Preprocessing | None = None
     class_names: tuple[str, ...] = ()
-    max_drift: Annotated[float, msgspec.Meta(gt=0)] | None = None  # `pack`'s default budget
+    max_drift: Annotated[float, msgspec.Meta(gt=0)] | None = None  # `pack`'s default, in nats
     widths: dict[str, tuple[int, int]] = {}  # before and after pruning, by the weight's name
+    task: TaskName | None = None
+    head: HeadName | None = None
+    keypoint_values: int = 0
+    preset: str | None = None  # stands in for `preprocessing`
+    image_size: tuple[int, int] | None = None  # height and width, if the model takes any
 
 
 def read_notes(model: onnx.ModelProto) -> Notes:
@@ -30,10 +41,41 @@ def read_notes(model: onnx.ModelProto) -> Notes:
                 raise ModelError(
                     f"The model's {key} metadata is invalid ({error}); correct it."
                 ) from error
-    return Notes(**notes)
+    theirs = _from_ultralytics(texts) if {"stride", "names"} <= texts.keys() else Notes()
+    return msgspec.structs.replace(theirs, **notes)
 
 
 def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
     for name, note in msgspec.structs.asdict(notes).items():
         if note:
             model.metadata_props.add(key=PREFIX + name, value=msgspec.json.encode(note).decode())
+
+
+def _from_ultralytics(texts: dict[str, str]) -> Notes:
+    """Read Python literals. YOLOv5's exports have only the stride and the names."""
+
+    def literal(key: str, kind: Any, default: Any = None) -> Any:
+        try:
+            if len(texts.get(key, "")) > LONGEST_LITERAL:
+                raise ValueError("it is too long")
+            return msgspec.convert(ast.literal_eval(texts[key]), kind) if key in texts else default
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError) as error:
+            raise ModelError(f"The model's {key} metadata is invalid; correct it.") from error
+
+    names = literal("names", dict[int, str | int] | list[str | int])
+    if isinstance(names, dict):
+        names = [names.get(index, index) for index in range(len(names))]
+    task = _ULTRALYTICS_TASKS.get(texts["task"], "other") if "task" in texts else None
+    finished = literal("end2end", bool) or literal("args", dict[str, Any], {}).get("nms")
+    head: HeadName = "boxes" if finished else "yolov8"
+    preset = "yolo-cls" if task == "classifier" else "yolo"
+    if "RTDETR" in texts.get("head", "") or "RT-DETR" in texts.get("description", ""):
+        head, preset = "detr", "rt-detr"
+    return Notes(
+        class_names=tuple(map(str, names)),
+        task=task,
+        head=head if task == "detector" else None,
+        keypoint_values=literal("kpt_shape", tuple[int, int], (0, 0))[1],
+        preset=preset if task else None,
+        image_size=literal("imgsz", tuple[int, int]),
+    )

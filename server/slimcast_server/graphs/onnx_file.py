@@ -37,11 +37,12 @@ def read_onnx(path: Path) -> OnnxFile:
     external = [t for t in all_tensors(model) if external_data_helper.uses_external_data(t)]
     places = {e.value for tensor in external for e in tensor.external_data if e.key == "location"}
     try:
+        size += sum(_external_bytes(tensor, path.parent) for tensor in external)
+        _check_size(path, size)
         for tensor in external:
             external_data_helper.load_external_data_for_tensor(tensor, str(path.parent))
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
-            _check_size(path, size := size + len(tensor.raw_data))
     except (onnx.checker.ValidationError, ValueError, OSError) as error:
         raise ModelError(
             f"The external data of {path} cannot be read ({str(error).rstrip('.')}); "
@@ -51,7 +52,7 @@ def read_onnx(path: Path) -> OnnxFile:
 
 
 def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
-    """Every tensor at any depth, in the order in which protobuf serialises them."""
+    """Yield every tensor at any depth, in the order in which protobuf serialises them."""
     if isinstance(message, onnx.TensorProto):
         yield message
         return
@@ -68,7 +69,7 @@ def set_data(tensor: onnx.TensorProto, array: NDArray[Any]) -> None:
 
 
 def input_ports(model: onnx.ModelProto) -> tuple[Port, ...]:
-    """What a caller must feed. Old exporters list the weights as inputs too."""
+    """Return what a caller must feed. Old exporters list the weights as inputs too."""
     weights = {tensor.name for tensor in model.graph.initializer}
     return tuple(_port(value) for value in model.graph.input if value.name not in weights)
 
@@ -86,7 +87,7 @@ def has_custom_operators(model: onnx.ModelProto) -> bool:
 
 
 def dtype_name(element_type: int) -> str:
-    """numpy's name for a number type, and "other" for the rest."""
+    """Return numpy's name for a number type, and "other" for the rest."""
     if element_type not in helper.get_all_tensor_dtypes():
         return "other"
     dtype = helper.tensor_dtype_to_np_dtype(element_type)
@@ -103,6 +104,12 @@ def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dimension.dim_value > 0:
         return int(dimension.dim_value)
     return None if dimension.dim_param in ("", "?", "-1") else str(dimension.dim_param)
+
+
+def _external_bytes(tensor: onnx.TensorProto, folder: Path) -> int:
+    """Return how much loading the tensor would read: its stated length, or its file's rest."""
+    place = external_data_helper.ExternalDataInfo(tensor)
+    return max(0, place.length or (folder / place.location).stat().st_size - (place.offset or 0))
 
 
 def _check_size(path: Path, size: int) -> None:

@@ -1,85 +1,145 @@
-"""What a package will say about its model, from the graph, its metadata and the user's options."""
+"""What is said of a model before it runs: by the options, then the base, then its own metadata."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import io
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
-from slimcast_codec.description import Description, SelfTest, TaskName
+import onnx
+
+from slimcast_codec.description import Description, Port, Preprocessing, SelfTest
+from slimcast_codec.package import Package
+from slimcast_codec.rebuild import rebuild
 from slimcast_server.errors import OptionError
+from slimcast_server.fidelity import Stated
 from slimcast_server.graphs import (
+    Notes,
     OnnxFile,
-    all_tensors,
-    could_classify,
-    guess_scores,
+    computes_in_half,
+    ends_as_classifier,
     input_ports,
     opset_of,
     output_ports,
     read_notes,
 )
+from slimcast_server.packing.options import Options
 from slimcast_server.samples import (
     ImageOptions,
-    SampleFiles,
+    is_stated,
     read_class_names,
     settle_preprocessing,
     takes_images,
+    unstated_preprocessing,
 )
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def describe(
-    source: OnnxFile,
-    files: SampleFiles | None,
-    task: TaskName | None,
-    images: ImageOptions,
-    class_names: Path | Sequence[str] | None,
-    previous: Description | None,
-) -> Description:
-    """All but the self-test and what is measured on the samples."""
+    source: OnnxFile, options: Options, base: Package | None
+) -> tuple[Description, Stated]:
+    """Return the description, without all that needs samples, and what is stated of the task."""
     model, notes = source.model, read_notes(source.model)
     inputs, outputs = input_ports(model), output_ports(model)
-    if task == "classifier" and not could_classify(model):
-        raise OptionError("A classifier has one output of shape (batch, classes); drop --task.")
-    scores = guess_scores(model) if could_classify(model) and task != "other" else None
-    classifier = task == "classifier" or scores is not None
+    before = _Before.of(base, notes)
+    alike = before if before and _answers_alike(before.described, inputs, outputs) else None
 
-    known = notes.preprocessing
-    if known is None and previous is not None and previous.inputs == inputs:
-        known = previous.preprocessing
-    # Tensors were preprocessed in some way that we cannot know, so they get no default.
-    by_default = files.are_images if files else classifier and takes_images(inputs)
-    how = None
-    if by_default or known or images != ImageOptions():
-        how = settle_preprocessing(images, inputs, known, classifier)
+    stated = Stated(notes.task, notes.head, notes.keypoint_values)
+    if alike and (inherited := Stated.by(alike.described)).task:
+        stated = inherited
+    if options.task or options.head:
+        task = options.task or "detector"
+        head = options.head or (stated.head if task == "detector" else None)
+        stated = Stated(task, head, stated.keypoint_values or notes.keypoint_values)
 
-    if isinstance(class_names, Path):
-        class_names = read_class_names(class_names)
-    names = tuple(class_names or notes.class_names)
-    if not names and class_names is None and previous and previous.outputs == outputs:
-        names = previous.class_names
-    classes = outputs[0].shape[1] if classifier and outputs[0].shape else None
-    if (names or class_names is not None) and isinstance(classes, int) and len(names) != classes:
-        raise OptionError(f"There are {len(names)} class names for {classes} classes; match them.")
+    names = notes.class_names
+    if alike:
+        names = _choose("class names", alike.described.class_names, alike.notes.class_names, names)
+    if (given := options.class_names) is not None:
+        names = read_class_names(given) if isinstance(given, Path) else tuple(given)
+        if not names:
+            raise OptionError("--class-names has no names; give one for each class.")
 
-    halves = any(tensor.data_type == tensor.FLOAT16 for tensor in all_tensors(model))
-    return Description(
+    described = Description(
         inputs=inputs,
         outputs=outputs,
         ir_version=model.ir_version,
         opset=opset_of(model),
         self_test=SelfTest(0, (), ()),
         original_bytes=source.size,
-        precision="fp16" if halves else "fp32",
-        task="classifier" if classifier else "other",
-        scores=(scores or "logits") if classifier else None,
+        precision="fp16" if computes_in_half(model) else "fp32",
         class_names=names,
-        preprocessing=how,
+        preprocessing=_preprocessing(options.images, inputs, notes, before),
         widths=notes.widths,
     )
+    return described, replace(stated, ends_as_classifier=ends_as_classifier(model))
 
 
-def inherited_task(source: OnnxFile, previous: Description | None) -> TaskName | None:
-    """What the previous release was measured as, if its outputs are this model's."""
-    if previous is None or previous.outputs != output_ports(source.model):
+@dataclass(frozen=True)
+class _Before:
+    """The base's description, and the metadata of the model that it was packed from."""
+
+    described: Description
+    notes: Notes
+
+    @staticmethod
+    def of(base: Package | None, notes: Notes) -> _Before | None:
+        if base is None or notes == Notes():
+            return _Before(base.description, notes) if base else None
+        rebuild(base, file := io.BytesIO())
+        return _Before(base.description, read_notes(onnx.load_from_string(file.getvalue())))
+
+
+def _choose(what: str, based: T, old_note: object, new_note: T) -> T:
+    """Keep the base's value, unless the model's metadata has changed since the base was made."""
+    if based and old_note and new_note and old_note != new_note:
+        log.info("The model's metadata has new %s, which replace the base's.", what)
+        return new_note
+    if based and new_note and not old_note and based != new_note:
+        log.info("The base's %s stand, where the model's metadata has others.", what)
+    return based or new_note
+
+
+def _preprocessing(
+    images: ImageOptions, inputs: tuple[Port, ...], notes: Notes, before: _Before | None
+) -> Preprocessing | None:
+    """Return None unless it is stated or known: it is never guessed."""
+    if not takes_images(inputs) and images == ImageOptions():
         return None
-    by_kl = previous.drift is not None and previous.drift.measure == "kl"
-    return previous.task if previous.task == "other" or by_kl else None
+
+    def noted(notes: Notes) -> Preprocessing | None:
+        if notes.preprocessing or not notes.preset or images.preset:
+            return notes.preprocessing
+        size = None if _has_fixed_sides(inputs[0]) else notes.image_size
+        return settle_preprocessing(ImageOptions(notes.preset, size), inputs)
+
+    known = noted(notes)
+    if before:
+        known = _choose(
+            "settings for images", before.described.preprocessing, noted(before.notes), known
+        )
+    if known or is_stated(images):
+        return settle_preprocessing(images, inputs, known)
+    if images != ImageOptions():
+        raise unstated_preprocessing()
+    return None
+
+
+def _has_fixed_sides(port: Port) -> bool:
+    return all(isinstance(side, int) for side in (port.shape or ())[1:])
+
+
+def _answers_alike(base: Description, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> bool:
+    """Say whether the outputs are the base's, but for names, the batch, or another image size."""
+
+    def sizes(ports: tuple[Port, ...]) -> list[list[int | None]]:
+        return [[s if isinstance(s, int) else None for s in (p.shape or ())[1:]] for p in ports]
+
+    if sizes(inputs) == sizes(base.inputs) or base.task == "classifier":
+        return sizes(outputs) == sizes(base.outputs)
+    return [*map(len, sizes(outputs))] == [*map(len, sizes(base.outputs))]

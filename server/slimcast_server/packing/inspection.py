@@ -6,12 +6,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from slimcast_codec.description import Drift, Port, Precision, Preprocessing, TaskName
-from slimcast_codec.files import atomic_write
+from slimcast_client.output_files import check_destination, spare
+from slimcast_client.paths import local_path
+from slimcast_codec.description import Drift, Head, Maps, Port, Precision, Preprocessing, TaskName
+from slimcast_codec.files import atomic_write, file_sha256
 from slimcast_codec.manifest import Tensor
 from slimcast_codec.package import Package
 from slimcast_codec.rebuild import rebuild
-from slimcast_server.output_files import check_destination
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Inspection:
     model_sha256: str
     precision: Precision
     task: TaskName
+    head: Head | None
+    maps: Maps | None
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     preprocessing: Preprocessing | None
@@ -54,17 +57,23 @@ class Inspection:
     other_bytes: int  # the graph, vectors such as biases, and the description
 
 
-def unpack(package: str | Path, output: str | Path) -> Unpacked:
-    """Rebuild the ONNX file, exactly as a device does."""
-    check_destination(Path(output), Path(package))
-    with Package(package) as opened, atomic_write(Path(output)) as out:
-        rebuild(opened, out)
-    return Unpacked(Path(output), opened.model_bytes, opened.model_sha256)
+def unpack(package: str | Path, output: str | Path, *, force: bool = False) -> Unpacked:
+    """Rebuild the ONNX file, exactly as a device does.
+
+    Nothing shows whether another ONNX file is an original, so replacing one takes `force`.
+    """
+    package, output = local_path(package), local_path(output)
+    spare(output, [package])
+    with Package(package) as opened:
+        check_destination(output, lambda path: file_sha256(path) == opened.model_sha256, force)
+        with atomic_write(output) as out:
+            rebuild(opened, out)
+    return Unpacked(output, opened.model_bytes, opened.model_sha256)
 
 
 def inspect(package: str | Path) -> Inspection:
-    """What a package holds, from its manifest alone."""
-    with Package(package) as opened:
+    """Say what a package holds, from its manifest alone."""
+    with Package(local_path(package)) as opened:
         layers = tuple(
             _summarise(tensor, opened.stored_bytes(part), opened)
             for part, tensor in enumerate(opened.manifest.tensors, 1)
@@ -80,6 +89,8 @@ def inspect(package: str | Path) -> Inspection:
         model_sha256=opened.model_sha256,
         precision=described.precision,
         task=described.task,
+        head=described.head,
+        maps=described.maps,
         inputs=described.inputs,
         outputs=described.outputs,
         preprocessing=described.preprocessing,

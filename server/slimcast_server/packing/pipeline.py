@@ -12,35 +12,34 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+import onnx
 from msgspec.structs import replace
 
-from slimcast_codec.description import Drift, Preprocessing, TaskName
+from slimcast_client.output_files import check_destination, opening, spare
+from slimcast_client.paths import local_path
+from slimcast_codec.container import MAGIC
+from slimcast_codec.description import Drift, HeadName, Preprocessing, TaskName
 from slimcast_codec.files import atomic_write
 from slimcast_codec.package import Package
 from slimcast_codec.patch import make_patch
 from slimcast_codec.rebuild import rebuild
-from slimcast_server.errors import SamplesError, TargetError, UsageError
-from slimcast_server.fidelity import Evaluator, UserMeasure, record, settle_task
-from slimcast_server.graphs import fold, read_notes, read_onnx, to_half
-from slimcast_server.output_files import check_destination, spare
-from slimcast_server.packing.description import describe, inherited_task
-from slimcast_server.packing.goal import Goal
+from slimcast_server.errors import TargetError
+from slimcast_server.fidelity import Evaluator, Fidelity, Task, UserMeasure, record, settle_task
+from slimcast_server.graphs import OnnxFile, computes_in_half, fold, read_notes, read_onnx, to_half
+from slimcast_server.packing.description import describe
+from slimcast_server.packing.loading import load_feeds, lossless_task
+from slimcast_server.packing.options import Goal, Options
 from slimcast_server.packing.quantiser.model import calibrate
-from slimcast_server.packing.search.goals import Searcher
+from slimcast_server.packing.search.goals import SIZE_TOLERANCE, Searcher
 from slimcast_server.packing.self_test.probes import shape_ranges
+from slimcast_server.packing.splits import TURNS, require_enough, split
 from slimcast_server.packing.verification import Verified, Verifier, lossless_package
 from slimcast_server.progress import Progress, silent
-from slimcast_server.samples import (
-    MAX_SAMPLES,
-    MIN_SAMPLES,
-    ImageOptions,
-    explain,
-    find_samples,
-    split,
-    spool_samples,
-)
+from slimcast_server.samples import Feeds, ImageOptions, SampleFiles, explain, find_samples
 
 log = logging.getLogger(__name__)
+
+FAR_OVER = 2.0  # times the default budget
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,8 @@ class Packed:
     task: TaskName
     preprocessing: Preprocessing | None
     drift: Drift | None  # None when lossless
-    agreement: float | None  # these three are a classifier's, on the same samples as the drift
+    fidelity: Fidelity | None  # every figure, on the same samples as the drift
+    agreement: float | None  # these three are among them
     original_top1: float | None
     rebuilt_top1: float | None
     patch_bytes: int | None  # from the base
@@ -64,6 +64,7 @@ def pack(
     output: str | Path,
     *,
     data: str | Path | None = None,
+    labels: str | Path | None = None,
     max_drift: float | None = None,
     ratio: float | None = None,
     size: int | None = None,
@@ -71,9 +72,11 @@ def pack(
     base: str | Path | None = None,
     fp16: bool | None = None,
     task: TaskName | None = None,
+    head: HeadName | None = None,
     preprocess: ImageOptions | str | None = None,
     class_names: str | Path | Sequence[str] | None = None,
     measure: UserMeasure | None = None,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Packed:
     """Write the smallest package within a drift, or the most faithful one within a size.
@@ -81,96 +84,144 @@ def pack(
     `output` is written only once the package has been rebuilt and found to be the very model that
     was measured. Expected failures raise `SlimcastError` or `OSError`.
     """
-    goal = Goal(max_drift, ratio, size, lossless)
-    _check_options(goal, data is not None, bool(fp16), measure is not None)
-    check_destination(Path(output), model, data, class_names)
+    options = Options(
+        Goal(max_drift, ratio, size, lossless),
+        None if data is None else local_path(data),
+        None if labels is None else local_path(labels),
+        fp16,
+        task,
+        head,
+        preprocess if isinstance(preprocess, ImageOptions) else ImageOptions(preprocess),
+        local_path(class_names) if isinstance(class_names, str | Path) else class_names,
+        measure,
+    )
+    model, output = local_path(model), local_path(output)
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryFile())
-        previous = None if base is None else stack.enter_context(Package(base))
-        source = read_onnx(Path(model))
-        before = previous.description if previous else None
-        task = task or inherited_task(source, before)
-        files = None if data is None else find_samples(Path(data))
-        spare(Path(output), chain(source.data_files, files.paths() if files else ()))
-        described = describe(
-            source,
-            files,
-            task,
-            preprocess if isinstance(preprocess, ImageOptions) else ImageOptions(preprocess),
-            Path(class_names) if isinstance(class_names, str) else class_names,
-            before,
-        )
-        if fp16 is None and before:
-            fp16 = (before.precision, described.precision) == ("fp16", "fp32")
+        previous = None if base is None else stack.enter_context(Package(local_path(base)))
+
+        # 1. Settle the options.
+        source = read_onnx(model)
+        files = find_samples(options.data, options.labels) if options.data else None
+        _check_output(output, force, model, source, files, options)
+        described, stated = describe(source, options, previous)
         if described.preprocessing:
             log.info("Images: %s.", explain(described.preprocessing))
 
-        feeds = None
-        if files:
-            samples = files.shuffled(described.inputs, described.preprocessing, MAX_SAMPLES)
-            feeds = spool_samples(progress(samples, "Reading samples"), described.inputs, scratch)
-            described = replace(described, shape_ranges=shape_ranges(feeds))
-        if lossless or feeds is None:
-            return _write(lossless_package(source.model, described, feeds), Path(output), previous)
-
-        most_bytes = goal.most_bytes(source.size)
-        if goal == Goal() and (max_drift := read_notes(source.model).max_drift):
-            log.info("The model asks for a drift of at most %g.", max_drift)
-        splits = split(feeds, searching=most_bytes is None or previous is not None)
-        steering, typical, checking = (
-            record(source.model, part, scratch, progress)
-            for part in (
-                splits.search,
-                splits.calibration[-2 * len(splits.weighing) :],
-                splits.check,
-            )
+        # 2. Load the samples, and settle the task on what the original gives for them.
+        feeds = load_feeds(source.model, described, files, scratch, progress) if files else None
+        described = replace(described, shape_ranges=shape_ranges(feeds) if feeds else ())
+        if lossless or not files or not feeds:
+            samples = (files, feeds) if files and feeds else None
+            described = lossless_task(source.model, described, stated, samples, scratch)
+            return _write(lossless_package(source.model, described, feeds), output, previous)
+        require_enough(feeds)
+        recorded = record(source.model, feeds, scratch, progress)
+        unchecked = recorded[len(recorded) // 4 :]
+        job, described = settle_task(stated, described, unchecked, files, measure)
+        budget, most_bytes = (
+            _budget(options.goal, job, source),
+            options.goal.most_bytes(source.size),
         )
-        job, described = settle_task(described, steering + typical, task is not None, measure)
 
+        # 3. Rewrite the graph.
         folded = fold(source.model)
         del source
-        shipped = to_half(folded, progress(feeds, "Finding FP16's limits")) if fp16 else folded
-        described = replace(described, precision="fp16" if fp16 else described.precision)
+        shipped = _in_precision(folded, options.fp16, previous, feeds, progress)
+        described = replace(described, precision="fp16" if computes_in_half(shipped) else "fp32")
 
-        grids = calibrate(folded, previous, splits.calibration, job.guide, progress)
+        aim = budget
+        for turn in range(TURNS):
+            splits = split(recorded, most_bytes is None or previous is not None, turn)
 
-        a, b, c = (
-            Evaluator(job, s) for s in (steering[: len(splits.weighing)], steering, checking)
+            # 4. Calibrate.
+            grids = calibrate(folded, previous, splits.calibration.feeds, job.guide, progress)
+
+            # 5. Search.
+            weighing, steering = Evaluator(job, splits.weighing), Evaluator(job, splits.search)
+            searcher = Searcher(folded, shipped, grids, weighing, steering, progress)
+            verifier = Verifier(shipped, described, Evaluator(job, splits.check), feeds, progress)
+            if most_bytes is None:
+                rounding = searcher.within_drift(aim)
+            else:
+                before = previous.description.drift if previous else None
+                rounding = searcher.within_size(most_bytes, verifier.size_of, before)
+
+            # 6. Verify, on samples that steered nothing. If they disagree, others must check again.
+            verified = verifier.verify(rounding)
+            if most_bytes or not rounding or verified.drift <= budget or turn == TURNS - 1:
+                break
+            log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
+            aim *= max(budget / verified.drift, 0.1)
+        _require_goal(verified, options.goal, budget, most_bytes, bool(rounding))
+
+        # 7. Write.
+        return _write(verified, output, previous)
+
+
+def _check_output(
+    output: Path,
+    force: bool,
+    model: Path,
+    source: OnnxFile,
+    files: SampleFiles | None,
+    options: Options,
+) -> None:
+    names = options.class_names if isinstance(options.class_names, Path) else None
+    spare(output, chain([model, names, *source.data_files], files.paths() if files else ()))
+    check_destination(output, lambda path: opening(path).startswith(MAGIC["package"]), force)
+
+
+def _budget(goal: Goal, task: Task, source: OnnxFile) -> float:
+    """A model's own budget is in nats, so it holds only where the drift is KL."""
+    own = read_notes(source.model).max_drift if task.measure.name == "kl" else None
+    if own and goal == Goal():
+        log.info("The model asks for a drift of at most %g.", own)
+    return goal.max_drift or own or task.measure.default_budget
+
+
+def _in_precision(
+    folded: onnx.ModelProto,
+    fp16: bool | None,
+    base: Package | None,
+    feeds: Feeds,
+    progress: Progress,
+) -> onnx.ModelProto:
+    inherited = base and base.description.precision == "fp16" and not computes_in_half(folded)
+    if fp16 or (fp16 is None and inherited):
+        return to_half(folded, progress(feeds, "Finding FP16's limits"))
+    return folded
+
+
+def _require_goal(
+    verified: Verified, goal: Goal, budget: float, most_bytes: int | None, rounded: bool
+) -> None:
+    size, drift = len(verified.data), verified.drift
+    if most_bytes and size > most_bytes:
+        raise TargetError(
+            f"The smallest package of this model has {size} bytes, a ratio of "
+            f"{verified.description.original_bytes / size:.1f}; ask for that or less."
         )
-        searcher = Searcher(folded, shipped, grids, a, b, c, progress)
-        verifier = Verifier(shipped, described, searcher.checking, splits.calibration, progress)
-        budget = max_drift or job.measure.default_budget
-        if most_bytes is None:
-            rounding = searcher.within_drift(budget)
-        else:
-            base_drift = before.drift.value if before and before.drift else None
-            rounding = searcher.within_size(most_bytes, verifier.size_of, base_drift)
-
-        verified = verifier.verify(rounding)
-        if most_bytes and len(verified.data) > most_bytes:
-            raise TargetError(
-                f"The smallest package of this model has {len(verified.data)} bytes, a ratio of "
-                f"{described.original_bytes / len(verified.data):.1f}; ask for that or less."
+    if most_bytes and not goal.max_drift:
+        if size < (1 - SIZE_TOLERANCE) * most_bytes:
+            log.info("The package is smaller than asked for, as finer steps gain nothing.")
+        if drift > FAR_OVER * budget:
+            log.warning(
+                "The drift is %.1f times the default budget of %g, so this size costs real "
+                "accuracy. Add --max-drift to fail instead.",
+                drift / budget,
+                budget,
             )
-        if not most_bytes and verified.fidelity and verified.fidelity.drift.value > budget:
-            raise TargetError(
-                "Even with its weights unrounded the model drifts by "
-                f"{verified.fidelity.drift.value:.3g}, over the budget of {budget:g}; "
-                "raise --max-drift, or use --lossless."
-            )
-        return _write(verified, Path(output), previous)
-
-
-def _check_options(goal: Goal, has_data: bool, fp16: bool, has_measure: bool) -> None:
-    if not goal.lossless and not has_data:
-        raise SamplesError(
-            f"Loss cannot be measured without samples; give --data with at least {MIN_SAMPLES} "
-            "of the model's real inputs, or use --lossless."
+    elif drift > budget:
+        cause = "On each set of held-out samples" if rounded else "Even with its weights unrounded"
+        cause = "At this size" if most_bytes else cause
+        advice = (
+            "ask for a larger package" if most_bytes else "give more samples, or use --lossless"
         )
-    if goal.lossless and fp16:
-        raise UsageError("FP16 is a loss; give either --lossless or --fp16.")
-    if has_measure and goal == Goal():
-        raise UsageError("Your own measure has no default budget; give max_drift.")
+        raise TargetError(
+            f"{cause} the model drifts by {drift:.3g}, over the budget of {budget:g}; "
+            f"raise --max-drift, or {advice}."
+        )
 
 
 def _write(verified: Verified, output: Path, previous: Package | None) -> Packed:
@@ -193,6 +244,7 @@ def _write(verified: Verified, output: Path, previous: Package | None) -> Packed
         task=described.task,
         preprocessing=described.preprocessing,
         drift=described.drift,
+        fidelity=fidelity,
         agreement=fidelity.agreement.value if fidelity and fidelity.agreement else None,
         original_top1=top1.original.value if top1 else None,
         rebuilt_top1=top1.rebuilt.value if top1 else None,

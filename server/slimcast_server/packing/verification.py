@@ -27,6 +27,10 @@ class Verified:
     description: Description
     fidelity: Fidelity | None  # None when it is lossless
 
+    @property
+    def drift(self) -> float:
+        return self.fidelity.drift.value if self.fidelity else 0.0
+
 
 @dataclass
 class Verifier:

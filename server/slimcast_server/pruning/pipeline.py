@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 from torch import nn
 
+from slimcast_client.paths import local_path
 from slimcast_server.pruning.analysis.channels import Cost, analyse
 from slimcast_server.pruning.budget import Budget
 from slimcast_server.pruning.errors import PruningError
@@ -82,7 +83,7 @@ def prune(
 
     The same call resumes a run that was interrupted. A finished run is never overwritten.
     """
-    folder, method, settings = Path(folder), method or Method(), settings or Settings()
+    folder, method, settings = local_path(folder), method or Method(), settings or Settings()
     if settings.bases is not None:
         raise PruningError("Pruning gives no bases; train the pruned run with them afterwards.")
     with joined_world() as world, ExitStack() as held:

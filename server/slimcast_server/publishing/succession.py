@@ -51,8 +51,18 @@ def require_same_interface(blobs: Blobs, old: Release, new: Release) -> None:
                 f"The release's {aspect} differ from the channel's ({first[:100]} became "
                 f"{second[:100]}); {_OVERRIDE}."
             )
-    if before.preprocessing != after.preprocessing:
-        log.warning("The preprocessing has changed: applications that pass tensors must follow.")
+    # A release may say more than the one before, but applications rely on all that was said.
+    for aspect, said, says in (
+        ("task", None if before.task == "other" else before.task, after.task),
+        ("preprocessing", before.preprocessing, after.preprocessing),
+        ("head", before.head, after.head),
+        ("maps", before.maps, after.maps),
+    ):
+        if said and said != says:
+            raise InterfaceError(
+                f"The release has {'another' if says else 'no'} {aspect}, unlike the channel's; "
+                f"pack it with --base, or {_OVERRIDE}."
+            )
 
 
 def _description(blobs: Blobs, release: Release) -> Description:

@@ -4,7 +4,7 @@ from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
 from slimcast_server.reporting.pipeline import report
 from slimcast_server.reporting.results import Report
-from slimcast_server.reporting.wording import caveat, drift_text, headlines, savings
+from slimcast_server.reporting.wording import caveat, drift_text, headlines, savings, verdict
 
 __all__ = [
     "NAMED_LINKS",
@@ -16,4 +16,5 @@ __all__ = [
     "headlines",
     "report",
     "savings",
+    "verdict",
 ]

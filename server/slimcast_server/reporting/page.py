@@ -2,16 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import jinja2
 
+from slimcast_client.output_files import opening
 from slimcast_client.terminal import human_bytes, printable
+from slimcast_server.fidelity import MEASURES
 from slimcast_server.reporting import wording
 from slimcast_server.reporting.pictures import Filters
 from slimcast_server.reporting.results import Report
 
 
-def render(report: Report, filters: Sequence[Filters], thumbnails: Mapping[str, str]) -> bytes:
+def is_page(path: Path) -> bool:
+    return b"<title>What Slimcast saves on " in opening(path)
+
+
+def render(
+    report: Report, filters: Sequence[Filters], images: Mapping[str, Sequence[str]]
+) -> bytes:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -29,6 +38,8 @@ def render(report: Report, filters: Sequence[Filters], thumbnails: Mapping[str, 
         caveat=wording.caveat(report),
         savings=wording.savings(report),
         filters=filters,
-        thumbnails=thumbnails,
+        images=images,
+        measure=MEASURES[report.fidelity.measure],
+        verdict=wording.verdict(report),
     )
     return page.encode(errors="backslashreplace")

@@ -3,19 +3,25 @@
 import base64
 import io
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from slimcast_client.images import preprocess, read_image
-from slimcast_codec.description import Preprocessing
+from slimcast_client.answers import batch_of, detections_in, mask_in
+from slimcast_client.boxes import THRESHOLD
+from slimcast_client.drawing import with_boxes, with_mask
+from slimcast_client.images import read_image
+from slimcast_codec.description import Description
 from slimcast_codec.package import Package
 from slimcast_codec.quantised import Quantised
+from slimcast_server.graphs import Runner, emulate_half
+from slimcast_server.reporting.subjects import Subject
 
 MOST_LAYERS, MOST_BASES = 12, 9
-THUMBNAIL = Preprocessing(96, 96, "letterbox", pad=255, scale=1, layout="nhwc", dtype="uint8")
+THUMBNAIL_SIDE, DRAWING_SIDE = 96, 440
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Filters:
 
 
 def basis_filters(package: Package) -> list[Filters]:
-    """Of 2-D convolutions from all through the model. Red is above zero, and blue below."""
+    """Draw the bases of convolutions from all through the model: red above zero, blue below."""
     layers = [
         (part, tensor)
         for part, tensor in enumerate(package.manifest.tensors, 1)
@@ -44,9 +50,33 @@ def basis_filters(package: Package) -> list[Filters]:
     return found
 
 
-def thumbnail(path: Path) -> str:
-    """Only pixels are copied, so a photo's place and time stay behind."""
-    return _address(preprocess(read_image(path), THUMBNAIL), "jpeg")
+def side_by_side(
+    paths: Mapping[str, Path], subjects: Sequence[Subject], described: Description
+) -> dict[str, list[str]]:
+    """Show each image with each model's boxes or mask on it, or once if the task has neither.
+
+    Only pixels are copied, so a photo's place and time stay behind.
+    """
+    names = [port.name for port in described.outputs if port.dtype != "other"]
+    drawn = subjects if paths and (described.head or described.maps) else ()
+    runs = [(s, Runner(emulate_half(s.model), [s.aliases.get(n, n) for n in names])) for s in drawn]
+    found = {}
+    for name, path in paths.items():
+        image = read_image(path)
+        zoom = (DRAWING_SIDE if runs else THUMBNAIL_SIDE) / max(image.size)
+        small = image.resize([max(1, round(zoom * side)) for side in image.size])
+        pictures = []
+        for subject, run in runs:
+            answer = run(dict.fromkeys(subject.example, batch_of(described, image)))
+            outputs = dict(zip(names, answer.values(), strict=True))
+            if described.head:
+                pictures.append(
+                    with_boxes(small, detections_in(described, outputs, small.size, THRESHOLD))
+                )
+            else:
+                pictures.append(with_mask(small, mask_in(described, outputs, small.size)))
+        found[name] = [_address(np.asarray(picture), "jpeg") for picture in pictures or [small]]
+    return found
 
 
 def _address(pixels: np.ndarray, kind: str) -> str:

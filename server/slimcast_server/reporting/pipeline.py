@@ -11,15 +11,19 @@ from math import isfinite
 from pathlib import Path
 from typing import IO
 
+from msgspec import structs
+
 from slimcast_client.hardware import this_machine
+from slimcast_client.output_files import check_destination, opening, spare
+from slimcast_client.paths import local_path
+from slimcast_codec.container import MAGIC
 from slimcast_codec.description import Description
 from slimcast_codec.files import atomic_write
 from slimcast_codec.package import Package
 from slimcast_codec.patch import make_patch
 from slimcast_server import packing
-from slimcast_server.fidelity import Evaluator, record, settle_task
-from slimcast_server.graphs import OnnxFile, input_ports, read_onnx
-from slimcast_server.output_files import check_destination, spare
+from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
+from slimcast_server.graphs import OnnxFile, output_ports, read_onnx
 from slimcast_server.packing import LayerSummary
 from slimcast_server.progress import Progress, silent
 from slimcast_server.publishing import PATCH_PAYS
@@ -28,10 +32,10 @@ from slimcast_server.reporting.delivery import deliveries
 from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.inference import inference, read_benches
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
-from slimcast_server.reporting.page import render
-from slimcast_server.reporting.results import Download, Report
-from slimcast_server.reporting.subjects import Subject, rebuilt_subject
-from slimcast_server.samples import MAX_SAMPLES, Feeds, SampleFiles, find_samples, spool_samples
+from slimcast_server.reporting.page import is_page, render
+from slimcast_server.reporting.results import Download, Gate, Report
+from slimcast_server.reporting.subjects import Subject, pair_up
+from slimcast_server.samples import Feeds, SampleFiles, find_samples, load_samples
 
 log = logging.getLogger(__name__)
 
@@ -45,43 +49,57 @@ def report(
     output: str | Path | None = None,
     *,
     data: str | Path,
+    labels: str | Path | None = None,
     base: str | Path | None = None,
     links: Sequence[Connection] = NAMED_LINKS,
     fleet: int = FLEET,
     measure: bool = False,
     benches: Sequence[str | Path] = (),
     show_images: bool = False,
+    max_drop: float | None = None,
+    force: bool = False,
     progress: Progress = silent,
 ) -> Report:
-    """Compare a package with `original`, which may be the model before pruning.
+    """Compare a package with `original`: its ONNX file, that before pruning, or another package.
 
     `base` is the release before, for the patch's size. `measure` runs the client over each of the
-    `links`, throttled on loopback. `benches` are files from `slimcast-device bench --json`.
+    `links`, throttled on loopback. `benches` are files from `slimcast-device bench --json`. The
+    result's `gate` says whether the task's figure fell by more than `max_drop` points.
     """
-    original, package = Path(original), Path(package)
+    original, package, benches = (
+        local_path(original),
+        local_path(package),
+        [*map(local_path, benches)],
+    )
+    page, base, labels = (local_path(path) if path else None for path in (output, base, labels))
     if not links or fleet < 1:
         raise ReportError("A report needs a link, and a fleet of at least one device.")
-    if output:
-        check_destination(Path(output), original, package, data, base, *benches)
+    if max_drop is not None and not 0 <= max_drop <= 100:
+        raise ReportError("--max-drop is in points, from 0 to 100.")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slimcast-")))
         spool = stack.enter_context(tempfile.TemporaryFile())
         opened = stack.enter_context(Package(package))
-        patch_bytes = None if base is None else _patch_bytes(Path(base), opened)
-        source, files = read_onnx(original), find_samples(Path(data))
-        if output:
-            spare(Path(output), chain(source.data_files, files.paths()))
+        is_release = opening(original).startswith(MAGIC["package"])
+        if is_release:
+            _require_comparable(packing.inspect(original), opened.description)
+        source = read_onnx(packing.unpack(original, scratch / "a").path if is_release else original)
+        files = find_samples(local_path(data), labels)
+        if page:
+            spare(
+                page, chain([original, package, base, *benches, *source.data_files], files.paths())
+            )
+            check_destination(page, is_page, force)
+        base = base or (original if is_release else None)
+        patch_bytes = None if base is None else _patch_bytes(base, opened)
         feeds = _feeds(source, files, opened.description, spool, progress)
-        recording = record(source.model, feeds, spool, progress)
-        before = Subject(source.model, source.size, feeds[0], {})
-        rebuilt = packing.unpack(package, scratch / "rebuilt.onnx").path
-        after = rebuilt_subject(rebuilt, before, recording)
-        benched = read_benches([*map(Path, benches)], before, opened.model_sha256)
+        rebuilt = read_onnx(packing.unpack(package, scratch / "b").path)
+        before, after, parts = pair_up(source, rebuilt, feeds[0])
+        benched = read_benches(benches, before, opened.model_sha256)
 
-        packed = opened.description.drift
-        task, _ = settle_task(
-            opened.description, recording, bool(packed and packed.measure == "kl")
-        )
+        recording = record(source.model, feeds, spool, progress, parts)
+        described = structs.replace(opened.description, outputs=output_ports(source.model))
+        task, described = settle_task(Stated.by(described), described, recording, files)
         evaluator = Evaluator(task, recording)
         fidelity = evaluator.fidelity(after.model, progress, after.aliases)
         if not isfinite(fidelity.drift.value):
@@ -103,15 +121,27 @@ def report(
             inference=inference(before, after, benched, scratch),
             fidelity=fidelity,
             held_out_drift=opened.description.drift,
+            against_release=is_release,
+            task=described.task,
+            gate=None if max_drop is None else Gate.of(fidelity, max_drop),
             layers=_with_widths(packing.inspect(package).layers, before),
         )
-        if output:
+        if page:
             shown = {changed.name for changed in fidelity.most_changed} & set(files.names)
-            shown = shown if show_images and files.are_images else set()
-            thumbnails = {name: pictures.thumbnail(files.root / name) for name in shown}
-            with atomic_write(Path(output)) as out:
-                out.write(render(result, pictures.basis_filters(opened), thumbnails))
+            paths = {name: files.root / name for name in shown if show_images and files.are_images}
+            images = pictures.side_by_side(paths, (before, after), described)
+            with atomic_write(page) as out:
+                out.write(render(result, pictures.basis_filters(opened), images))
         return result
+
+
+def _require_comparable(live: packing.Inspection, new: Description) -> None:
+    """Both get the new release's inputs, and are read by its class numbers."""
+    old, how = live.preprocessing, new.preprocessing
+    if old and how and structs.replace(old, interpolation=how.interpolation) != how:
+        raise ReportError("The two packages prepare images differently; report on each by itself.")
+    if live.class_names and new.class_names and live.class_names != new.class_names:
+        raise ReportError("The two packages have different classes; report on each by itself.")
 
 
 def _feeds(
@@ -123,9 +153,7 @@ def _feeds(
 ) -> Feeds:
     if files.are_images and described.preprocessing is None:
         raise ReportError("The package has no preprocessing for images; give .npy or .npz samples.")
-    ports = input_ports(source.model)
-    samples = files.shuffled(ports, described.preprocessing, MAX_SAMPLES)
-    feeds = spool_samples(progress(samples, "Reading samples"), ports, spool)
+    feeds = load_samples(files, source.model, described.preprocessing, spool, progress)
     if len(feeds) < FEWEST_BATCHES:
         needed = FEWEST_BATCHES * len(feeds.batches[0])
         raise ReportError(f"There are {feeds.samples} different samples; give at least {needed}.")
@@ -149,7 +177,7 @@ def _other_downloads(original: Subject, evaluator: Evaluator) -> Iterator[Downlo
 
 
 def _with_widths(layers: Sequence[LayerSummary], original: Subject) -> tuple[LayerSummary, ...]:
-    """A model pruned elsewhere does not state its old widths, but the original has them."""
+    """Take the old widths from the original, since a model pruned elsewhere does not state them."""
     old = {t.name: t.dims[0] for t in original.model.graph.initializer if len(t.dims) > 2}
     narrower = any(layer.shape[0] < old.get(layer.name, 0) for layer in layers)
     if not narrower or any(layer.widths for layer in layers):
@@ -161,7 +189,7 @@ def _with_widths(layers: Sequence[LayerSummary], original: Subject) -> tuple[Lay
 
 
 def _patch_bytes(base: Path, package: Package) -> int:
-    """What a device on `base` fetches: the package itself, where `publish` would keep no patch."""
+    """Return what a device on `base` fetches: the package, where `publish` would keep no patch."""
     with Package(base) as previous:
         make_patch(previous, package, patch := io.BytesIO())
     return patch.tell() if patch.tell() <= PATCH_PAYS * package.size else package.size

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slimcast_codec.description import Drift
+from slimcast_codec.description import Drift, TaskName
 from slimcast_server.fidelity import Fidelity
 from slimcast_server.packing import LayerSummary
 from slimcast_server.reporting.delivery import Deliveries
@@ -15,6 +15,19 @@ class Download:
     bytes: int
     times_smaller: float
     drift: float
+
+
+@dataclass(frozen=True)
+class Gate:
+    figure: str
+    drop: float  # these two are in points
+    max_drop: float
+    passed: bool
+
+    @staticmethod
+    def of(fidelity: Fidelity, max_drop: float) -> "Gate":
+        figure, drop = fidelity.drop()
+        return Gate(figure, drop, max_drop, round(drop, 6) <= max_drop)
 
 
 @dataclass(frozen=True)
@@ -32,4 +45,7 @@ class Report:
     inference: Inference
     fidelity: Fidelity
     held_out_drift: Drift | None  # as `pack` measured it, against the model that it was given
+    against_release: bool  # the original is another package's model
+    task: TaskName
+    gate: Gate | None
     layers: tuple[LayerSummary, ...]

@@ -1,12 +1,20 @@
 """The two models of a report. A pruned one may have other layers and other names for its ports."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import onnx
 
-from slimcast_server.fidelity import Recording, kind_of_scores
-from slimcast_server.graphs import Runner, Tensors, input_ports, observed_tensors, read_onnx
+from slimcast_server.fidelity import kind_of_scores
+from slimcast_server.graphs import (
+    OnnxFile,
+    Part,
+    Runner,
+    Tensors,
+    input_ports,
+    observed_tensors,
+    output_parts,
+    output_ports,
+)
 from slimcast_server.reporting.errors import ReportError
 
 
@@ -18,30 +26,49 @@ class Subject:
     aliases: dict[str, str]  # its names for the original's inputs and for the tensors compared
 
 
-def rebuilt_subject(path: Path, original: Subject, recording: Recording) -> Subject:
-    """Read the rebuilt model, and check that it answers in the same form as the original."""
-    file = read_onnx(path)
-    inputs = _matched([*original.example], [p.name for p in input_ports(file.model)], "inputs")
-    observed = _matched([*recording.observed], observed_tensors(file.model), "outputs")
-    example = {inputs[name]: array for name, array in original.example.items()}
-    answer = Runner(file.model, [*observed.values()])(example)
-    for name, alias in observed.items():
-        theirs, ours = recording.outputs[0][name], answer[alias]
-        if theirs.shape != ours.shape:
+def pair_up(
+    original: OnnxFile, rebuilt: OnnxFile, example: Tensors
+) -> tuple[Subject, Subject, list[Part]]:
+    """Match the two models' tensors, and return the parts of the original's that can be compared.
+
+    Those are the parts that `pack` measures or, if the graphs end differently, the whole outputs.
+    """
+    models = original.model, rebuilt.model
+    inputs = _matched(*([port.name for port in input_ports(model)] for model in models))
+    outputs = _matched(*([port.name for port in output_ports(model)] for model in models))
+    observed = _matched(*map(observed_tensors, models))
+    if not inputs or not outputs or not observed:
+        raise ReportError(
+            f"The original and the package have different {'outputs' if inputs else 'inputs'}; "
+            "give the model that the package was made from."
+        )
+    parts = output_parts(original.model)
+    inner = _matched([p.name for p in parts], [p.name for p in output_parts(rebuilt.model)]) or {}
+    aliases = inputs | inner | observed | outputs
+    before = Subject(original.model, original.size, example, {})
+    after = Subject(
+        rebuilt.model, rebuilt.size, {inputs[n]: a for n, a in example.items()}, aliases
+    )
+
+    names = [*observed, *inner]
+    theirs = Runner(before.model, names)(before.example)
+    ours = Runner(after.model, [aliases[name] for name in names])(after.example)
+    for name in observed:
+        if theirs[name].shape != (shape := ours[aliases[name]].shape):
             raise ReportError(
-                f"The original's {name} has shape {theirs.shape} and the package's {ours.shape}; "
+                f"The original's {name} has shape {theirs[name].shape} and the package's {shape}; "
                 "give a model with the same task."
             )
-        if ours.ndim and kind_of_scores(theirs) != kind_of_scores(ours):
+        if shape and kind_of_scores(theirs[name]) != kind_of_scores(ours[aliases[name]]):
             raise ReportError("Only one of the models ends in a softmax; export both alike.")
-    return Subject(file.model, file.size, example, inputs | observed)
+    if not inner or any(theirs[name].shape != ours[aliases[name]].shape for name in inner):
+        parts = [Part(name) for name in observed]
+    return before, after, parts
 
 
-def _matched(theirs: list[str], ours: list[str], what: str) -> dict[str, str]:
-    """By name if they have the same ones, and otherwise by place."""
+def _matched(*both: list[str]) -> dict[str, str] | None:
+    """Pair two lists by name if they have the same ones, and otherwise by place."""
+    theirs, ours = both
     if len(theirs) != len(ours):
-        raise ReportError(
-            f"The original and the package have different {what}; give the model that the package "
-            "was made from."
-        )
+        return None
     return dict(zip(theirs, theirs if set(theirs) == set(ours) else ours, strict=True))

@@ -1,11 +1,14 @@
 """A folder store, served on loopback as slowly as a link would carry it."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest.mock import patch
+from urllib.request import getproxies
 
 from slimcast_server.reporting.links import Connection
 
@@ -14,7 +17,7 @@ CHUNK_SECONDS = 0.02
 
 @contextmanager
 def throttled(store: Path, link: Connection) -> Iterator[str]:
-    """Yields the store's address."""
+    """Serve the store and yield its address. No proxy could reach it, so none is used."""
     files = {f"/{path.relative_to(store)}": path for path in store.rglob("*") if path.is_file()}
 
     class Handler(BaseHTTPRequestHandler):
@@ -37,7 +40,9 @@ def throttled(store: Path, link: Connection) -> Iterator[str]:
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[CHUNK_SECONDS], daemon=True).start()
+        direct = {"no_proxy": f"127.0.0.1,{getproxies().get('no', '')}"}
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            with patch.dict(os.environ, direct):
+                yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

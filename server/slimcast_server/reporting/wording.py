@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from slimcast_client.terminal import human_bytes
+from slimcast_server.fidelity import Fidelity
 from slimcast_server.reporting.results import Report
 
 SURPRISING = 5  # times the drift that `pack` measured
@@ -21,9 +22,10 @@ def headlines(report: Report) -> list[Headline]:
 
 
 def caveat(report: Report) -> str | None:
-    """What a reader of the first screen must know, if anything."""
+    """Say what a reader of the first screen must know, if anything."""
     packed, found = report.held_out_drift, report.fidelity
-    if not report.inference.same_work or (packed and packed.measure != found.measure):
+    other_weights = report.against_release or not report.inference.same_work
+    if other_weights or (packed and packed.measure != found.measure):
         return None
     if found.drift.low <= SURPRISING * (packed.value if packed else 0) + ROUNDING:
         return None
@@ -34,8 +36,16 @@ def caveat(report: Report) -> str | None:
     )
 
 
+def verdict(report: Report) -> str | None:
+    if not (gate := report.gate):
+        return None
+    moved = f"fell by {gate.drop:.2f}" if gate.drop >= 0 else f"rose by {-gate.drop:.2f}"
+    outcome = "Passed" if gate.passed else "Failed"
+    return f"{outcome}: {gate.figure} {moved} points, and may fall by {gate.max_drop:g}."
+
+
 def savings(report: Report) -> str:
-    """Of a whole fleet, and the link on which there are none."""
+    """Say what a whole fleet saves, and on which links nothing is saved."""
     if report.fleet_saved_bytes <= 0:
         return "The package is no smaller, so it pays on no link."
     saved = human_bytes(report.fleet_saved_bytes)
@@ -105,6 +115,8 @@ def _cost(report: Report) -> Headline:
     if fidelity.agreement is None:
         detail = f"In the outputs, against their own spread, on {fidelity.samples} samples."
         return Headline("Accuracy", f"{fidelity.drift.value:.1%} error", detail)
+    if fidelity.boxes or fidelity.same_pixels:
+        return _cost_in_boxes_or_pixels(fidelity)
     unchanged = f"{fidelity.agreement.value:.1%}"
     if not fidelity.accuracy or (top := fidelity.accuracy[0]).samples < fidelity.samples / 2:
         detail = f"Of the answers to {fidelity.samples} samples, whose true classes are not known."
@@ -115,3 +127,27 @@ def _cost(report: Report) -> Headline:
         f"{100 * top.change.high:+.1f}, and {unchanged} of the answers are the same."
     )
     return Headline("Accuracy", f"{100 * top.change.value:+.1f} points", detail)
+
+
+def _cost_in_boxes_or_pixels(fidelity: Fidelity) -> Headline:
+    assert fidelity.agreement is not None
+    agreement = f"the agreement is {100 * fidelity.agreement.value:.1f}."
+    if boxes := fidelity.boxes:
+        total = boxes.kept + boxes.lost
+        answer = f"{boxes.kept / max(total, 1):.1%} of boxes kept"
+        detail = f"Of {total:,} boxes, {boxes.lost:,} are lost and {boxes.added:,} added"
+    else:
+        assert fidelity.same_pixels is not None
+        answer = f"{fidelity.same_pixels.value:.1%} of pixels kept"
+        detail = f"{fidelity.same_pixels.value:.1%} of the pixels keep their class"
+    if not (score := fidelity.score) or score.samples < fidelity.samples / 2:
+        return Headline(
+            "Accuracy", answer, f"{detail} on {fidelity.samples} samples, and {agreement}"
+        )
+    figures = (
+        f"{score.name} is {100 * score.rebuilt.value:.1f}, from {100 * score.original.value:.1f}, "
+        f"on {score.samples} samples. {detail}, and {agreement}"
+    )
+    return Headline(
+        "Accuracy", f"{100 * score.change.value:+.1f} {score.name.partition('50')[0]}", figures
+    )

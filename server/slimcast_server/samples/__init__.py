@@ -1,30 +1,51 @@
 """Files into inputs and labels: the folder scanner, the presets, and samples kept on disk."""
 
-from slimcast_server.samples.feeds import MAX_SAMPLES, MIN_SAMPLES, Feeds, split, spool_samples
-from slimcast_server.samples.files import SampleFiles, find_samples
-from slimcast_server.samples.folders import list_files
-from slimcast_server.samples.labels import read_class_names
+from slimcast_server.samples.feeds import Feeds, load_samples, spool_samples
+from slimcast_server.samples.files import Origin, Sample, SampleFiles, find_samples
+from slimcast_server.samples.folders import SPLIT_NAMES, list_files, plain
+from slimcast_server.samples.label_places import label_files
+from slimcast_server.samples.labels import class_indices, class_labels, read_class_names
 from slimcast_server.samples.presets import (
+    PRESETS,
     ImageOptions,
+    checked_preprocessing,
     explain,
+    is_stated,
     settle_preprocessing,
     takes_images,
+    unstated_preprocessing,
 )
 from slimcast_server.samples.spool import Spool
+from slimcast_server.samples.true_boxes import TrueBoxes, read_boxes
+from slimcast_server.samples.true_masks import read_mask
+from slimcast_server.samples.unreadable import ImageReader
 
 __all__ = [
-    "MAX_SAMPLES",
-    "MIN_SAMPLES",
+    "PRESETS",
+    "SPLIT_NAMES",
     "Feeds",
     "ImageOptions",
+    "ImageReader",
+    "Origin",
+    "Sample",
     "SampleFiles",
     "Spool",
+    "TrueBoxes",
+    "checked_preprocessing",
+    "class_indices",
+    "class_labels",
     "explain",
     "find_samples",
+    "is_stated",
+    "label_files",
     "list_files",
+    "load_samples",
+    "plain",
+    "read_boxes",
     "read_class_names",
+    "read_mask",
     "settle_preprocessing",
-    "split",
     "spool_samples",
     "takes_images",
+    "unstated_preprocessing",
 ]

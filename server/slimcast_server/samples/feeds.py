@@ -1,27 +1,25 @@
-"""The samples that a command works with: read once, kept on disk, and split three ways."""
+"""The samples that a command works with: read once, and kept on disk."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from typing import IO, overload
 
 import numpy as np
-from numpy.typing import NDArray
+import onnx
 
-from slimcast_codec.description import Port
+from slimcast_codec.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
-from slimcast_server.graphs import Tensors
-from slimcast_server.samples.files import Sample
-from slimcast_server.samples.labels import class_indices
+from slimcast_server.graphs import Runner, Tensors, input_ports, observed_tensors
+from slimcast_server.progress import Progress
+from slimcast_server.samples.files import Origin, Sample, SampleFiles
 from slimcast_server.samples.spool import Spool
 
-MIN_SAMPLES = 64  # 16 to search on and 16 to check on: fewer say little about a mean
-MIN_BATCHES = 8  # the same, for a model with a large fixed batch
 MAX_SAMPLES = 1024  # more cost time and change the package very little
-WEIGHING_SAMPLES = 32  # an error of a third in a layer's sensitivity costs only 0.005 bit a weight
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,7 @@ class Feeds(Sequence[Tensors]):
     """Some of the spooled samples, in batches of the size that the model takes."""
 
     spool: Spool
-    names: tuple[str, ...]  # of everything in the spool, as are the labels
-    labels: tuple[str | None, ...]
+    origins: tuple[Origin, ...]  # of everything in the spool
     batches: tuple[tuple[int, ...], ...]
 
     def __len__(self) -> int:
@@ -54,20 +51,27 @@ class Feeds(Sequence[Tensors]):
     def samples(self) -> int:
         return sum(map(len, self.batches))
 
-    def truth(self, class_names: Sequence[str], classes: int) -> NDArray[np.intp]:
-        """Each sample's class, in the order of the batches, or -1 where that is not known."""
-        labels = [self.labels[entry] for batch in self.batches for entry in batch]
-        meaning = class_indices(set(filter(None, labels)), class_names, classes)
-        return np.array([meaning.get(label or "", -1) for label in labels])
+    def origins_of(self, batch: int) -> list[Origin]:
+        return [self.origins[entry] for entry in self.batches[batch]]
 
 
-@dataclass(frozen=True)
-class Splits:
-    calibration: Feeds  # fits the grids
-    # These weigh the layers. On its own calibration samples, a layer's rounding looks too good.
-    weighing: Feeds
-    search: Feeds  # chooses the step; it begins with those that weigh
-    check: Feeds  # gives the drift that is reported
+def load_samples(
+    files: SampleFiles,
+    model: onnx.ModelProto,
+    how: Preprocessing | None,
+    file: IO[bytes],
+    progress: Progress,
+    most: int = MAX_SAMPLES,
+) -> Feeds:
+    """Read up to `most` samples as the model's inputs. Images need to be told `how`."""
+    ports = input_ports(model)
+    if files.are_images:
+        assert how is not None
+        samples = files.images(ports[0].name, how, most)
+    else:
+        runner = cache(lambda: Runner(model, observed_tensors(model)))  # most files need no run
+        samples = islice(files.tensors(ports, lambda feed: runner()(feed), most), most)
+    return spool_samples(progress(samples, "Reading samples"), ports, file)
 
 
 def spool_samples(samples: Iterable[Sample], ports: Sequence[Port], file: IO[bytes]) -> Feeds:
@@ -76,39 +80,26 @@ def spool_samples(samples: Iterable[Sample], ports: Sequence[Port], file: IO[byt
     Copies count once, since a copy on both sides of a split would flatter the drift.
     The order follows the contents, so that renaming the files changes nothing.
     """
-    spool, names, labels, entries, size = Spool(file), [], [], {}, 1
-    for sample in islice(samples, MAX_SAMPLES):
+    spool, origins, entries, sizes = Spool(file), [], {}, set()
+    for sample in samples:
         digest = hashlib.sha256()
         for array in sample.feed.values():
             digest.update(array.tobytes())
         if digest.digest() not in entries:
             entries[digest.digest()] = len(spool)
             spool.append(sample.feed)
-            names.append(sample.name)
-            labels.append(sample.label)
-            size = _batch_size(ports, sample.feed)
+            origins.append(sample.origin)
+            sizes.add(_batch_size(ports, sample.feed))
+    if len(sizes) != 1:
+        raise SamplesError("The samples are not all rows or all whole batches; save them alike.")
+    (size,) = sizes
     order = [entries[key] for key in sorted(entries)]
     batches = (
         tuple(order[start : start + size]) for start in range(0, len(order) - size + 1, size)
     )
     if len(order) < size:
         raise SamplesError(f"The model takes batches of {size} samples; give at least that many.")
-    return Feeds(spool, tuple(names), tuple(labels), tuple(batches))
-
-
-def split(feeds: Feeds, searching: bool) -> Splits:
-    """Divide the samples by their use. Unless `searching` for a drift, more of them calibrate."""
-    needed = max(MIN_SAMPLES, MIN_BATCHES * len(feeds.batches[0]))
-    if feeds.samples < needed:
-        raise SamplesError(
-            f"There are {feeds.samples} different samples, too few to measure the loss; "
-            f"give at least {needed}, or use --lossless."
-        )
-    quarter = len(feeds) // 4
-    search = feeds[quarter : 2 * quarter]
-    weighing = search[: -(-WEIGHING_SAMPLES // len(feeds.batches[0]))]
-    calibration = feeds[quarter + len(search if searching else weighing) :]
-    return Splits(calibration, weighing, search, feeds[:quarter])
+    return Feeds(spool, tuple(origins), tuple(batches))
 
 
 def _batch_size(ports: Sequence[Port], feed: Tensors) -> int:

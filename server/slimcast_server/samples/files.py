@@ -1,27 +1,40 @@
-"""Finding the samples in a file or a folder."""
+"""Finding the samples in a file or a folder, and reading them as a model's inputs."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
-from slimcast_client import images
-from slimcast_client.tensor_files import TENSOR_SUFFIXES
+import numpy as np
+
+from slimcast_client.feeds import convert, fixed_batch
+from slimcast_client.images import SUFFIXES
+from slimcast_client.preprocessing import preprocess
+from slimcast_client.runtimes import InputError
+from slimcast_client.tensor_files import TENSOR_SUFFIXES, Run, read_arrays, samples_in
 from slimcast_codec.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
 from slimcast_server.graphs import Tensors
-from slimcast_server.samples.folders import list_files
-from slimcast_server.samples.labels import read_labels
-from slimcast_server.samples.tensor_files import TensorFile
+from slimcast_server.samples.folders import list_files, plain
+from slimcast_server.samples.label_places import label_files, real
+from slimcast_server.samples.unreadable import ImageReader
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a sample came from."""
+
+    name: str
+    size: tuple[int, int] | None = None  # an image's own width and height
 
 
 @dataclass(frozen=True)
 class Sample:
-    name: str
+    origin: Origin
     feed: Tensors
-    label: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,55 +42,72 @@ class SampleFiles:
     root: Path
     names: tuple[str, ...]  # relative to the root
     are_images: bool
-    labels: Path | None = None
+    others: tuple[str, ...] = ()  # the folder's other files, among which labels may be
+    labels: Path | None = None  # where the user says that they are
 
     def paths(self) -> Iterator[Path]:
-        yield from (self.root / name for name in self.names)
+        tables = (name for name in self.others if name.lower().endswith((".csv", ".json", ".txt")))
+        yield from (self.root / name for name in (*self.names, *tables))
         yield from [self.labels] if self.labels else []
 
-    def shuffled(
-        self, ports: Sequence[Port], how: Preprocessing | None, most: int
-    ) -> Iterator[Sample]:
-        """Yield the samples in a repeatable random order, so the first `most` stand for all."""
+    def images(self, port: str, how: Preprocessing, most: int) -> Iterator[Sample]:
+        """Yield `most` of the images, in a repeatable random order so that they stand for all."""
+        reader = ImageReader(self.root, min(len(self.names), most))
+        read = ((name, reader.read(name)) for name in _shuffled(self.names, random.Random(0)))
+        for name, image in islice(((name, image) for name, image in read if image), most):
+            yield Sample(Origin(name, image.size), {port: preprocess(image, how)[None]})
+        reader.report()
+
+    def tensors(self, ports: Sequence[Port], run: Run, most: int) -> Iterator[Sample]:
+        """Yield an even share of `most` samples from each file. `run` runs the model."""
         if unfed := [port.name for port in ports if port.dtype == "other"]:
             raise SamplesError(f"Input {unfed[0]!r} is not a tensor of numbers; use --lossless.")
-        if not self.are_images:
-            return self._tensors(ports, most)
-        assert how is not None
-        return self._images(ports[0].name, how)
-
-    def _images(self, port: str, how: Preprocessing) -> Iterator[Sample]:
-        if self.labels:
-            labels = read_labels(self.labels, self.names)
-        else:
-            labels = {name: name.split("/")[-2] for name in self.names if "/" in name}
-        for name in random.Random(0).sample(self.names, len(self.names)):
-            pixels = images.preprocess(images.read_image(self.root / name), how)
-            yield Sample(name, {port: pixels[None]}, labels.get(name))
-
-    def _tensors(self, ports: Sequence[Port], most: int) -> Iterator[Sample]:
-        rng, names = random.Random(0), self.names
-        share = -(-most // len(names))
-        for name in rng.sample(names, len(names)):
-            file = TensorFile(self.root / name, ports)
-            for row in rng.sample(range(len(file)), min(len(file), share)):
-                yield Sample(f"{name}[{row}]", file[row])
+        rng, share = random.Random(0), -(-most // len(self.names))
+        for name in _shuffled(self.names, rng):
+            try:
+                samples = samples_in(read_arrays(self.root / name, ports), ports, run)
+                count = len(samples[ports[0].name])
+                for row in rng.sample(range(count), min(count, share)):
+                    feed = {port.name: _checked(port, samples[port.name][row]) for port in ports}
+                    yield Sample(Origin(f"{name}[{row}]"), feed)
+            except InputError as error:
+                raise SamplesError(f"{self.root / name}: {error}") from error
 
 
-def find_samples(path: Path) -> SampleFiles:
+def find_samples(path: Path, labels: Path | None = None) -> SampleFiles:
+    if labels:
+        labels.stat()
     if not path.is_dir():
         path.stat()
         if path.suffix.lower() not in TENSOR_SUFFIXES:
             raise SamplesError(f"{path} is not samples; give a folder of images, a .npy or a .npz.")
-        return SampleFiles(path.parent, (path.name,), are_images=False)
-    names = sorted(list_files(path), key=lambda name: (name.casefold(), name))
+        return SampleFiles(path.parent, (path.name,), False, labels=labels)
+    names = sorted(list_files(path), key=lambda name: (plain(name), name))
     pictures, tensors = (
-        tuple(name for name in names if Path(name).suffix.lower() in suffixes)
-        for suffixes in (images.SUFFIXES, TENSOR_SUFFIXES)
+        [name for name in names if Path(name).suffix.lower() in suffixes]
+        for suffixes in (SUFFIXES, TENSOR_SUFFIXES)
     )
     if not pictures and not tensors:
         raise SamplesError(f"{path} holds no images and no .npy or .npz files; add samples.")
     if len(tensors) > len(pictures):
-        return SampleFiles(path, tensors, are_images=False)
-    labels = next((path / name for name in names if name.casefold() == "labels.csv"), None)
-    return SampleFiles(path, pictures, True, labels)
+        return SampleFiles(path, tuple(tensors), False, labels=labels)
+    masks = set(label_files(path, pictures, labels, ".png").values())
+    images = dict.fromkeys(name for name in pictures if not masks or real(path / name) not in masks)
+    return SampleFiles(path, (*images,), True, (*(n for n in names if n not in images),), labels)
+
+
+def _shuffled(names: Sequence[str], rng: random.Random) -> list[str]:
+    return rng.sample(names, len(names))
+
+
+def _checked(port: Port, array: np.ndarray) -> np.ndarray:
+    """Return one sample in the port's type. It may be a row of the batch that the port takes."""
+    array = convert(port.name, np.array(array, order="C"), np.dtype(port.dtype))
+    if not port.fits(array.shape) and not port.fits((fixed_batch(port) or 1, *array.shape[1:])):
+        raise InputError(
+            f"A sample has the shape {array.shape}, and input {port.name!r} {port.shape}; stack "
+            "the samples along the first axis."
+        )
+    if not np.isfinite(array).all():
+        raise InputError("A sample is not finite; remove it.")
+    return array

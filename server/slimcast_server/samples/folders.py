@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,7 +11,23 @@ from pathlib import Path
 from slimcast_server.errors import SamplesError
 
 MAX_ENTRIES = 5_000_000  # four times ImageNet
-_NOT_SAMPLES = (".", "__MACOSX", "@eaDir")  # hidden files, and the folders of archivers and NASes
+# Beside hidden files, what archivers, NASes and desktops keep for themselves.
+_NOT_SAMPLES = frozenset(
+    """
+    __macosx __pycache__ @eadir @recycle @recently-snapshot @__thumb @tmp #recycle #snapshot
+    $recycle.bin recycler lost+found
+    """.split()  # noqa: SIM905
+) | {"system volume information", "network trash folder", "temporary items"}
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def plain(name: str) -> str:
+    """Return a name as it is compared: in one case, and however macOS or Windows spelled it."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def list_files(root: Path) -> list[str]:
@@ -27,7 +44,7 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
     if any(each.is_relative_to(real) for each in above):
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if not entry.name.startswith(_NOT_SAMPLES):
+        if not entry.name.startswith(".") and plain(entry.name) not in _NOT_SAMPLES:
             yield (name := prefix + entry.name + "/" * entry.is_dir())
             if entry.is_dir():
                 yield from _walk(Path(entry), name, (*above, real))

@@ -11,6 +11,8 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from slimcast_server.errors import SamplesError
+from slimcast_server.samples.files import SampleFiles
+from slimcast_server.samples.folders import SPLIT_NAMES, plain
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +21,8 @@ LABEL_HEADINGS = ("label", "class", "target", "category", "class_id", "class_nam
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    """One name a line, or a JSON list, in the order of the model's scores."""
-    text = _read_text(path)
+    """Read one name a line, or a JSON list, in the order of the model's scores."""
+    text = read_text(path)
     if path.suffix.lower() != ".json":
         return tuple(line.strip() for line in text.splitlines() if line.strip())
     try:
@@ -29,15 +31,30 @@ def read_class_names(path: Path) -> tuple[str, ...]:
         raise SamplesError(f"{path} is not a JSON list of names ({error}); make it one.") from error
 
 
+def class_labels(files: SampleFiles) -> dict[str, str]:
+    """Return each image's label: from a table, or else the name of its topmost folder."""
+    tables = (files.root / name for name in files.others if plain(name) == "labels.csv")
+    if table := files.labels or next(tables, None):
+        labels = read_labels(table, files.names)
+        if missing := len(files.names) - len(labels):
+            log.warning(
+                "%d of the %d images have no label in %s.", missing, len(files.names), table
+            )
+        return labels
+    paths = [name.split("/") for name in files.names if files.are_images]
+    split = all(plain(path[0]) in SPLIT_NAMES for path in paths)
+    return {"/".join(path): path[split] for path in paths if len(path) > 1 + split}
+
+
 def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
-    """Each file's label, from rows of a file name and a label, in either order.
+    """Read each file's label, from rows of a file name and a label, in either order.
 
     Rows that name none of `files` (a title, a header, an image since deleted) are passed over.
     """
-    text = _read_text(path)
+    text = read_text(path)
 
     def rows(stems: bool) -> list[tuple[str, str]]:
-        known = _spellings(files, stems)
+        known = spellings(files, stems)
         return max((_rows(text, mark, known, stems) for mark in ",;\t|"), key=len)
 
     try:
@@ -54,15 +71,17 @@ def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
 
 
 def class_indices(labels: set[str], names: Sequence[str], classes: int) -> dict[str, int]:
-    """What each label means, or nothing if that is unclear: labels only add a figure."""
-    by_name = {name.casefold(): index for index, name in enumerate(names)}
-    if all(label.casefold() in by_name for label in labels):
-        return {label: by_name[label.casefold()] for label in labels}
+    """Say which class each label means, or return nothing if that is unclear."""
+    by_name = {plain(name): index for index, name in enumerate(names)}
+    if all(plain(label) in by_name for label in labels):
+        return {label: by_name[plain(label)] for label in labels}
     numbers = {label: label.replace(",", ".").partition(".") for label in labels}
-    if all(w.isdecimal() and int(w) < classes and not f.strip("0") for w, _, f in numbers.values()):
+    if all(
+        w.isdecimal() and int(w) <= classes and not f.strip("0") for w, _, f in numbers.values()
+    ):
         return {label: int(whole) for label, (whole, _, _) in numbers.items()}
     log.warning(
-        "Top-1 is not measured: the labels are neither class names nor numbers under %d.", classes
+        "Top-1 is not measured: the labels are neither class names nor numbers up to %d.", classes
     )
     return {}
 
@@ -72,7 +91,7 @@ def _rows(text: str, separator: str, known: dict[str, str], stems: bool) -> list
     column = None
     for row in csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True):
         cells = [cell.strip() for cell in row]
-        keys = [cell.replace("\\", "/").casefold().removeprefix("./") for cell in cells]
+        keys = [plain(cell).replace("\\", "/").removeprefix("./") for cell in cells]
         places = [i for i, key in enumerate(keys) if key in known and i != column]
         if stems and len(places) > 1:
             raise csv.Error(f'{cells[places[0]]} may be a file or a label; head a column "label"')
@@ -91,18 +110,18 @@ def _rows(text: str, separator: str, known: dict[str, str], stems: bool) -> list
     return found
 
 
-def _spellings(files: Sequence[str], stems: bool) -> dict[str, str]:
-    """A file goes by its path, or by its name, with or without the suffix, if no other has it."""
+def spellings(files: Sequence[str], stems: bool) -> dict[str, str]:
+    """Map each way to name a file to it: its path or, if no other has them, its name and stem."""
     owners: dict[str, list[str]] = {}
     for file in files:
-        path = PurePosixPath(file.casefold())
+        path = PurePosixPath(plain(file))
         for name in (path.name, *[path.stem] * stems):
             owners.setdefault(name, []).append(file)
     by_name = {name: paths[0] for name, paths in owners.items() if len(paths) == 1}
-    return by_name | {file.casefold(): file for file in files}
+    return by_name | {plain(file): file for file in files}
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     if path.stat().st_size > TEXT_BYTES:
         raise SamplesError(f"{path} is over the limit of {TEXT_BYTES >> 20} MiB; shorten it.")
     try:

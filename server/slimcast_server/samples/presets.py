@@ -3,29 +3,67 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from slimcast_codec import limits
-from slimcast_codec.description import Channels, Layout, Port, Preprocessing, Resize
+from slimcast_codec.description import Channels, Interpolation, Layout, Port, Preprocessing, Resize
 from slimcast_server.errors import OptionError
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "imagenet": {
-        "crop_fraction": 0.875,
-        "mean": (0.485, 0.456, 0.406),
-        "std": (0.229, 0.224, 0.225),
-    },
-    "inception": {"crop_fraction": 0.875, "mean": (0.5,), "std": (0.5,)},
-    "yolo": {"resize": "letterbox"},
-    "paddleocr": {"resize": "stretch", "channels": "bgr", "mean": (0.5,), "std": (0.5,)},
-    "unit": {"resize": "stretch"},
-    "raw": {"resize": "stretch", "scale": 1.0},
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_SIGNED = {"mean": (0.5,), "std": (0.5,)}
+_OPENCV = {"interpolation": "opencv"}
+# Each preset's users, its side for a model that takes any size, and its fields.
+PRESETS: dict[str, tuple[str, int | None, dict[str, Any]]] = {
+    "imagenet": (
+        "torchvision's and most of timm's classifiers",
+        224,
+        {"crop_fraction": 0.875, **_IMAGENET},
+    ),
+    "inception": (
+        "Keras's Inception and MobileNet, and ViT",
+        None,
+        {"crop_fraction": 0.875, **_SIGNED},
+    ),
+    "caffe": (
+        "Keras's ResNet-50 and VGG",
+        224,
+        {
+            "crop_fraction": 0.875,
+            "channels": "bgr",
+            "scale": 1.0,
+            "mean": (103.939, 116.779, 123.68),
+        },
+    ),
+    "yolo-cls": ("Ultralytics' classifiers", 224, {}),
+    "yolo": ("YOLOv5 to YOLO11 detectors", 640, {"resize": "letterbox", **_OPENCV}),
+    "yolox": ("YOLOX", 640, {"resize": "corner", "channels": "bgr", "scale": 1.0, **_OPENCV}),
+    "detr": ("DETR, and torchvision's segmenters", None, {"resize": "stretch", **_IMAGENET}),
+    "rt-detr": ("RT-DETR", 640, {"resize": "stretch", **_OPENCV}),
+    "deeplab": ("TensorFlow's DeepLab", None, {"resize": "stretch", **_SIGNED}),
+    "paddleocr": (
+        "PaddleOCR's recogniser and direction classifier",
+        None,
+        {"resize": "line", "pad": 127.5, "channels": "bgr", **_SIGNED, **_OPENCV},
+    ),
+    "paddleocr-det": (
+        "PaddleOCR's detector",
+        None,
+        {"resize": "stretch", "channels": "bgr", **_IMAGENET, **_OPENCV},
+    ),
+    "unit": ("any model of stretched pixels from 0 to 1", None, {"resize": "stretch"}),
+    "raw": (
+        "any model of stretched pixels from 0 to 255, as Keras's EfficientNet",
+        None,
+        {"resize": "stretch", "scale": 1.0},
+    ),
 }
-PRESET_SIDES = {"imagenet": 224, "yolo": 640}  # for a model that takes any size
+# Outside these, the pixel scale was meant for another mean or deviation: of the range of the scaled
+# pixels, the largest mean, and of the normalised pixels, the least and the greatest range.
+LARGEST_MEAN, RANGES = 4, (0.1, 300)
 
 
 @dataclass(frozen=True)
@@ -36,7 +74,7 @@ class ImageOptions:
     size: tuple[int, int] | None = None  # height, width
     resize: Resize | None = None
     crop_fraction: float | None = None
-    interpolation: Literal["bilinear", "bicubic"] | None = None
+    interpolation: Interpolation | None = None
     scale: float | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
@@ -45,38 +83,40 @@ class ImageOptions:
 
 
 def takes_images(ports: Sequence[Port]) -> bool:
-    """As floats. Integer pixels suit no default."""
-    shape = ports[0].shape if len(ports) == 1 and ports[0].dtype.startswith("float") else None
-    return shape is not None and len(shape) == 4 and (shape[1] in (1, 3) or shape[3] in (1, 3))
+    shape = ports[0].shape if len(ports) == 1 and ports[0].dtype != "other" else None
+    return shape is not None and len(shape) == 4
+
+
+def is_stated(options: ImageOptions) -> bool:
+    """Say whether the options leave nothing to guess."""
+    return bool(options.preset or (options.scale is not None and options.resize))
 
 
 def settle_preprocessing(
-    options: ImageOptions, ports: Sequence[Port], known: Preprocessing | None, classifier: bool
+    options: ImageOptions, ports: Sequence[Port], known: Preprocessing | None = None
 ) -> Preprocessing:
-    """`known` came with the model or its previous release, and stands in for a preset."""
-    shape = ports[0].shape if len(ports) == 1 else None
-    if shape is None or len(shape) != 4 or ports[0].dtype == "other":
+    """Apply the options to their preset or, if they name none, to what is `known` of the model."""
+    shape = ports[0].shape if takes_images(ports) else None
+    if shape is None:
         raise OptionError("The model does not take one batch of images; give .npy or .npz samples.")
     changes = {key: value for key, value in vars(options).items() if value is not None}
-    preset = changes.pop("preset", None)
-    if preset is None and known is None:
-        preset = _default_preset(changes, classifier)
-    if preset is not None and preset not in PRESETS:
-        raise OptionError(f"There is no preset {preset!r}; choose from {', '.join(PRESETS)}.")
-    start = PRESETS[preset] if preset else msgspec.to_builtins(known)
+    start = msgspec.to_builtins(known) if known else {}
+    default = (start.get("height"), start.get("width"))
+    if preset := changes.pop("preset", None):
+        if preset not in PRESETS:
+            raise OptionError(f"There is no preset {preset!r}; choose from {', '.join(PRESETS)}.")
+        _, side, start = PRESETS[preset]
+        default = default if known else (side, side)
 
     layout = options.layout or ("nhwc" if shape[3] in (1, 3) and shape[1] not in (1, 3) else "nchw")
     depth, *sides = shape[1:] if layout == "nchw" else (shape[3], *shape[1:3])
-    default = (start.get("height"), start.get("width"))
-    if preset in PRESET_SIDES:
-        default = (PRESET_SIDES[preset],) * 2
     height, width = _size(sides, changes.pop("size", None), default)
     channels = options.channels or ("grey" if depth == 1 else start.get("channels", "rgb"))
     if isinstance(depth, int) and depth != (1 if channels == "grey" else 3):
         raise OptionError(f"The model takes {depth} channels, not {channels}; give .npy samples.")
     fields = {**_for_channels(start, channels), **changes, "channels": channels, "layout": layout}
     fields |= {"height": height, "width": width, "dtype": ports[0].dtype}
-    return _checked(fields)
+    return checked_preprocessing(fields)
 
 
 def explain(how: Preprocessing) -> str:
@@ -84,22 +124,13 @@ def explain(how: Preprocessing) -> str:
         "crop": f"centre crop of {how.crop_fraction:g}",
         "stretch": "stretched",
         "letterbox": f"letterboxed in grey {how.pad}",
+        "corner": f"padded right and below in grey {how.pad}",
+        "line": f"full height, padded on the right in grey {how.pad}",
     }[how.resize]
     mean, std = (",".join(f"{value:g}" for value in values) for values in (how.mean, how.std))
     return (
         f"{how.height}x{how.width} {how.channels} {how.layout}, {fit}, {how.interpolation}, "
         f"pixel scale {how.scale:.4g}, mean {mean}, std {std}"
-    )
-
-
-def _default_preset(changes: dict[str, Any], classifier: bool) -> str:
-    if classifier:
-        return "imagenet"
-    if changes.keys() & {"scale", "mean", "std"}:
-        return "unit"
-    raise OptionError(
-        "Only a classifier has a default preprocessing, since wrong inputs would pass unseen; "
-        f"give --preprocess {'|'.join(PRESETS)}, or --task classifier if it is one."
     )
 
 
@@ -127,7 +158,7 @@ def _for_channels(start: dict[str, Any], channels: str) -> dict[str, Any]:
     return fields
 
 
-def _checked(fields: dict[str, Any]) -> Preprocessing:
+def checked_preprocessing(fields: dict[str, Any]) -> Preprocessing:
     try:
         how = msgspec.convert(fields, Preprocessing)
     except msgspec.ValidationError as error:
@@ -138,6 +169,16 @@ def _checked(fields: dict[str, Any]) -> Preprocessing:
         raise OptionError(
             "--pixel-scale, --mean and --std must be finite, and only a mean can be 0."
         )
+    span = 255 * abs(how.scale)
+    ranges = [span / abs(std) for std in how.std]
+    if (
+        max(map(abs, how.mean)) > LARGEST_MEAN * span
+        or not RANGES[0] < min(ranges) <= max(ranges) < RANGES[1]
+    ):
+        raise OptionError(
+            f"The mean and the deviation do not suit pixels from 0 to {span:g}; give those of such "
+            "pixels, or another --pixel-scale."
+        )
     if not 0 < how.crop_fraction <= 1:
         raise OptionError("--crop-fraction must be above 0 and at most 1.")
     if min(how.height, how.width) < 1 or 3 * how.height * how.width > limits.INPUT_VALUES:
@@ -145,3 +186,13 @@ def _checked(fields: dict[str, Any]) -> Preprocessing:
     if not how.dtype.startswith("float") and how.scale / min(map(abs, how.std)) < 0.5:
         raise OptionError(f"The model takes {how.dtype} pixels; give --preprocess raw.")
     return how
+
+
+def unstated_preprocessing(top1: Mapping[str, float] | None = None) -> OptionError:
+    """Make the refusal that lists the presets, each with its top-1 if that is known."""
+    scores = {name: f", top-1 {value:.0%}" for name, value in (top1 or {}).items()}
+    listed = "; ".join(f"{name} ({PRESETS[name][0]}{scores.get(name, '')})" for name in PRESETS)
+    return OptionError(
+        "The model does not say how images become its input, and a wrong guess would pass unseen; "
+        f"give --preprocess, or --pixel-scale and --resize. The presets are {listed}."
+    )

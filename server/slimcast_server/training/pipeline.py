@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
+from slimcast_client.paths import local_path
 from slimcast_server.training.bases import convert, dense_copy, make_dense
 from slimcast_server.training.data import Splits
 from slimcast_server.training.errors import DataError
@@ -25,7 +26,7 @@ def train(
 
     The same call resumes a run that was interrupted. A finished run is never overwritten.
     """
-    folder, settings = Path(folder), settings or Settings()
+    folder, settings = local_path(folder), settings or Settings()
     with joined_world() as world, ExitStack() as held:
         world.from_leader(lambda: held.enter_context(run_folder.claimed_folder(folder)))
         splits, network = world.leader_first(lambda: preparation.load_inputs(model, data, settings))

@@ -6,7 +6,8 @@ from onnx import TensorProto
 
 from slimcast_server import packing
 from slimcast_server.fidelity import measures
-from slimcast_server.fidelity.classifier import doubt, softening
+from slimcast_server.fidelity.chances import doubt
+from slimcast_server.fidelity.classifier import softening
 from slimcast_server.graphs.endings import guess_scores, observed_tensors
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 

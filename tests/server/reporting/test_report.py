@@ -13,7 +13,8 @@ from PIL import Image
 
 from slimcast_client import Device
 from slimcast_client.cli import main as device_command
-from slimcast_client.images import preprocess, read_image
+from slimcast_client.images import read_image
+from slimcast_client.preprocessing import preprocess
 from slimcast_codec.errors import SlimcastError
 from slimcast_server import packing, publishing
 from slimcast_server.cli import main

@@ -9,7 +9,8 @@ import torch
 import torchvision
 from PIL import Image
 
-from slimcast_client.images import ImageError, preprocess, read_image
+from slimcast_client.images import ImageError, read_image
+from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
 from slimcast_server.training import DataError, Images, load_splits
 from slimcast_server.training.data import batches

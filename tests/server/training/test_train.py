@@ -11,7 +11,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from slimcast_client.images import preprocess, read_image
+from slimcast_client.images import read_image
+from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
 from slimcast_server.training import (
     Bases,

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from slimcast_server.graphs.gradients.rules import RULES, Call
+from slimcast_server.graphs.gradients.rules import RESHAPING, RULES, Call
 from slimcast_server.graphs.index import Graph, attributes, operator, reads
 from slimcast_server.graphs.layers import Floats
 from slimcast_server.graphs.onnx_file import opset_of
@@ -20,20 +20,20 @@ _STEADY = {"Shape", "Size", "Equal", "Greater", "GreaterOrEqual", "Less", "LessO
 
 
 class Backward:
-    """From the tensors `ends` back to `starts`, but not through an operator that has no rule."""
+    """Goes from the tensors `ends` back to `starts`, but not through the `unknown` operators."""
 
     def __init__(self, model: onnx.ModelProto, starts: Collection[str], ends: Sequence[str]):
         self._starts, self._opset = starts, opset_of(model)
-        self._nodes, self._varying = _between(model.graph.node, starts, ends)
-        # Each class is to count alike, whether or not the samples hold it.
-        self._skipped = _last_softmaxes(self._nodes, starts)
+        self._nodes, self._varying, self.unknown = _between(model.graph.node, starts, ends)
+        # A measure weighs a softmax's logits, so that a class that the samples lack can count.
+        self._skipped = _last_softmaxes(self._nodes, ends)
         used = {name for node in self._nodes for name in (*node.input, *node.output) if name}
         graph = Graph(model)
         self._constants = _widened({n: a for n in used if (a := graph.array(n)) is not None})
         self.reads = [*ends, *sorted(used - self._constants.keys())]  # of the forward pass
 
     def __call__(self, tensors: Tensors, seeds: Tensors) -> dict[str, Floats]:
-        """The gradients of the sum of `seeds` times their tensors."""
+        """Return the gradients of the sum of `seeds` times their tensors."""
         tensors = self._constants | _widened(tensors)
         flowing = {n: seed.astype(np.float32) for n, seed in seeds.items() if n in self._varying}
         for node in self._nodes:
@@ -55,32 +55,35 @@ def _widened(tensors: Tensors) -> dict[str, NDArray[Any]]:
 
 def _between(
     nodes: Sequence[onnx.NodeProto], starts: Collection[str], ends: Sequence[str]
-) -> tuple[list[onnx.NodeProto], set[str]]:
-    """The nodes to go back through, last first, and the tensors whose gradients they give."""
+) -> tuple[list[onnx.NodeProto], set[str], set[str]]:
+    """Return the nodes to go back through, last first, the tensors whose gradients they give, and
+    the operators on the way that have no rule.
+    """
     varying = set(starts)
     for node in nodes:
         if operator(node) not in _STEADY and varying.intersection(reads(node)):
             varying.update(node.output)
-    path, needed, lost = [], varying.intersection(ends), set[str]()
+    path, needed, lost, unknown = [], varying.intersection(ends), set[str](), set()
     for node in reversed(nodes):
         if needed.intersection(node.output):
             sources = varying.intersection(reads(node))
             needed |= sources
             if operator(node) not in RULES or lost.intersection(node.output):
                 lost |= sources
+                unknown |= {node.op_type} if sources and operator(node) not in RULES else set()
             else:
                 path.append(node)
-    return path, needed - lost
+    return path, needed - lost, unknown
 
 
-def _last_softmaxes(path: Sequence[onnx.NodeProto], starts: Collection[str]) -> set[str]:
-    """The outputs of those that no layer comes after."""
-    last, inner = set(), set[str]()
+def _last_softmaxes(path: Sequence[onnx.NodeProto], ends: Sequence[str]) -> set[str]:
+    """Name the outputs of the softmaxes that are `ends`, but for their shape."""
+    last, reached = set(), set(ends)
     for node in path:
-        if node.output[0] in starts or inner.intersection(node.output):
-            inner.update(node.input)
-        elif node.op_type in ("Softmax", "LogSoftmax"):
+        if node.output[0] in reached and node.op_type in ("Softmax", "LogSoftmax"):
             last.add(node.output[0])
+        elif node.output[0] in reached and node.op_type in (*RESHAPING, "Transpose"):
+            reached.add(node.input[0])
     return last
 
 

@@ -40,7 +40,7 @@ Rule = Callable[[Call, Array, int], Array]
 
 
 def _of_first(rule: Callable[[Call, Array], Array]) -> Rule:
-    """For an operator whose other inputs are as good as constant."""
+    """Make the rule of an operator whose other inputs are as good as constant."""
     return lambda call, g, index: np.zeros_like(call.inputs[index]) if index else rule(call, g)
 
 
@@ -49,7 +49,7 @@ def _slope(slope: Callable[[Call], Any]) -> Rule:
 
 
 def _gelu(call: Call) -> Array:
-    """By the logistic curve that is nearest to the normal distribution's."""
+    """Take GELU's slope from the logistic curve that is nearest to the normal distribution's."""
     share = 0.5 + 0.5 * np.tanh(0.851 * call.x)
     return np.asarray(share * (1 + 1.702 * call.x * (1 - share)))
 
@@ -62,8 +62,37 @@ def _batch_norm(call: Call) -> Array:
 
 def _layer_norm(call: Call, g: Array) -> Array:
     axes = tuple(range(call.settings.get("axis", -1) % g.ndim, g.ndim))
-    spread = np.sqrt(call.x.var(axes, keepdims=True) + call.settings.get("epsilon", 1e-5))
-    unit, g = (call.x - call.x.mean(axes, keepdims=True)) / spread, g * call.inputs[1] / spread
+    return _normalised(call, call.x, g * call.inputs[1], axes)
+
+
+def _group_norm(call: Call, g: Array) -> Array:
+    """Instance normalisation is this with a group for each channel."""
+    scale, groups = call.inputs[1], call.settings.get("num_groups", g.shape[1])
+    scaled = g.reshape(len(g), len(scale), -1) * scale[:, None]
+    x, scaled = (each.reshape(len(g), groups, -1) for each in (call.x, scaled))
+    return _normalised(call, x, scaled, (2,)).reshape(g.shape)
+
+
+def _unit_length(call: Call, g: Array) -> Array:
+    axis, power = call.settings.get("axis", -1), call.settings.get("p", 2)
+    along = (g * call.y).sum(axis, keepdims=True) * (call.y if power == 2 else np.sign(call.y))
+    return np.asarray((g - along) / np.linalg.norm(call.x, power, axis, keepdims=True))
+
+
+def _mish(call: Call) -> Array:
+    gate = np.tanh(np.logaddexp(0, call.x))
+    return np.asarray(gate + call.x * (1 - gate**2) * (0.5 + 0.5 * np.tanh(call.x / 2)))
+
+
+def _exponential_unit(call: Call) -> Array:
+    alpha, gamma = (1.6732632, 1.050701) if call.node.op_type == "Selu" else (1.0, 1.0)
+    gamma = call.settings.get("gamma", gamma)
+    return np.where(call.x > 0, np.float32(gamma), call.y + gamma * _alpha(call, alpha))
+
+
+def _normalised(call: Call, x: Array, g: Array, axes: tuple[int, ...]) -> Array:
+    spread = np.sqrt(x.var(axes, keepdims=True) + call.settings.get("epsilon", 1e-5))
+    unit, g = (x - x.mean(axes, keepdims=True)) / spread, g / spread
     return np.asarray(g - g.mean(axes, keepdims=True) - unit * (g * unit).mean(axes, keepdims=True))
 
 
@@ -135,7 +164,7 @@ def _transposed_convolution(call: Call, g: Array) -> Array:
 
 
 def _by_taps(call: Call, sliding: Sliding) -> Iterator[tuple[Array, list[Any]]]:
-    """A few taps at a time: their weights as (groups, rows, columns * taps), and their overlaps."""
+    """Yield a few taps' weights at a time, (groups, rows, columns * taps), with their overlaps."""
     weights, groups = call.inputs[1], call.settings.get("group", 1)
     weights, overlaps = weights.reshape(*weights.shape[:2], -1), list(sliding.overlaps())
     for start in range(0, len(overlaps), TAPS_AT_ONCE):
@@ -154,7 +183,7 @@ def _pooling(call: Call, g: Array) -> Array:
 
 
 def _resize(call: Call, g: Array) -> Array:
-    """As if each output were its nearest input."""
+    """Pass the gradient back as if each output were its nearest input."""
     for axis, (old, new) in enumerate(zip(call.x.shape, g.shape, strict=True)):
         if old != new:
             nearest, starts = np.unique(np.arange(new) * old // new, return_index=True)
@@ -170,7 +199,7 @@ def _concatenation(call: Call, g: Array, index: int) -> Array:
 
 
 def _moved(call: Call, g: Array) -> Array:
-    """For an operator that only moves values: run on their numbers, it says where each went."""
+    """Run an operator that only moves values on their numbers, to see where each one went."""
     first = 2.0**40  # beyond any padding value
     numbers = first + np.arange(call.x.size, dtype=np.float64).reshape(call.x.shape)
     given = zip(call.node.input, [numbers, *call.inputs[1:]], strict=True)
@@ -181,12 +210,23 @@ def _moved(call: Call, g: Array) -> Array:
     return sums.astype(np.float32).reshape(call.x.shape)
 
 
-_RESHAPING = ("Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+RESHAPING = ("Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2")
-_MOVING = ("Transpose", "Slice", "Split", "Gather", "Pad", "Expand", "Tile", "DepthToSpace")
+_MOVING = (
+    "Transpose",
+    "Slice",
+    "Split",
+    "Gather",
+    "Pad",
+    "Expand",
+    "Tile",
+    "DepthToSpace",
+    "SpaceToDepth",
+)
 
 RULES: dict[str, Rule] = {
-    "Add": lambda call, g, index: g,
+    **dict.fromkeys(("Add", "Sum"), lambda call, g, index: g),
+    "Neg": lambda call, g, index: -g,
     "Sub": lambda call, g, index: -g if index else g,
     "Mul": lambda call, g, index: g * call.inputs[1 - index],
     "Div": lambda call, g, index: (-g * call.y if index else g) / call.inputs[1],
@@ -200,6 +240,11 @@ RULES: dict[str, Rule] = {
     "HardSwish": _slope(lambda call: np.where(abs(call.x) < 3, call.x / 3 + 0.5, call.x > 0)),
     "Tanh": _slope(lambda call: 1 - np.square(call.y)),
     "Softplus": _slope(lambda call: 1 - np.exp(-call.y)),
+    **dict.fromkeys(("Elu", "Selu"), _slope(_exponential_unit)),
+    "Mish": _slope(_mish),
+    "Abs": _slope(lambda call: np.sign(call.x)),
+    "Log": _slope(lambda call: 1 / call.x),
+    "Reciprocal": _slope(lambda call: -np.square(call.y)),
     "Gelu": _slope(_gelu),
     "Erf": _slope(lambda call: np.exp(-np.square(call.x)) * (2 / math.sqrt(math.pi))),
     "Exp": _slope(lambda call: call.y),
@@ -207,6 +252,8 @@ RULES: dict[str, Rule] = {
     "Pow": _slope(lambda call: call.inputs[1] * call.x ** (call.inputs[1] - 1)),
     "BatchNormalization": _slope(_batch_norm),
     "LayerNormalization": _of_first(_layer_norm),
+    **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _of_first(_group_norm)),
+    "LpNormalization": _of_first(_unit_length),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _of_first(_softmax)),
     **dict.fromkeys((*_REDUCING, "GlobalAveragePool", "GlobalMaxPool"), _of_first(_reduction)),
     "MatMul": _matrix_product,
@@ -214,9 +261,9 @@ RULES: dict[str, Rule] = {
     "Conv": _of_first(_convolution),
     "ConvTranspose": _of_first(_transposed_convolution),
     **dict.fromkeys(("MaxPool", "AveragePool"), _of_first(_pooling)),
-    "Resize": _of_first(_resize),
+    **dict.fromkeys(("Resize", "Upsample"), _of_first(_resize)),
     "Concat": _concatenation,
-    **dict.fromkeys(_RESHAPING, _of_first(lambda call, g: g.reshape(call.x.shape))),
+    **dict.fromkeys(RESHAPING, _of_first(lambda call, g: g.reshape(call.x.shape))),
     **dict.fromkeys(_MOVING, _of_first(_moved)),
 }
 

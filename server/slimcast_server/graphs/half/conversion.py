@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from slimcast_server.errors import OptionError
 from slimcast_server.graphs.editing import Editor
 from slimcast_server.graphs.half.peaks import measure_peaks
 from slimcast_server.graphs.half.selection import HEAVY, only_read_as_half, operands, select
@@ -28,8 +29,7 @@ def to_half(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> onnx.ModelProto
     since their activations cannot be observed.
     """
     if any(node.op_type in _QUANTISERS for node in model.graph.node):
-        log.warning("The model already quantises its activations, so it is not made FP16.")
-        return model
+        raise OptionError("The model already quantises its activations; leave out --fp16.")
     peaks, edit = measure_peaks(model, feeds), Editor(model)
     chosen = select(edit.graph, peaks)
     heavy = {node for node in edit.graph if node.op_type in HEAVY}

@@ -11,7 +11,6 @@ from onnx_ir.passes.common import ShapeInferencePass
 from slimcast_server.graphs.editing import Editor
 from slimcast_server.graphs.half.conversion import FLOAT, HALF
 from slimcast_server.graphs.index import attributes, nested
-from slimcast_server.graphs.onnx_file import all_tensors
 
 # Their result's type does not simply follow their operands', so they are left in FP16.
 _NOT_WIDENED = frozenset(
@@ -21,22 +20,21 @@ _NOT_WIDENED = frozenset(
 )
 
 
-def has_half(model: onnx.ModelProto) -> bool:
-    """Say whether any weight, input or cast of the model is FP16."""
-    casts = (n for node in model.graph.node for n in nested(node) if n.op_type == "Cast")
-    return HALF in {
-        *(tensor.data_type for tensor in all_tensors(model)),
-        *(value.type.tensor_type.elem_type for value in model.graph.input),
-        *(attributes(node)["to"] for node in casts),
-    }
+def computes_in_half(model: onnx.ModelProto) -> bool:
+    """Say whether any node has FP16 operands. Weights that are only stored so do not count."""
+    nodes = [inner for node in model.graph.node for inner in nested(node)]
+    halves = {tensor.name for tensor in model.graph.initializer if tensor.data_type == HALF}
+    halves |= {v.name for v in model.graph.input if v.type.tensor_type.elem_type == HALF}
+    halves |= {n.output[0] for n in nodes if n.op_type == "Cast" and attributes(n)["to"] == HALF}
+    return any(node.op_type != "Cast" and halves.intersection(node.input) for node in nodes)
 
 
 def emulate_half(model: onnx.ModelProto) -> onnx.ModelProto:
     """Compute each FP16 node in FP32, then round its result. Tensors keep their names and types.
 
-    A model with no FP16 in it is returned itself.
+    A model that computes nothing in FP16 is returned itself.
     """
-    if not has_half(model):
+    if not computes_in_half(model):
         return model
     edit = Editor(model)
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(edit.model)

@@ -17,11 +17,12 @@ SMALLEST = float(np.finfo(np.float16).tiny)
 HEAVY = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 # These follow their inputs, which spares casts and keeps arithmetic on sizes out of FP16. All else
 # stays FP32: long sums, powers, exponentials, sorting, recurrences, control flow and the unknown.
+# So does InstanceNormalization, whose scale and bias TensorRT 8 reads as FP32 whatever they are.
 LIGHT = frozenset(
     """
     Abs Add AveragePool BatchNormalization Clip Concat DepthToSpace Div Elu Erf Expand Flatten
     Gather GatherElements GatherND Gelu GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish
-    Identity InstanceNormalization LayerNormalization LeakyRelu Max MaxPool Min Mul Neg PRelu Pad
+    Identity LayerNormalization LeakyRelu Max MaxPool Min Mul Neg PRelu Pad
     ReduceMax ReduceMean Relu Reshape Resize Selu Sigmoid Slice Softmax SpaceToDepth Split Squeeze
     Sub Sum Tanh Tile Transpose Unsqueeze Where
     """.split()  # noqa: SIM905

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -42,17 +41,19 @@ def observe(
     if not uses:
         return
     rng = np.random.default_rng(0)
-    trace = _Trace(model, [node for _, node in uses], measure, rng)
+    trace = _Trace(model, [node for _, node in uses], measure)
+    if unknown := ", ".join(sorted(trace.backward.unknown)):
+        log.info("No gradients pass %s, so the package will be a little larger.", unknown)
     for feed in feeds:
         try:
-            tensors, gradients = trace(feed)
+            tensors, gradients = trace(feed, rng)
         except (ModelError, ArithmeticError, ValueError) as error:  # an operator's rarer forms
             if trace.measure is None:
                 raise
             log.debug("The backward pass failed: %s", error)
             log.info("This graph gives no gradients, so the package will be a little larger.")
-            trace = replace(trace, measure=None)
-            tensors, gradients = trace(feed)
+            trace = _Trace(model, [node for _, node in uses], None)
+            tensors, gradients = trace(feed, rng)
         for layer, node in uses:
             if (x := tensors[node.input[0]]).size:
                 by_channel, by_window = _energies(layer, gradients.get(node.output[0]))
@@ -60,33 +61,28 @@ def observe(
                 yield Observation(layer, seen, by_channel)
 
 
-@dataclass(frozen=True)
 class _Trace:
     """Gives the inputs of some nodes, and the gradients of their outputs."""
 
-    model: onnx.ModelProto
-    nodes: Sequence[onnx.NodeProto]
-    measure: Measure | None
-    rng: np.random.Generator
+    def __init__(
+        self, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], measure: Measure | None
+    ) -> None:
+        self.measure = measure
+        starts, ends = {node.output[0] for node in nodes}, measure.reads if measure else ()
+        self.backward = Backward(model, starts, ends)
+        self._run = Runner(model, [*(node.input[0] for node in nodes), *self.backward.reads])
 
-    def __call__(self, feed: Tensors) -> tuple[Tensors, dict[str, Floats]]:
+    def __call__(
+        self, feed: Tensors, rng: np.random.Generator
+    ) -> tuple[Tensors, dict[str, Floats]]:
         tensors = self._run(feed)
         weights = self.measure.weights(tensors) if self.measure else {}
         seeds = {
-            name: np.sqrt(weight) * self.rng.choice([-1, 1], tensors[name].shape)
+            name: np.sqrt(weight) * rng.choice([-1, 1], tensors[name].shape)
             for name, weight in weights.items()
         }
         with np.errstate(all="ignore"):
-            return tensors, self._backward(tensors, seeds)
-
-    @cached_property
-    def _backward(self) -> Backward:
-        ends = self.measure.reads if self.measure else ()
-        return Backward(self.model, {node.output[0] for node in self.nodes}, ends)
-
-    @cached_property
-    def _run(self) -> Runner:
-        return Runner(self.model, [*(node.input[0] for node in self.nodes), *self._backward.reads])
+            return tensors, self.backward(tensors, seeds)
 
 
 def _energies(layer: Layer, gradient: Floats | None) -> tuple[Floats | None, Floats | None]:

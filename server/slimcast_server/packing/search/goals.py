@@ -9,6 +9,7 @@ from itertools import chain
 
 import onnx
 
+from slimcast_codec.description import Drift
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.packing.assembly import Rounding, with_rounding
 from slimcast_server.packing.quantiser.model import Grids
@@ -41,7 +42,6 @@ class Searcher:
     grids: Grids
     weighing: Evaluator
     steering: Evaluator
-    checking: Evaluator
     progress: Progress
 
     def within_drift(self, budget: float) -> Rounding:
@@ -51,27 +51,26 @@ class Searcher:
         allocation = allocate(self.folded, self.grids.new, self.weighing, self.progress)
         if patch := self._patch(budget, allocation):
             return patch
-        aim = budget = budget * HEADROOM
-        for _ in range(ROUNDS):  # aim lower if the samples held back disagree
-            rounding = self._coarsest(aim, allocation)
-            if (checked := self.checking.drift(with_rounding(self.shipped, rounding))) <= budget:
-                return rounding
-            aim = (self._drift(rounding) or aim) * max(0.95 * budget / checked, 0.1)
-        return {}
+        if self.grids.old:
+            log.info("The base's grids cannot meet this drift, so devices will fetch all of it.")
+        return self._coarsest(budget * HEADROOM, allocation)
 
-    def within_size(self, most: int, size_of: SizeOf, base_drift: float | None) -> Rounding:
+    def within_size(self, most: int, size_of: SizeOf, base: Drift | None) -> Rounding:
         """Find the most faithful rounding whose package has at most `most` bytes."""
 
         def fits(rounding: Rounding) -> bool:
             return (1 - SIZE_TOLERANCE) * most <= size_of(rounding, True) <= most
 
-        budget = None if base_drift is None else base_drift * PATCH_DRIFT
+        alike = base and base.measure == self.steering.task.measure.name
+        budget = base.value * PATCH_DRIFT if base and alike else None
         quick = budget and self._quick_patch(budget)
         if quick and fits(quick):
             return quick
         allocation = allocate(self.folded, self.grids.new, self.weighing, self.progress)
         if budget and not quick and (patch := self._patch(budget, allocation)) and fits(patch):
             return patch
+        if self.grids.old:
+            log.info("The base's grids cannot meet this size, so devices will fetch all of it.")
         # The self-test and the drift take room too, and are known only once a package is complete.
         level, aim = allocation.level_for(1.0), most
         for _ in range(ROUNDS):
@@ -99,11 +98,7 @@ class Searcher:
 
     def _first_within(self, budget: float, roundings: Iterable[Rounding]) -> Rounding | None:
         tried: Iterable[Rounding] = self.progress(roundings, "Searching")
-        for rounding in tried:
-            model = with_rounding(self.shipped, rounding)
-            if self.steering.drift(model) <= budget and self.checking.drift(model) <= budget:
-                return rounding
-        return None
+        return next((each for each in tried if self._drift(each) <= budget), None)
 
     def _coarsest(self, budget: float, allocation: Allocation) -> Rounding:
         """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -34,8 +34,14 @@ def candidate_probes(
         for end in ("high", "low"):
             yield tuple(_pinned(probe, getattr(probe, end)) for probe in probes)
         return
-    for side, high in product(GUESSED_SIDES, (1, 0)):
-        yield tuple(_guessed(port, described, side, high) for port in described.inputs)
+    # An input's first axis is the batch, and so is any axis with that name. A later input's other
+    # axes, such as a recurrent state's, may be the batch under no name.
+    batch = {port.shape[0] for port in described.inputs if port.shape} - {None}
+    for side, high, later in product(GUESSED_SIDES, (1, 0), (None, 1)[: len(described.inputs)]):
+        yield tuple(
+            _guessed(port, described, batch, later if index and later else side, high)
+            for index, port in enumerate(described.inputs)
+        )
 
 
 def _like_samples(port: Port, feeds: Sequence[Tensors]) -> Probe:
@@ -52,15 +58,15 @@ def _pinned(probe: Probe, value: float) -> Probe:
     return probe if floats else Probe(probe.name, probe.dtype, probe.shape, value, value)
 
 
-def _guessed(port: Port, described: Description, side: int, high: int) -> Probe:
+def _guessed(
+    port: Port, described: Description, batch: Collection[object], side: int, high: int
+) -> Probe:
     shape = tuple(
-        size if isinstance(size, int) else side if axis else 1
+        size if isinstance(size, int) else side if axis and size not in batch else 1
         for axis, size in enumerate((None,) if port.shape is None else port.shape)
     )
     if how := described.preprocessing:
-        depth = 1 if how.channels == "grey" else 3
-        image = (how.height, how.width)
-        shape = (shape[0], *((depth, *image) if how.layout == "nchw" else (*image, depth)))
+        shape = how.shape(shape[0])
         ends = [(pixel * how.scale - how.mean[0]) / how.std[0] for pixel in (0, 255)]
         return Probe(port.name, port.dtype, shape, min(ends), max(ends))
     if port.dtype.startswith("float"):

@@ -46,7 +46,7 @@ def record_self_test(
     """Record the model's answer to the quietest input that tells damage from rounding."""
     names = [port.name for port in described.outputs if port.dtype != "other"][:MAX_SKETCHES]
     run = Runner(model, names)
-    probes = _first_accepted(run, candidates)
+    probes = first_accepted(run, candidates)
     tests: list[SelfTest] = []
     for louder in dict.fromkeys(tuple(_louder(p, gain) for p in probes) for gain in LOUDNESS):
         try:
@@ -109,7 +109,7 @@ def _best_seed(
     return max(scored, key=lambda pair: pair[0])
 
 
-def _first_accepted(run: Runner, candidates: Iterable[tuple[Probe, ...]]) -> tuple[Probe, ...]:
+def first_accepted(run: Runner, candidates: Iterable[tuple[Probe, ...]]) -> tuple[Probe, ...]:
     failures = []
     for probes in candidates:
         try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from slimcast_client.paths import local_path
 from slimcast_server.errors import gist
 from slimcast_server.training.data.folders import read_folder
 from slimcast_server.training.data.splits import Sample, Splits, complete
@@ -16,8 +17,8 @@ DOWNLOADS = ("cifar10", "cifar100", "svhn")
 
 def load_splits(data: Path | str) -> Splits:
     """A folder wins over a data set of the same name."""
-    if Path(data).is_dir():
-        return read_folder(Path(data))
+    if local_path(data).is_dir():
+        return read_folder(local_path(data))
     name = str(data).lower().replace("-", "")
     if name not in DOWNLOADS:
         raise DataError(f"{data} is not a folder; give one, or one of {', '.join(DOWNLOADS)}.")

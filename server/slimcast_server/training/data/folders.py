@@ -1,22 +1,19 @@
 """Finding the splits, classes and images in a data folder."""
 
 import logging
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 from slimcast_client.images import SUFFIXES
-from slimcast_server.samples import list_files
+from slimcast_server.samples import SPLIT_NAMES, ImageReader, list_files, plain
 from slimcast_server.training.data.splits import NO_LABEL, Sample, Splits, complete
 from slimcast_server.training.errors import DataError
 
 log = logging.getLogger(__name__)
-
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 def read_folder(root: Path) -> Splits:
@@ -25,7 +22,7 @@ def read_folder(root: Path) -> Splits:
     A set is a folder per class, or images side by side, which have no labels.
     """
     images = [name for name in list_files(root) if Path(name).suffix.lower() in SUFFIXES]
-    sets = _split_folders(_Folder(root, images))
+    sets = _split_folders(_Folder(root, _readable(root, images)))
     classes = _class_names(sets["train"])
     found = {role: _samples(folder, classes) for role, folder in sets.items()}
     return complete(classes, found["train"], found.get("validation", ()), found.get("test", ()))
@@ -46,12 +43,23 @@ class _Folder:
         return found
 
 
+def _readable(root: Path, names: list[str]) -> list[str]:
+    """Try each image before any is held out, so that the splits are those of a clean folder."""
+    reader, threads = ImageReader(root, len(names)), ThreadPoolExecutor(os.cpu_count())
+    try:
+        good = list(threads.map(lambda name: reader.read(name) is not None, names))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    reader.report()
+    return list(compress(names, good))
+
+
 def _split_folders(root: _Folder) -> dict[str, _Folder]:
     folders = root.children()
-    named = [name for name in folders if name.casefold() in SPLIT_NAMES]
+    named = [name for name in folders if plain(name) in SPLIT_NAMES]
     if len(named) == 1 < len(folders) and not folders[named[0]].children():
         named = []  # a class, like "train" beside "bus" and "car"
-    sets = {SPLIT_NAMES[name.casefold()]: folders[name] for name in named}
+    sets = {SPLIT_NAMES[plain(name)]: folders[name] for name in named}
     if len(sets) < len(named):
         names = ", ".join(named)
         raise DataError(f"Two folders in {root.path} name the same split ({names}); keep one.")
@@ -76,7 +84,7 @@ def _class_names(folder: _Folder) -> list[str]:
             raise DataError(f"The name of {folder.path / name} is not UTF-8 text; rename it.")
     if all(name.isdecimal() for name in names):
         return sorted(names, key=int)
-    return sorted(names, key=str.casefold)
+    return sorted(names, key=plain)
 
 
 def _samples(folder: _Folder, classes: Sequence[str]) -> list[Sample]:
@@ -104,7 +112,7 @@ def _label(folder: Path, classes: Sequence[str]) -> int:
     """Letter case matters only where it tells two classes apart."""
     if folder.name in classes:
         return classes.index(folder.name)
-    alike = [i for i, name in enumerate(classes) if name.casefold() == folder.name.casefold()]
+    alike = [i for i, name in enumerate(classes) if plain(name) == plain(folder.name)]
     if len(alike) != 1:
         raise DataError(f"The class of {folder} has no training images; add some, or remove it.")
     return alike[0]

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from tqdm import tqdm
 
+from slimcast_client.paths import local_path
 from slimcast_server.training.errors import RunError, TrainingError
 from slimcast_server.training.hardware import World, joined_world
 from slimcast_server.training.loop.checkpoint import (
@@ -65,7 +66,7 @@ def fit(
         _check_loader(loader, world)
         steps = min(len(loader), most_steps or len(loader))
         step = Step(model, loss, recipe, world, example=next(iter(loader)))
-        saved = world.from_leader(lambda: load_checkpoint(Path(folder)) if folder else None)
+        saved = world.from_leader(lambda: load_checkpoint(local_path(folder)) if folder else None)
         history, best = History((), 0), weights_of(model)
         start = sketch(model)
         if saved:
@@ -85,7 +86,7 @@ def fit(
                 best = weights_of(model)
             if world.leads:
                 if folder:
-                    _save(Path(folder), step, steps, start, history, best)
+                    _save(local_path(folder), step, steps, start, history, best)
                 _report(epoch, recipe)
 
         model.load_state_dict(world.from_leader(lambda: best))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
+from slimcast_server.fidelity import Spread
 from slimcast_server.training.bases import BasisConv2d
 from slimcast_server.training.observation import watching_inputs
 
@@ -22,7 +23,7 @@ LEAST_VARIANCE = 1e-4  # or a class that never comes up would outweigh all other
 
 
 def supervised(criterion: Criterion) -> Loss:
-    """The loss for batches of (inputs, targets), from a criterion such as `nn.MSELoss()`."""
+    """Make the loss for batches of (inputs, targets), from a criterion such as `nn.MSELoss()`."""
     return lambda model, batch: criterion(model(batch[0]), batch[1])
 
 
@@ -30,32 +31,32 @@ classification = supervised(functional.cross_entropy)
 
 
 def class_divergence(logits: Tensor, teacher: Tensor, temperature: float = TEMPERATURE) -> Tensor:
-    """KL(teacher || student) of softened probabilities, scaled so that its gradient is not."""
+    """Return KL(teacher || student) of softened probabilities, with its gradient's size kept."""
     student, teacher = ((x.float() / temperature).log_softmax(1) for x in (logits, teacher))
     divergence = functional.kl_div(student, teacher, reduction="batchmean", log_target=True)
     return divergence * temperature**2
 
 
-def relative_error(values: Tensor, teacher: Tensor) -> Tensor:
-    """Squared error over the teacher's energy, so that every layer counts alike."""
+def feature_error(values: Tensor, teacher: Tensor) -> Tensor:
+    """Return the squared error over the teacher's energy, so that every layer counts alike."""
     energy = teacher.square().mean().float()
     return (values - teacher).square().mean().float() / (energy + 1e-8)
 
 
 def output_error(outputs: Any, teacher: Any) -> Tensor:
-    """Squared error in each channel's own spread, so that boxes do not drown the scores.
+    """Return the squared error in each channel's own spread, so boxes do not drown the scores.
 
-    The outputs may be nested, and have their channels second or last.
+    The outputs may be nested, and have their channels on any axis but the batch's.
     """
     errors = []
     for got, wanted in zip(tree_leaves(outputs), tree_leaves(teacher), strict=True):
         if isinstance(wanted, Tensor) and wanted.is_floating_point() and wanted.ndim:
             wanted = wanted.float().reshape(*wanted.shape, *[1] * (wanted.ndim < 2))
-            squares = (got.float().reshape(wanted.shape) - wanted).square()
-            least = wanted.var(correction=0).clamp(1e-12, LEAST_VARIANCE)
-            for axis in {1, wanted.ndim - 1}:
-                others = [other for other in range(wanted.ndim) if other != axis]
-                errors.append((squares / (wanted.var(others, False, True) + least)).mean())
+            values = wanted.detach().cpu().numpy()
+            least = min(max(float(values.var()), 1e-12), LEAST_VARIANCE)
+            spread = Spread.of(values[:, None], least=least)
+            weights = torch.as_tensor(spread.weights(values, 1.0) / len(spread.fields)).to(wanted)
+            errors.append((weights * (got.float().reshape(wanted.shape) - wanted).square()).sum())
     return torch.stack(errors).mean()
 
 
@@ -91,7 +92,7 @@ class Distillation(nn.Module):
 
         def compare(name: str, features: Tensor) -> None:
             if wanted[name]:  # an auxiliary head runs only in training
-                errors.append(relative_error(features, wanted[name].popleft()))
+                errors.append(feature_error(features, wanted[name].popleft()))
 
         with torch.no_grad(), watching_inputs(originals, remember):
             teacher = self.original(inputs)

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from slimcast_codec.description import Preprocessing
+from slimcast_client.output_files import check_destination, opening
+from slimcast_client.paths import local_path
+from slimcast_codec.description import Preprocessing, TaskName
 from slimcast_codec.files import atomic_write
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.graphs import Notes, open_session, write_notes
 from slimcast_server.training.bases import dense_copy
 from slimcast_server.training.models import shapes
 
-# The newest that JetPack 5 reads.
+# The newest that JetPack 5 reads. It lacks LayerNormalization, which the opset before spells out.
 OPSET = 17
 IR_VERSION = 8
-INPUT = "images"
+INPUT, PRODUCER = "images", "slimcast"
 # Of an output's largest value. FP32 sums in another order differ by about 1e-6.
 TOLERANCE = 1e-3
 
@@ -35,28 +37,34 @@ def export_onnx(
     class_names: Sequence[str] = (),
     widths_before: Mapping[str, int] | None = None,
     max_drift: float | None = None,
+    task: TaskName | None = None,
+    force: bool = False,
 ) -> None:
     """Write `model` with ordinary convolutions and a dynamic batch, and with what `pack` reads.
 
     Raises `ModelError`, and writes nothing, unless ONNX Runtime gives torch's answers on
     `samples`, a batch of inputs. `widths_before` are a pruned model's, for `inspect` to show.
-    `max_drift` becomes `pack`'s default budget.
+    `max_drift` becomes `pack`'s default budget. Without `force`, it replaces only its own exports.
     """
+    check_destination(path := local_path(path), _was_exported, force)
     proto = checked_onnx(model, samples)
+    proto.producer_name = PRODUCER
     before, now = widths_before or {}, shapes.widths(model)
     widths = {f"{name}.weight": (before[name], now[name]) for name in before if name in now}
-    write_notes(proto, Notes(preprocessing, tuple(class_names), max_drift, widths))
-    with atomic_write(Path(path)) as file:
+    write_notes(proto, Notes(preprocessing, tuple(class_names), max_drift, widths, task))
+    with atomic_write(path) as file:
         file.write(proto.SerializeToString())
 
 
 @torch.no_grad()
 def checked_onnx(model: nn.Module, samples: Tensor) -> onnx.ModelProto:
-    """Traced on two inputs and checked on one and on three, so a fixed batch size is caught."""
+    """Trace on two inputs and check on one and on three, so that a fixed batch size is caught."""
     model = dense_copy(model).cpu().eval()
     one, two, three = (samples.cpu()[torch.arange(size) % len(samples)] for size in (1, 2, 3))
     try:
-        proto = _trace(model, two)
+        proto = _trace(model, two, OPSET)
+        if any(node.op_type == "LayerNormalization" for node in proto.graph.node):
+            proto = _trace(model, two, OPSET - 1)
         session = open_session(proto.SerializeToString())
         answers = [session.run(None, {INPUT: x.contiguous().numpy()}) for x in (one, three)]
     except Exception as error:  # neither library's errors share a narrower class
@@ -73,8 +81,13 @@ def checked_onnx(model: nn.Module, samples: Tensor) -> onnx.ModelProto:
     return proto
 
 
-def _trace(model: nn.Module, inputs: Tensor) -> onnx.ModelProto:
-    """With the TorchScript exporter, since the `torch.export` one cannot write opset 17."""
+def _was_exported(path: Path) -> bool:
+    start = onnx.ModelProto(ir_version=IR_VERSION, producer_name=PRODUCER).SerializeToString()
+    return opening(path).startswith(start)
+
+
+def _trace(model: nn.Module, inputs: Tensor, opset: int) -> onnx.ModelProto:
+    """Export with the TorchScript exporter, since the `torch.export` one cannot write opset 17."""
     outputs = tree_leaves(model(inputs))
     names = ["output"] if len(outputs) == 1 else [f"output_{i}" for i in range(len(outputs))]
     batched = [n for n, x in zip(names, outputs, strict=True) if x.shape[:1] == inputs.shape[:1]]
@@ -87,7 +100,7 @@ def _trace(model: nn.Module, inputs: Tensor) -> onnx.ModelProto:
             (inputs,),
             file,  # type: ignore[arg-type]
             dynamo=False,
-            opset_version=OPSET,
+            opset_version=opset,
             input_names=[INPUT],
             output_names=names,
             dynamic_axes={name: {0: "batch"} for name in (INPUT, *batched)},

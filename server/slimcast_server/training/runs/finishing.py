@@ -69,5 +69,7 @@ def save_run(network: Network, images: Data, card: Card, result: Result, folder:
         class_names=network.classes,
         widths_before=network.widths_before,
         max_drift=MAX_DRIFT,
+        task="classifier",
+        force=True,
     )
     run_folder.finish_run(card, result, folder)

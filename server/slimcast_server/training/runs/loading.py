@@ -7,8 +7,10 @@ from typing import Any
 from msgspec import Struct, structs
 from torch import nn
 
+from slimcast_client.paths import local_path
 from slimcast_codec.description import Channels, Preprocessing, Resize
 from slimcast_server.errors import ModelError
+from slimcast_server.samples import checked_preprocessing
 from slimcast_server.training.bases import convert
 from slimcast_server.training.errors import RunError
 from slimcast_server.training.models import (
@@ -39,19 +41,13 @@ class Input(Struct, frozen=True):
     def adjust(self, how: Preprocessing) -> Preprocessing:
         changes: dict[str, Any] = structs.asdict(self)
         changes["height"] = changes["width"] = changes.pop("size")
-        how = structs.replace(how, **{k: v for k, v in changes.items() if v is not None})
-        counts = {1} if how.channels == "grey" else {1, 3}
-        if not {len(how.mean), len(how.std)} <= counts or min(how.std) <= 0:
-            raise ModelError(
-                f"Mean {how.mean} and std {how.std} do not suit {how.channels} images; "
-                "give one value or one for each channel, with every std above zero."
-            )
-        return how
+        given = {key: value for key, value in changes.items() if value is not None}
+        return checked_preprocessing(structs.asdict(how) | given)
 
 
 def load_run(folder: Path | str) -> Network:
     """The model of a finished run, in evaluation mode. It is built by the source in its card."""
-    folder = Path(folder)
+    folder = local_path(folder)
     card = run_folder.read_card(folder)
     if card.result is None:
         raise RunError(f"{folder} is unfinished; repeat the command that began it.")
@@ -103,7 +99,7 @@ def load_network(
 
 def _names_a_run(model: Path | str) -> bool:
     if model not in BUILT_IN:
-        return Path(model).is_dir()
+        return local_path(model).is_dir()
     if (Path(model) / run_folder.ONNX).exists():
         raise ModelError(
             f"{model} is both a built-in model and a run here; write ./{model} for the run, "

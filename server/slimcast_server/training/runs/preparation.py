@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from slimcast_server.samples import explain, plain
 from slimcast_server.training.data import Images, Splits, load_splits
 from slimcast_server.training.loop import class_divergence
 from slimcast_server.training.models import (
@@ -69,9 +70,7 @@ def decode_images(splits: Splits, network: Network, settings: Settings) -> Data:
     how, flip = network.preprocessing, settings.flip and splits.flip
     counts = len(splits.train), len(splits.validation), len(splits.test)
     log.info("Images: %d to train on, %d to choose the best epoch, %d to test.", *counts)
-    fit = f"centre crop of {how.crop_fraction:g}" if how.resize == "crop" else how.resize
-    line = f"{how.width}x{how.height} {how.channels}, {fit}, mean {how.mean}, std {how.std}"
-    log.info("Input: %s; training images are shifted%s.", line, " and mirrored" * flip)
+    log.info("Input: %s; training images are shifted%s.", explain(how), " and mirrored" * flip)
     validation, test = Images(splits.validation, how), Images(splits.test, how)
     training = Images(splits.train, how, settings.shift, flip)
     samples = training.spread(PROJECTION_IMAGES).whole()
@@ -98,7 +97,7 @@ def fit_head(
 
 def _knows(model: nn.Module, own: Sequence[str], classes: Sequence[str], images: Images) -> bool:
     doubted = torch.tensor(
-        [a.casefold() != b.casefold() for a, b in zip_longest(own, classes, fillvalue="")]
+        [plain(a) != plain(b) for a, b in zip_longest(own, classes, fillvalue="")]
     )
     if not doubted.any():
         return True

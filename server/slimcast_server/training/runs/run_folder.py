@@ -64,8 +64,10 @@ def read_card(folder: Path) -> Card:
         raise RunError(f"{folder} has no {CARD}; give a folder that `train` or `prune` wrote.")
     try:
         version = msgspec.json.decode(path.read_bytes(), type=_Versioned).version
-        if version != VERSION:
-            raise RunError(f"{path} is of version {version}, not {VERSION}; upgrade Slimcast.")
+        if version > VERSION:
+            raise RunError(
+                f"{path} is of version {version}, newer than {VERSION}; upgrade Slimcast."
+            )
         return msgspec.json.decode(path.read_bytes(), type=Card)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RunError(f"{path} is damaged ({gist(error)}); restore it from a copy.") from error

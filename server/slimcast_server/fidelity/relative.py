@@ -1,0 +1,126 @@
+"""The measure for outputs of no known meaning: each part by what the graph shows made it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, product
+
+import numpy as np
+
+from slimcast_codec.description import Scores
+from slimcast_server.fidelity.chances import LEAST_CHANCE, clipped, doubt, log_softmax, sums_to_one
+from slimcast_server.fidelity.logits import Logits
+from slimcast_server.fidelity.measures import Array, Errors, Measure
+from slimcast_server.fidelity.spread import Spread
+from slimcast_server.graphs import Part, Tensors
+
+DEFAULT_RELATIVE = 0.02
+# An error in a logit counts against this spread, so the default budget allows 0.1.
+LOGIT_SPREAD = 5.0
+# Sigmoids with less doubt than this are scores. Others may be shares, such as an image's pixels.
+SURE = 0.04
+# Where scores are low, whatever lies beside them, such as a box, still has this much weight.
+GATE_FLOOR = 0.1
+SAMPLES = 64  # enough to measure a spread
+
+
+@dataclass(frozen=True)
+class _Gate:
+    """Weighs a part's places by the scores that other parts have for the same places."""
+
+    axis: int = 0  # of the part's own channels
+    scores: tuple[tuple[str, int], ...] = ()  # with the axes of theirs
+    typical: float = 1.0
+
+    def __call__(self, name: str, tensors: Tensors) -> Array | float:
+        if not self.scores:
+            return 1.0
+        shape = np.take(tensors[name], [0], self.axis).shape
+        best = [clipped(tensors[other].max(axis)).reshape(shape) for other, axis in self.scores]
+        return np.asarray(np.prod(best, 0) / self.typical * (1 - GATE_FLOOR) + GATE_FLOOR)
+
+
+def relative(parts: Sequence[Part], originals: Sequence[Tensors]) -> Measure:
+    """Measure each part against its own scale, which the original's outputs show."""
+    seen = _Samples(originals)
+    scores = [p.name for p in parts if p.kind == "chances" and _mean_doubt(seen.of(p.name)) < SURE]
+    gates = {part.name: _gate(part, scores, seen) for part in parts}
+    scales = {
+        part.name: _scale(part, part.name in scores, gates[part.name], seen) for part in parts
+    }
+
+    def errors(original: Tensors, other: Tensors) -> Errors:
+        if any(original[name].shape != other[name].shape for name in scales):
+            return np.full_like(errors(original, original), np.inf)
+        return np.concatenate(
+            [s.errors(original[n], other[n], gates[n](n, original)) for n, s in scales.items()]
+        )
+
+    def weights(original: Tensors) -> Tensors:
+        return {n: s.weights(original[n], gates[n](n, original)) for n, s in scales.items()}
+
+    return Measure("relative", errors, list(scales), DEFAULT_RELATIVE, 2, weights)
+
+
+@dataclass(frozen=True)
+class _Samples:
+    originals: Sequence[Tensors]
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return islice(self.originals, SAMPLES)
+
+    def of(self, name: str) -> Iterator[Array]:
+        return (tensors[name] for tensors in self)
+
+
+def _scale(part: Part, are_scores: bool, gate: _Gate, seen: _Samples) -> Logits | Spread:
+    name, first = part.name, seen.originals[0][part.name]
+    gated = ((tensors[name], gate(name, tensors)) for tensors in seen)
+    if are_scores:
+        return Logits("probabilities", None, LOGIT_SPREAD**2).fitted(gated)
+    if part.kind == "softmax" and part.axis is not None and first.size:
+        holds: Scores = "probabilities" if first.min() >= 0 else "logits"
+        logs = log_softmax(first, holds, part.axis)
+        if holds == "logits" or sums_to_one(first, part.axis):
+            unit = float(np.clip(logs.var(), 1e-12, LOGIT_SPREAD**2))
+            return Logits(holds, part.axis, unit).fitted(gated)
+    return Spread.of(seen.of(name), part.axis)
+
+
+def _mean_doubt(samples: Iterable[Array]) -> float:
+    return float(np.mean([doubt(each).mean() for each in samples if each.size] or [1]))
+
+
+def _gate(part: Part, scores: Sequence[str], seen: _Samples) -> _Gate:
+    """Find the scores whose places are the part's own: all its axes but that of the channels."""
+    shapes = [{name: array.shape for name, array in tensors.items()} for tensors in seen]
+    found = {
+        other: axes
+        for other in scores
+        if other != part.name and (axes := _shared_places(part.name, other, shapes))
+    }
+    if not found:
+        return _Gate()
+    axis = next(iter(found.values()))[0]
+    gate = _Gate(axis, tuple((other, b) for other, (a, b) in found.items() if a == axis))
+    typical = np.mean([np.mean(gate(part.name, tensors)) for tensors in seen]) - GATE_FLOOR
+    return replace(gate, typical=max(float(typical) / (1 - GATE_FLOOR), LEAST_CHANCE))
+
+
+def _shared_places(
+    first: str, second: str, shapes: Sequence[Mapping[str, tuple[int, ...]]]
+) -> tuple[int, int] | None:
+    """Return the axis of each tensor without which the two have one shape, if there are such."""
+
+    def places(shape: tuple[int, ...], axis: int) -> list[int]:
+        return [size for other, size in enumerate(shape) if other != axis and size != 1]
+
+    pairs = product(*(range(len(shapes[0][name])) for name in (first, second)))
+    fitting = [
+        (math.prod(places(shapes[0][first], a)), a, b)
+        for a, b in pairs
+        if all(places(s[first], a) == places(s[second], b) != [] for s in shapes)
+    ]
+    return max(fitting)[1:] if fitting else None

@@ -1,0 +1,102 @@
+"""The error of plain numbers, as a share of their own spread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from slimcast_server.fidelity.measures import Array, Errors
+
+# Channels are of different fields, such as boxes and scores, across such a gap in their variances.
+FIELD_GAP = 100.0
+# A pattern that is the same in every sample, such as a grid of anchors, is not the model's work.
+# So a channel's variance counts as at most this many times its variance between samples.
+PATTERN_SHARE = 4.0
+ROUNDING = 1e-10  # of a mean square: a smaller variance is float32's
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A tensor's variance in each channel. Each field of channels is judged by itself."""
+
+    axis: int | None  # None treats the whole tensor as one channel
+    variances: Errors
+    fields: Errors  # (fields, channels): each channel's share in each field's mean
+
+    @staticmethod
+    def of(samples: Iterable[Array], axis: int | None = None, least: float = 0.0) -> Spread:
+        """Measure samples of a tensor, along `axis` or else the one whose scales differ most."""
+        sums = _Sums()
+        for sample in samples:
+            sums.add(sample.astype(np.float64))
+        axes = [a for a in sums.steady if axis is None or a == axis % len(sums.shape)]
+        found = [sums.spread(each, least) for each in axes] or [sums.spread(None, least)]
+        return max(found, key=lambda each: np.log(each.variances).var())
+
+    def errors(self, original: Array, other: Array, gate: Array | float) -> Errors:
+        with np.errstate(over="ignore", invalid="ignore"):
+            squares = gate * np.square(np.subtract(original, other, dtype=np.float64))
+            return np.asarray(self.fields @ (_channel_means(squares, self.axis) / self.variances))
+
+    def weights(self, original: Array, gate: Array | float) -> Array:
+        shape = [-1 if axis == self.axis else 1 for axis in range(original.ndim)]
+        each = self.fields.sum(0) * len(self.variances) / (self.variances * max(original.size, 1))
+        return np.asarray(gate * each.reshape(shape))
+
+
+class _Sums:
+    """Running sums of a tensor, for each place along the axes whose sizes never change."""
+
+    def __init__(self) -> None:
+        self.shape: tuple[int, ...] = ()
+        self._sums: list[Array] = []  # the count, the values and their squares
+        self._alike = True
+
+    @property
+    def steady(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.shape) if size > 1]
+
+    def add(self, sample: Array) -> None:
+        if not sample.size:
+            return
+        new = [np.ones_like(sample), sample, np.square(sample)]
+        if self._sums and sample.shape != self.shape:
+            self._alike = False
+            if sample.ndim != len(self.shape):
+                new, self._sums = ([a.reshape(-1) for a in each] for each in (new, self._sums))
+            sizes = zip(new[0].shape, self._sums[0].shape, strict=True)
+            varying = tuple(axis for axis, (a, b) in enumerate(sizes) if a != b)
+            new, self._sums = (
+                [a.sum(varying, keepdims=True) for a in s] for s in (new, self._sums)
+            )
+        self._sums = [a + b for a, b in zip(self._sums, new, strict=True)] if self._sums else new
+        self.shape = self._sums[0].shape
+
+    def spread(self, axis: int | None, least: float) -> Spread:
+        if not self._sums:
+            return Spread(None, np.ones(1), np.ones((1, 1)))
+        count, total, squares = self._sums
+        means, powers = (_channel_means(each / count, axis) for each in (total, squares))
+        variances = powers - np.square(means)
+        if self._alike and count.min() > 1:
+            between = powers - _channel_means(np.square(total / count), axis)
+            variances = np.minimum(variances, PATTERN_SHARE * between)
+        moving = variances > ROUNDING * powers
+        if not moving.any():
+            variances, moving = np.where(powers > 0, powers, 1.0), ~moving
+        variances = np.where(moving, variances, np.median(variances[moving])) + least
+        ordered = np.sort(variances)
+        field = np.searchsorted(
+            ordered[1:][ordered[1:] > FIELD_GAP * ordered[:-1]], variances, "right"
+        )
+        members = field == np.arange(field.max() + 1)[:, None]
+        return Spread(axis, variances, members / (members & moving).sum(1, keepdims=True).clip(1))
+
+
+def _channel_means(array: Array, axis: int | None) -> Errors:
+    others = tuple(other for other in range(array.ndim) if other != axis)
+    count = max(math.prod(array.shape[other] for other in others), 1)
+    return np.asarray(np.reshape(array.sum(others), -1) / count)

@@ -1,0 +1,71 @@
+"""What `pack` is asked for, and which requests make no sense whatever the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from slimcast_codec.description import HeadName, TaskName
+from slimcast_server.errors import SamplesError, UsageError
+from slimcast_server.fidelity import UserMeasure
+from slimcast_server.packing.splits import MIN_SAMPLES
+from slimcast_server.samples import ImageOptions
+
+
+@dataclass(frozen=True)
+class Goal:
+    """With none of these, the measure's default drift is the budget."""
+
+    max_drift: float | None = None
+    ratio: float | None = None
+    size: int | None = None
+    lossless: bool = False
+
+    def __post_init__(self) -> None:
+        numbers = {"--max-drift": self.max_drift, "--ratio": self.ratio, "--size": self.size}
+        given = {option: value for option, value in numbers.items() if value is not None}
+        if given.keys() >= {"--ratio", "--size"} or (given and self.lossless):
+            raise UsageError("Give only one of --ratio, --size and --lossless, or --max-drift.")
+        for option, value in given.items():
+            if not 0 < value < math.inf:
+                raise UsageError(f"{option} must be a number above zero.")
+
+    def most_bytes(self, original_bytes: int) -> int | None:
+        return self.size if self.ratio is None else max(1, int(original_bytes / self.ratio))
+
+
+@dataclass(frozen=True)
+class Options:
+    """`pack`'s arguments. What is None comes from the base, the model's metadata or its outputs."""
+
+    goal: Goal
+    data: Path | None
+    labels: Path | None
+    fp16: bool | None
+    task: TaskName | None
+    head: HeadName | None
+    images: ImageOptions
+    class_names: Path | Sequence[str] | None
+    measure: UserMeasure | None
+
+    def __post_init__(self) -> None:
+        for option, value, kind in (
+            ("--task", self.task, TaskName),
+            ("--head", self.head, HeadName),
+        ):
+            if value is not None and value not in get_args(kind):
+                raise UsageError(f"{option} is one of {', '.join(get_args(kind))}.")
+        if not self.goal.lossless and not self.data:
+            raise SamplesError(
+                f"Loss cannot be measured without samples; give --data with at least {MIN_SAMPLES} "
+                "of the model's real inputs, or use --lossless."
+            )
+        if self.goal.lossless and self.fp16:
+            raise UsageError("FP16 is a loss; give either --lossless or --fp16.")
+        if self.head and self.task not in (None, "detector"):
+            raise UsageError(f"A {self.task} has no --head; leave one of them out.")
+        if self.measure and self.goal == Goal():
+            raise UsageError("Your own measure has no default budget; give max_drift.")
