@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from PIL import Image, ImageDraw
 from skimage.data import chelsea  # a cat, by Stefan van der Walt, CC0
 
-from slimcast_client.images import preprocess
+from slimcast_client.preprocessing import preprocess
 from slimcast_client.terminal import echo_json, echo_table, json_option
 from slimcast_server import training
 from slimcast_server.training import Bases, Images, Parts, Recipe

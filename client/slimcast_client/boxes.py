@@ -99,16 +99,27 @@ class Candidates:
         centres, halves = boxes[:, :2], boxes[:, 2:] / 2
         return np.concatenate([centres - halves, centres + halves], 1)
 
-    def boxes(self, threshold: float = THRESHOLD, overlap: Optional[float] = None) -> Boxes:
-        """Return each row's best class, after NMS at `overlap` or else at the head's own."""
+    def boxes(
+        self,
+        threshold: float = THRESHOLD,
+        overlap: Optional[float] = None,
+        every_class: bool = False,
+    ) -> Boxes:
+        """Return a box for each row's best class, or for `every_class` over the threshold.
+
+        NMS is at `overlap`, or else at the head's own.
+        """
         head, rows = self.head, self.over(threshold)
         scores = self.scores(rows)
-        best = scores.max(1)
-        order = np.argsort(-best, kind="stable")[: min((best > threshold).sum(), MOST_CANDIDATES)]
-        rows = rows[order]
-        classes = (
-            self[head.labels][rows, 0].astype(np.intp) if head.labels else scores[order].argmax(1)
-        )
+        if every_class:
+            places, classes = np.nonzero(scores > threshold)
+        else:
+            places = np.flatnonzero(scores.max(1) > threshold)
+            classes = scores.argmax(1)[places]
+        best = scores[places, classes]
+        order = np.argsort(-best, kind="stable")[:MOST_CANDIDATES]
+        rows = rows[places[order]]
+        classes = self[head.labels][rows, 0].astype(np.intp) if head.labels else classes[order]
         extra = self[head.extra][rows] if head.extra else np.empty((len(rows), 0))
         found = Boxes(self.corners(rows), best[order], classes, extra)
         return found[_suppress(found, overlap or head.overlap)] if head.overlap else found

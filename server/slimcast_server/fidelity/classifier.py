@@ -45,6 +45,12 @@ class Classifier(Task):
     def reads(self) -> Sequence[str]:
         return [self.output, *self.measure.reads]
 
+    @property
+    def focus(self) -> Measure:
+        """All classes count alike, as the field holds many that the samples do not."""
+        alike = replace(self.guide, weights=lambda _: {self.output: np.ones(1)})
+        return alike if self.guide.name == "kl" else self.guide
+
     def compare(
         self, before: Tensors, after: Tensors, origins: Sequence[Origin]
     ) -> list[_Compared]:
@@ -79,8 +85,11 @@ def kl(name: str, scores: Scores, temperature: float = 1.0) -> Measure:
         p, q = (log_probabilities(each[name], scores, temperature) for each in both)
         return np.array([temperature**2 * categorical_kl(p, q, 1).mean()])
 
-    # All classes count alike, as the field holds many that the samples do not.
-    return Measure("kl", errors, [name], DEFAULT_KL, weights=lambda _: {name: np.ones(1)})
+    def weights(original: Tensors) -> Tensors:
+        chances = np.exp(log_probabilities(original[name], scores, temperature))
+        return {name: (chances * (1 - chances) / (2 * len(chances))).reshape(original[name].shape)}
+
+    return Measure("kl", errors, [name], DEFAULT_KL, weights=weights)
 
 
 def rows_of(output: Array) -> Array:

@@ -23,12 +23,12 @@ from slimcast_server.fidelity.task import Task, scored
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Origin, TrueBoxes
 
-DEFAULT_DETECTION = 0.01
+DEFAULT_DETECTION = 0.03
 BOX_WEIGHT = 10.0  # of a box's squared error, as a share of its size
 EXTRA_WEIGHT = 2.0  # of the other fields' mean squared error, as a share of their spread
 FAINTEST = 1e-3  # a row in which neither model scores more is left out of the loss
 SMALLEST_SIDE = 4.0  # pixels
-# mAP is of the boxes over this score, after NMS at this overlap, whatever a device would show.
+# As in Ultralytics' validation, mAP is of every class of every row over a low score, after NMS.
 SCORED, SCORED_OVERLAP = 0.005, 0.6
 USELESS = 0.02  # an original whose mAP is lower is not being read or fed rightly
 
@@ -84,7 +84,7 @@ class Detector(Task):
         return compared
 
     def boxes(self, candidates: Candidates, origin: Origin) -> Boxes:
-        boxes = candidates.boxes(SCORED, SCORED_OVERLAP)
+        boxes = candidates.boxes(SCORED, SCORED_OVERLAP, every_class=bool(self.read.head.overlap))
         if self.how and origin.size:
             boxes = boxes.in_image(Placement.of(origin.size, self.how))
         return boxes[areas(boxes.corners) > 0]

@@ -21,6 +21,8 @@ DEFAULT_RELATIVE = 0.02
 LOGIT_SPREAD = 5.0
 # Sigmoids with less doubt than this are scores. Others may be shares, such as an image's pixels.
 SURE = 0.04
+# A detector's boxes survive this many times the error that is safe for outputs in general.
+DETECTOR_SLACK = 2.2
 # Where scores are low, whatever lies beside them, such as a box, still has this much weight.
 GATE_FLOOR = 0.1
 SAMPLES = 64  # enough to measure a spread
@@ -46,10 +48,17 @@ def relative(parts: Sequence[Part], originals: Sequence[Tensors]) -> Measure:
     """Measure each part against its own scale, which the original's outputs show."""
     seen = _Samples(originals)
     scores = [p.name for p in parts if p.kind == "chances" and _mean_doubt(seen.of(p.name)) < SURE]
+    if not any((each > 0.5).any() for name in scores for each in seen.of(name)):
+        scores = []  # nothing is ever found, so the small values themselves may be what is used
     gates = {part.name: _gate(part, scores, seen) for part in parts}
-    scales = {
-        part.name: _scale(part, part.name in scores, gates[part.name], seen) for part in parts
+    # Scores and other values for the same places are a detector's, whatever its head.
+    paired = {
+        each for name, gate in gates.items() for other, _ in gate.scores for each in (name, other)
     }
+    scales = {}
+    for part in parts:
+        slack = DETECTOR_SLACK if part.name in paired else 1.0
+        scales[part.name] = _scale(part, part.name in scores, slack, gates[part.name], seen)
 
     def errors(original: Tensors, other: Tensors) -> Errors:
         if any(original[name].shape != other[name].shape for name in scales):
@@ -75,18 +84,21 @@ class _Samples:
         return (tensors[name] for tensors in self)
 
 
-def _scale(part: Part, are_scores: bool, gate: _Gate, seen: _Samples) -> Logits | Spread:
+def _scale(
+    part: Part, are_scores: bool, slack: float, gate: _Gate, seen: _Samples
+) -> Logits | Spread:
     name, first = part.name, seen.originals[0][part.name]
     gated = ((tensors[name], gate(name, tensors)) for tensors in seen)
     if are_scores:
-        return Logits("probabilities", None, LOGIT_SPREAD**2).fitted(gated)
+        return Logits("probabilities", None, (slack * LOGIT_SPREAD) ** 2).fitted(gated)
     if part.kind == "softmax" and part.axis is not None and first.size:
         holds: Scores = "probabilities" if first.min() >= 0 else "logits"
         logs = log_softmax(first, holds, part.axis)
         if holds == "logits" or sums_to_one(first, part.axis):
             unit = float(np.clip(logs.var(), 1e-12, LOGIT_SPREAD**2))
             return Logits(holds, part.axis, unit).fitted(gated)
-    return Spread.of(seen.of(name), part.axis)
+    spread = Spread.of(seen.of(name), part.axis)
+    return replace(spread, variances=slack**2 * spread.variances)
 
 
 def _mean_doubt(samples: Iterable[Array]) -> float:

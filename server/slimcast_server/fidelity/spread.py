@@ -83,7 +83,8 @@ class _Sums:
         variances = powers - np.square(means)
         if self._alike and count.min() > 1:
             between = powers - _channel_means(np.square(total / count), axis)
-            variances = np.minimum(variances, PATTERN_SHARE * between)
+            if (between > ROUNDING * powers).any():
+                variances = np.minimum(variances, PATTERN_SHARE * between)
         moving = variances > ROUNDING * powers
         if not moving.any():
             variances, moving = np.where(powers > 0, powers, 1.0), ~moving

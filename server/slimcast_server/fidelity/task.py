@@ -18,12 +18,17 @@ class Task:
     """The task of a model whose outputs are only numbers. Each task that knows more extends it."""
 
     measure: Measure  # the loss that is reported as drift
-    guide: Measure  # the loss that seeds the gradients and weighs the layers
+    guide: Measure  # the loss that weighs the layers
 
     @property
     def reads(self) -> Sequence[str]:
         """The tensors that a model must give to be judged."""
         return self.measure.reads
+
+    @property
+    def focus(self) -> Measure:
+        """The loss whose gradients show which channels and places of a layer matter."""
+        return self.guide
 
     def compare(self, before: Tensors, after: Tensors, origins: Sequence[Origin]) -> Sequence[Any]:
         """Return, for each sample of a batch, the little that `summarise` needs to know of it."""

@@ -1,5 +1,6 @@
 """ONNX graphs: reading, indexing, rewriting, running and differentiating them."""
 
+from slimcast_server.graphs.editing import Editor
 from slimcast_server.graphs.endings import (
     Part,
     ends_as_classifier,
@@ -32,6 +33,7 @@ from slimcast_server.graphs.work import macs, parameters
 __all__ = [
     "FLOAT_TYPES",
     "Backward",
+    "Editor",
     "Floats",
     "Layer",
     "Notes",

@@ -31,7 +31,7 @@ class Editor:
         self.graph.register_initializer(value)
         return value
 
-    def node(self, op: str, *inputs: ir.Value, named: str, **attributes: Any) -> ir.Node:
+    def node(self, op: str, *inputs: ir.Value | None, named: str, **attributes: Any) -> ir.Node:
         """Make a node of one output, for the caller to place. A name would only cost bytes."""
         output = ir.Value(name=self.fresh(named))
         return ir.node(op, inputs, attributes, outputs=[output], name="")

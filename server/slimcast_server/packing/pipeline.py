@@ -135,7 +135,7 @@ def pack(
             splits = split(recorded, most_bytes is None or previous is not None, turn)
 
             # 4. Calibrate.
-            grids = calibrate(folded, previous, splits.calibration.feeds, job.guide, progress)
+            grids = calibrate(folded, previous, splits.calibration.feeds, job.focus, progress)
 
             # 5. Search.
             weighing, steering = Evaluator(job, splits.weighing), Evaluator(job, splits.search)

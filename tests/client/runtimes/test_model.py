@@ -8,8 +8,8 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 from slimcast_client.feeds import convert
-from slimcast_client.images import preprocess
 from slimcast_client.model import Model
+from slimcast_client.preprocessing import preprocess
 from slimcast_client.runtimes import InferenceError, InputError, RuntimeUnavailableError
 from slimcast_codec.errors import SelfTestError
 from tests.support.releases import expected, images, parse

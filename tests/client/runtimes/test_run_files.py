@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from slimcast_client.run_files import run_files, save_answers
+from slimcast_client.run_files import run_file, save_answers
 from slimcast_codec.description import Preprocessing
 from slimcast_codec.errors import SlimcastError
 from tests.support.releases import images, parse
@@ -28,7 +28,8 @@ def saved(tmp_path):
             else:
                 paths.append(tmp_path / f"{index}.npy")
                 np.save(paths[-1], content)
-        save_answers(list(run_files(model, paths)), tmp_path / "out")
+        answers = [answer for path in paths for answer, *_ in run_file(model, path)]
+        save_answers(answers, tmp_path / "out")
         with np.load(tmp_path / "out") as archive:
             return dict(archive)
 
@@ -90,7 +91,7 @@ def test_a_truncated_file_is_named(load, tmp_path, name, length):
         (np.save if name == "x.npy" else np.savez_compressed)(file, images())
     os.truncate(path, length)
     with pytest.raises(SlimcastError, match=name):
-        list(run_files(load(), [path]))
+        list(run_file(load(), path))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def packed(tmp_path):
             options["data"] = tmp_path / "samples.npz"
             np.savez(options["data"], **samples)
         result = packing.pack(source, package, **options)
-        rebuilt = onnx.load(packing.unpack(package, tmp_path / "rebuilt.onnx").path)
+        rebuilt = onnx.load(packing.unpack(package, tmp_path / "rebuilt.onnx", force=True).path)
         layers = {layer.name: layer for layer in packing.inspect(package).layers}
         return Outcome(model, rebuilt, result, layers)
 

@@ -5,10 +5,9 @@ import pytest
 from onnx import TensorProto
 
 from slimcast_server import packing
-from slimcast_server.fidelity import measures
-from slimcast_server.fidelity.chances import doubt
-from slimcast_server.fidelity.classifier import softening
-from slimcast_server.graphs.endings import guess_scores, observed_tensors
+from slimcast_server.fidelity.classifier import few_stand_out, kl, log_probabilities, softening
+from slimcast_server.fidelity.relative import DEFAULT_RELATIVE, relative
+from slimcast_server.graphs.endings import Part, ends_as_classifier, observed_tensors
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 RNG = np.random.default_rng(0)
@@ -16,7 +15,7 @@ RNG = np.random.default_rng(0)
 
 def relative_drift(originals, rebuilt):
     samples = [{"y": original[None]} for original in originals]
-    measure = measures.relative(["y"], samples)
+    measure = relative([Part("y")], samples)
     errors = [measure.errors(a, {"y": b[None]}) for a, b in zip(samples, rebuilt, strict=True)]
     return measure.drift(np.array(errors))
 
@@ -42,15 +41,15 @@ def test_ruined_scores_beside_intact_boxes_fail(layout, classes, ruined):
     bad = good.copy()
     bad[..., -ruined:] = 0
     assert np.linalg.norm(good - bad) < 0.001 * np.linalg.norm(good)
-    assert relative_drift(layout(good), layout(bad)) > 3 * measures.DEFAULT_RELATIVE
-    assert relative_drift(layout(good), layout(good * 1.001)) < measures.DEFAULT_RELATIVE
+    assert relative_drift(layout(good), layout(bad)) > 3 * DEFAULT_RELATIVE
+    assert relative_drift(layout(good), layout(good * 1.001)) < DEFAULT_RELATIVE
 
 
 def test_a_sparse_map_does_not_pass_by_being_mostly_zeros():
     maps = np.zeros((16, 1, 200, 200))
     maps[:, :, 90:93, 90:110] = 1
     assert relative_drift(maps, np.zeros_like(maps)) > 0.9
-    assert relative_drift(maps, maps + 1e-5) < measures.DEFAULT_RELATIVE
+    assert relative_drift(maps, maps + 1e-5) < DEFAULT_RELATIVE
 
 
 def test_nan_is_infinite_drift():
@@ -61,9 +60,9 @@ def test_nan_is_infinite_drift():
 def test_kl_is_the_same_for_logits_and_probabilities():
     p, q = np.array([[0.7, 0.2, 0.1]]), np.array([[0.5, 0.25, 0.25]])
     expected = (p * np.log(p / q)).sum()
-    assert measures.kl("y", "probabilities").errors({"y": p}, {"y": q}) == pytest.approx(expected)
+    assert kl("y", "probabilities").errors({"y": p}, {"y": q}) == pytest.approx(expected)
     logits = ({"y": np.log(p) + 3}, {"y": np.log(q) - 1})
-    assert measures.kl("y", "logits").errors(*logits) == pytest.approx(expected)
+    assert kl("y", "logits").errors(*logits) == pytest.approx(expected)
 
 
 def detector(b):
@@ -121,7 +120,7 @@ def test_what_goes_into_argmax_and_thresholds_is_compared():
 def test_the_guess_at_a_classifier(ending, scores):
     b = Builder()
     getattr(b, ending)(b.Add(b.weight(9), b.MatMul("x", b.weight(9, 9))), out="y")
-    assert guess_scores(b.model({"x": ["n", 9]}, {"y": ["n", 9]})) == scores
+    assert ends_as_classifier(b.model({"x": ["n", 9]}, {"y": ["n", 9]})) == bool(scores)
 
 
 def test_outputs_that_kl_cannot_see_are_not_ruined(packed):
@@ -153,7 +152,8 @@ def test_a_regression_or_an_embedding_is_not_taken_for_a_classifier(packed, outp
 
 def test_scores_of_which_one_stands_out_are_a_classifiers():
     logits = RNG.normal(size=(48, 20)) + 6 * np.eye(20)[RNG.integers(20, size=48)]
-    assert doubt(measures.log_probabilities(logits, "logits"), has_classes=False) is None
+    assert few_stand_out(log_probabilities(logits, "logits"))
+    assert not few_stand_out(log_probabilities(RNG.normal(size=(48, 20)), "logits"))
 
 
 @pytest.mark.parametrize("margin, temperature", [(3, 2), (20, 8), (500, 16)])

@@ -42,7 +42,7 @@ def test_the_three_splits_share_no_sample(packed, monkeypatch, goal, sizes):
     def spy(*arguments, **options):
         splits = split(*arguments, **options)
         parts = splits.calibration, splits.search if goal == {} else splits.weighing, splits.check
-        seen.extend({feed["x"].tobytes() for feed in part} for part in parts)
+        seen.extend({feed["x"].tobytes() for feed in part.feeds} for part in parts)
         return splits
 
     monkeypatch.setattr(pipeline, "split", spy)
@@ -62,10 +62,10 @@ def test_a_size_is_hit_and_never_passed(packed):
 
 
 def test_a_size_out_of_reach_names_the_nearest_and_keeps_the_old_file(packed, tmp_path):
-    (tmp_path / "model.slim").write_bytes(b"before")
+    (tmp_path / "model.slim").write_bytes(b"SLIM before")
     with pytest.raises(packing.TargetError, match=r"smallest package of this model has \d+ bytes"):
         packed(classifier(), size=300)
-    assert (tmp_path / "model.slim").read_bytes() == b"before"
+    assert (tmp_path / "model.slim").read_bytes() == b"SLIM before"
 
 
 def test_a_budget_that_no_rounding_meets_keeps_the_weights(packed):

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from slimcast_server.fidelity import measures
+from slimcast_server.fidelity.relative import relative
+from slimcast_server.graphs.endings import Part
 from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.gradients.rules import RULES
 from slimcast_server.graphs.layers import find_layers
@@ -17,7 +18,7 @@ SHAPE = (2, 4, 6, 6)
 UNARY = [
     *("Identity", "Dropout", "Flatten", "Transpose", "Relu", "LeakyRelu", "Sigmoid", "HardSigmoid"),
     *("HardSwish", "Tanh", "Softplus", "Gelu", "Erf", "Exp", "ReduceMean", "GlobalAveragePool"),
-    "GlobalMaxPool",
+    *("GlobalMaxPool", "Neg", "Abs", "Elu", "Selu", "Mish", "LpNormalization"),
 ]
 
 
@@ -38,6 +39,11 @@ GRAPHS = {
     "broadcasts": lambda b, x: b.Sub(b.Mul(x, b.GlobalAveragePool(x)), b.Tanh(x)),
     "division": lambda b, x: b.Div(x, b.Sqrt(b.Pow(positive(b, x), b.constant(1.5)))),
     "choices": lambda b, x: b.Where(b.Less(x, b.constant(0)), b.Min(x, b.Tanh(x)), b.Max(x)),
+    "Log": lambda b, x: b.Sum(b.Log(positive(b, x)), b.Reciprocal(positive(b, x)), x),
+    "instance norm": lambda b, x: b.InstanceNormalization(x, b.weight(4), b.weight(4)),
+    "group norm": lambda b, x: b.GroupNormalization(x, b.weight(4), b.weight(4), num_groups=2),
+    "inner softmax": lambda b, x: b.Conv(b.Softmax(x, axis=1), b.weight(1, 4, 1, 1)),
+    "SpaceToDepth": lambda b, x: b.SpaceToDepth(x, blocksize=2),
     "Clip": lambda b, x: b.Clip(x, "", b.constant(0.5)),
     "PRelu": lambda b, x: b.PRelu(x, b.weight(4, 1, 1)),
     "batch norm": lambda b, x: b.BatchNormalization(x, *[b.constant([1, 2, 3, 4])] * 4),
@@ -53,6 +59,9 @@ GRAPHS = {
         b.Flatten(x), b.Flatten(b.Tanh(x)), b.ReduceSum(x, keepdims=0), transA=1, beta=0.1
     ),
     "MaxPool": lambda b, x: b.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1),
+    "a pooling of a pooling": lambda b, x: b.GlobalMaxPool(
+        b.MaxPool(b.MaxPool(x, kernel_shape=[3, 3]), kernel_shape=[3, 3])
+    ),
     "AveragePool": lambda b, x: b.AveragePool(x, kernel_shape=[2, 3], strides=[2, 1]),
     "Resize": lambda b, x: b.Resize(x, "", b.constant([1, 1, 2, 3])),
     "Concat": lambda b, x: b.Concat(b.Tanh(x), b.weight(2, 1, 6, 6), x, axis=-3),
@@ -76,7 +85,7 @@ CASES = {
 def model_of(shape, build):
     b = Builder()
     b.Identity(build(b, b.Identity("x", out="start")), out="y")
-    return b.model({"x": list(shape)}, {"y": None}, opset=20, ir_version=9)
+    return b.model({"x": list(shape)}, {"y": None}, opset=21, ir_version=10)
 
 
 def gradients(model, x, seed):
@@ -97,11 +106,15 @@ def test_a_gradient_predicts_the_change(case):
 
 
 def test_every_rule_is_tested():
-    assert RULES.keys() <= {n.op_type for c in CASES.values() for n in model_of(*c).graph.node}
+    old_resize = {"Upsample"}
+    assert RULES.keys() - old_resize <= {
+        n.op_type for c in CASES.values() for n in model_of(*c).graph.node
+    }
 
 
 def test_a_path_without_a_rule_leaves_no_partial_gradient():
     model = model_of(SHAPE, lambda b, x: b.Relu(b.Add(x, b.Sin(x), out="layer")))
+    assert Backward(model, {"start"}, ["y"]).unknown == {"Sin"}
     assert gradients(model, smooth_noise(*SHAPE), np.ones(SHAPE)).keys() == {"layer"}
 
 
@@ -122,7 +135,7 @@ def test_windows_come_from_where_the_outputs_depend_on_them():
     b = Builder()
     b.Mul(b.Conv("x", b.weight(64, 1, 1)), b.constant([0, 0, 1, 0]), out="y")
     model, feed = b.model({"x": [1, 1, 4]}, {"y": None}), {"x": np.float32([[[5, 6, 7, 8]]])}
-    measure = measures.relative(["y"], [Runner(model, ["y"])(feed)])
+    measure = relative([Part("y")], [Runner(model, ["y"])(feed)])
     (seen,) = observe(model, find_layers(model), [feed], 4, measure)
     assert seen.windows.ravel().tolist() == [7] * 4
 

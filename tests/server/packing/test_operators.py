@@ -36,7 +36,7 @@ CASES = {name: ("Conv", *case) for name, case in CONVOLUTIONS.items()} | OTHERS
 
 
 def one_layer(op, inputs, weights, attributes):
-    b = Builder()
+    b = Builder(seed=9)  # with the samples' seed, each sample would be one of the filters
     getattr(b, op)("x", b.weight(*weights, name="w"), out="y", **attributes)
     return b.model({"x": ["n", *inputs]}, {"y": None})
 

@@ -35,7 +35,11 @@ class Backward:
     def __call__(self, tensors: Tensors, seeds: Tensors) -> dict[str, Floats]:
         """Return the gradients of the sum of `seeds` times their tensors."""
         tensors = self._constants | _widened(tensors)
-        flowing = {n: seed.astype(np.float32) for n, seed in seeds.items() if n in self._varying}
+        flowing = {
+            n: seed.astype(np.float32, copy=False)
+            for n, seed in seeds.items()
+            if n in self._varying
+        }
         for node in self._nodes:
             rule = RULES["Identity" if node.output[0] in self._skipped else node.op_type]
             inputs = [tensors[name] if name else np.zeros(0) for name in node.input]

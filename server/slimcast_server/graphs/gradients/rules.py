@@ -110,7 +110,8 @@ def _reduction(call: Call, g: Array) -> Array:
         axes = tuple(call.settings.get("axes", [a for axes in call.inputs[1:] for a in axes]))
         g, y = (np.expand_dims(each, axes or tuple(range(x.ndim))) for each in (g, y))
     if "Max" in kind:
-        return np.asarray(g * (x == y))
+        ties = (x == y).sum(tuple(np.flatnonzero(np.equal(y.shape, 1))), np.float32, keepdims=True)
+        return np.asarray(g * (x == y) / ties)
     if kind == "ReduceL2":
         return np.asarray(g * x / y)
     return np.broadcast_to(g if kind == "ReduceSum" else g * (g.size / x.size), x.shape)
@@ -173,12 +174,18 @@ def _by_taps(call: Call, sliding: Sliding) -> Iterator[tuple[Array, list[Any]]]:
 
 
 def _pooling(call: Call, g: Array) -> Array:
-    """An average at the border is taken to be over the whole kernel."""
+    """An average at the border is taken to be over the whole kernel.
+
+    Of equal maxima, which a pooling of a pooling has many of, only the first gets the gradient.
+    """
     x, kernel = call.x, call.settings["kernel_shape"]
-    part = np.zeros_like(x)
+    part, unspent = np.zeros_like(x), np.array(g)
     for inputs, outputs in Sliding.of(call.settings, kernel, x.shape[2:], g.shape[2:]).overlaps():
-        most = call.node.op_type == "MaxPool"
-        part[inputs] += g[outputs] * (x[inputs] == call.y[outputs] if most else 1 / np.prod(kernel))
+        if call.node.op_type == "MaxPool":
+            part[inputs] += (spent := unspent[outputs] * (x[inputs] == call.y[outputs]))
+            unspent[outputs] -= spent
+        else:
+            part[inputs] += g[outputs] / math.prod(kernel)
     return part
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from slimcast_server.errors import ModelError
 from slimcast_server.fidelity import Measure
-from slimcast_server.graphs import Backward, Floats, Layer, Runner, Tensors
+from slimcast_server.graphs import Floats, Layer, Tensors
+from slimcast_server.packing.calibration.tracing import Trace
 from slimcast_server.packing.calibration.windows import sample_windows
 
 log = logging.getLogger(__name__)
@@ -41,19 +41,12 @@ def observe(
     if not uses:
         return
     rng = np.random.default_rng(0)
-    trace = _Trace(model, [node for _, node in uses], measure)
-    if unknown := ", ".join(sorted(trace.backward.unknown)):
+    nodes = [node for _, node in uses]
+    trace = Trace(model, [n.output[0] for n in nodes], [n.input[0] for n in nodes], measure)
+    if unknown := ", ".join(sorted(trace.unknown)):
         log.info("No gradients pass %s, so the package will be a little larger.", unknown)
     for feed in feeds:
-        try:
-            tensors, gradients = trace(feed, rng)
-        except (ModelError, ArithmeticError, ValueError) as error:  # an operator's rarer forms
-            if trace.measure is None:
-                raise
-            log.debug("The backward pass failed: %s", error)
-            log.info("This graph gives no gradients, so the package will be a little larger.")
-            trace = _Trace(model, [node for _, node in uses], None)
-            tensors, gradients = trace(feed, rng)
+        tensors, gradients = trace(feed, rng)
         for layer, node in uses:
             if (x := tensors[node.input[0]]).size:
                 by_channel, by_window = _energies(layer, gradients.get(node.output[0]))
@@ -61,31 +54,8 @@ def observe(
                 yield Observation(layer, seen, by_channel)
 
 
-class _Trace:
-    """Gives the inputs of some nodes, and the gradients of their outputs."""
-
-    def __init__(
-        self, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], measure: Measure | None
-    ) -> None:
-        self.measure = measure
-        starts, ends = {node.output[0] for node in nodes}, measure.reads if measure else ()
-        self.backward = Backward(model, starts, ends)
-        self._run = Runner(model, [*(node.input[0] for node in nodes), *self.backward.reads])
-
-    def __call__(
-        self, feed: Tensors, rng: np.random.Generator
-    ) -> tuple[Tensors, dict[str, Floats]]:
-        tensors = self._run(feed)
-        weights = self.measure.weights(tensors) if self.measure else {}
-        seeds = {
-            name: np.sqrt(weight) * rng.choice([-1, 1], tensors[name].shape)
-            for name, weight in weights.items()
-        }
-        with np.errstate(all="ignore"):
-            return tensors, self.backward(tensors, seeds)
-
-
 def _energies(layer: Layer, gradient: Floats | None) -> tuple[Floats | None, Floats | None]:
+    """Sum the squared gradient for each output channel, and for each window."""
     if gradient is None:
         return None, None
     if layer.role.kind == "dense":

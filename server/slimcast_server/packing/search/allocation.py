@@ -9,16 +9,10 @@ from dataclasses import dataclass
 import onnx
 
 from slimcast_server.fidelity import Evaluator
-from slimcast_server.packing.assembly import Rounding, with_rounding
+from slimcast_server.packing.assembly import Rounding
 from slimcast_server.packing.quantiser.rounding import Quantiser
+from slimcast_server.packing.search.weighing import sensitivities
 from slimcast_server.progress import Progress
-
-# A layer is weighed with steps of this share of its coefficients' spread: about 4 bits a weight,
-# which stands well clear of FP16's and int8's own noise.
-WEIGHING_STEP = 0.3
-# Past this many default budgets, drift no longer grows as the error does, so try a finer step.
-LINEAR_RANGE = 4.0
-WEIGHING_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -48,18 +42,5 @@ def allocate(
     progress: Progress,
 ) -> Allocation:
     """Weigh each layer. One whose effect the samples do not show is left out, and stays exact."""
-    found = {q: _sensitivity(model, q, evaluator) for q in progress(quantisers, "Weighing layers")}
+    found = sensitivities(model, quantisers, evaluator, progress)
     return Allocation({q: s for q, s in found.items() if 0 < s < math.inf})
-
-
-def _sensitivity(model: onnx.ModelProto, quantiser: Quantiser, evaluator: Evaluator) -> float:
-    """Round this layer alone, and see how far the outputs move for its error."""
-    step = WEIGHING_STEP * quantiser.spread
-    for _ in range(WEIGHING_TRIES):
-        rounded = quantiser.round(step, trellis=False)
-        disturbance = evaluator.disturbance(with_rounding(model, {quantiser.layer: rounded}))
-        if disturbance <= LINEAR_RANGE:
-            break
-        step /= math.sqrt(disturbance) if math.isfinite(disturbance) else 30
-    error = quantiser.error(rounded.quantised)
-    return disturbance / error if error > 0 else 0.0

@@ -1,0 +1,131 @@
+"""How much drift each layer's rounding adds, for all the layers from one pass over some samples."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from slimcast_server.fidelity import Evaluator
+from slimcast_server.graphs import Editor, Floats, Layer
+from slimcast_server.packing.assembly import Rounding, with_rounding
+from slimcast_server.packing.calibration.tracing import Trace
+from slimcast_server.packing.quantiser.rounding import Quantiser
+from slimcast_server.progress import Progress
+
+# A layer is weighed with steps of this share of its coefficients' spread: about 4 bits a weight,
+# which stands well clear of FP16's and int8's own noise.
+WEIGHING_STEP = 0.3
+# Past this many default budgets, drift no longer grows as the error does, so try a finer step.
+LINEAR_RANGE = 4.0
+WEIGHING_TRIES = 4
+
+
+def sensitivities(
+    model: onnx.ModelProto,
+    quantisers: Sequence[Quantiser],
+    evaluator: Evaluator,
+    progress: Progress,
+) -> dict[Quantiser, float]:
+    """Return, for each layer, the default budgets that a unit of its error costs."""
+    trials = {q: q.round(WEIGHING_STEP * q.spread, trellis=False) for q in quantisers}
+    losses = _by_gradients(
+        model, {q.layer: trial for q, trial in trials.items()}, evaluator, progress
+    )
+    guide, found = evaluator.task.guide, {}
+    for quantiser, trial in trials.items():
+        if quantiser.layer in losses and (error := quantiser.error(trial.quantised)) > 0:
+            found[quantiser] = losses[quantiser.layer] / guide.default_budget**guide.power / error
+    if others := [quantiser for quantiser in quantisers if quantiser not in found]:
+        found |= {
+            q: _by_running(model, q, evaluator) for q in progress(others, "Weighing the rest")
+        }
+    return {quantiser: found[quantiser] for quantiser in quantisers}
+
+
+def _by_gradients(
+    model: onnx.ModelProto, trials: Rounding, evaluator: Evaluator, progress: Progress
+) -> dict[Layer, float]:
+    """Multiply the error in each layer's output by its gradient.
+
+    The channels are rounded independently, so their squares add up, and each is a further draw.
+    """
+    if not trials:
+        return {}
+    traced, errors = _with_errors(model, trials)
+    trace = Trace(traced, list(errors), list(errors.values()), evaluator.task.guide)
+    feeds, rng = evaluator.original.feeds, np.random.default_rng(0)
+    losses: defaultdict[Layer, list[float]] = defaultdict(list)
+    for feed in progress(feeds, "Weighing layers"):
+        tensors, gradients = trace(feed, rng)
+        for layer, trial in trials.items():
+            outputs = [node.output[0] for node in layer.nodes]
+            if gradients.keys() >= set(outputs):
+                shift = 0 if trial.bias is None or layer.bias is None else trial.bias - layer.bias
+                moves = sum(_moves(layer, gradients[o], tensors[errors[o]], shift) for o in outputs)
+                losses[layer].append(float(np.square(moves, dtype=np.float64).sum()))
+    whole = {layer: np.mean(each) for layer, each in losses.items() if len(each) == len(feeds)}
+    return {layer: float(loss) for layer, loss in whole.items() if 0 < loss < math.inf}
+
+
+def _moves(layer: Layer, gradient: Floats, error: Floats, shift: Floats | int) -> Floats:
+    """Return how far each channel's error, with the shift in its bias, moves the mix of outputs."""
+    if layer.role.kind in ("dense", "table"):
+        gradient, error = (each.reshape(-1, each.shape[-1]) for each in (gradient, error))
+    gradient, error = (
+        each.reshape(*each.shape[:2], math.prod(each.shape[2:])) for each in (gradient, error)
+    )
+    return np.asarray(np.einsum("ncp,ncp->c", gradient, error) + gradient.sum((0, 2)) * shift)
+
+
+def _with_errors(
+    model: onnx.ModelProto, trials: Rounding
+) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """Give each layer's node a twin whose weights are its rounding errors. Name its output."""
+    edit, errors = Editor(model), {}
+    nodes = {node.outputs[0].name: node for node in edit.graph}
+    for layer, trial in trials.items():
+        weights = layer.stored(layer.weights).reshape(layer.shape)
+        missed = trial.quantised.weights().reshape(layer.shape) - weights
+        for node in (nodes[each.output[0]] for each in layer.nodes):
+            inputs, place = list(node.inputs[:2]), int(layer.role.kind != "table")
+            inputs[place] = edit.constant(
+                missed.astype(_type_of(inputs[place])), edit.fresh(f"{layer.name}.error")
+            )
+            twin = edit.node(
+                node.op_type, *inputs, named=f"{node.outputs[0].name}.error", **node.attributes
+            )
+            if node.op_type == "Gemm":  # whose bias was not optional before opset 11
+                zero = np.zeros(1, _type_of(inputs[1]))
+                twin.resize_inputs(3)
+                twin.replace_input_with(2, edit.constant(zero, edit.fresh(f"{layer.name}.zero")))
+            node.append(twin)
+            errors[str(node.outputs[0].name)] = str(twin.outputs[0].name)
+    return edit.result(), errors
+
+
+def _type_of(weights: ir.Value | None) -> np.dtype[Any]:
+    """Return the type in which a node reads its weights, which a Cast may have changed."""
+    assert weights is not None
+    if (cast := weights.producer()) is not None:
+        return ir.DataType(cast.attributes["to"].as_int()).numpy()
+    assert weights.const_value is not None
+    return weights.const_value.dtype.numpy()
+
+
+def _by_running(model: onnx.ModelProto, quantiser: Quantiser, evaluator: Evaluator) -> float:
+    """Round one layer that no gradient reaches, and see how far the outputs move for its error."""
+    step = WEIGHING_STEP * quantiser.spread
+    for _ in range(WEIGHING_TRIES):
+        rounded = quantiser.round(step, trellis=False)
+        disturbance = evaluator.disturbance(with_rounding(model, {quantiser.layer: rounded}))
+        if disturbance <= LINEAR_RANGE:
+            break
+        step /= math.sqrt(disturbance) if math.isfinite(disturbance) else 30
+    error = quantiser.error(rounded.quantised)
+    return disturbance / error if error > 0 else 0.0
