@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from slimcast_client.images import ImageError, read_image
+from slimcast_client.images import ImageError, open_image, read_image
 from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
 
@@ -34,6 +34,9 @@ def test_crop_stretch_and_letterbox():
     assert (fitted("crop") == 200).all()
     assert fitted("stretch")[0, 0] < 50 and fitted("stretch")[0, 4] == 200
     assert fitted("letterbox")[:, 4].tolist() == [114, 114, 200, 200, 200, 200, 114, 114]
+    assert fitted("corner")[:, 4].tolist() == [200, 200, 200, 200, 114, 114, 114, 114]
+    tall = preprocess(Image.new("L", (10, 20), 9), Preprocessing(resize="line", **RAW))
+    assert tall[0, 0].tolist() == [9, 9, 9, 9, 114, 114, 114, 114]
 
 
 def test_a_file_that_is_no_image(tmp_path):
@@ -49,6 +52,22 @@ def test_each_orientation_is_turned_as_pillow_turns_it(tmp_path, orientation):
     Image.fromarray(np.arange(6, dtype=np.uint8).reshape(2, 3)).save(tmp_path / "a.png", exif=exif)
     with Image.open(tmp_path / "a.png") as plain:
         assert np.array_equal(read_image(tmp_path / "a.png"), ImageOps.exif_transpose(plain))
+        assert np.array_equal(open_image(open_image(plain)), ImageOps.exif_transpose(plain))
+
+
+def test_ink_on_a_transparent_background_lies_on_white():
+    ink = np.zeros((1, 2, 4), np.uint8)
+    ink[0, 1, 3] = 255
+    assert np.asarray(open_image(Image.fromarray(ink)))[0, :, 0].tolist() == [255, 0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "brightest"), [("u2", 1023), ("u2", 4095), ("i4", 255), ("f4", 1)]
+)
+def test_an_image_of_unclear_depth_is_refused(tmp_path, dtype, brightest):
+    Image.fromarray(np.array([[0, brightest]], dtype)).save(tmp_path / "a.tif")
+    with pytest.raises(ImageError, match="do not show their range"):
+        read_image(tmp_path / "a.tif")
 
 
 def test_junk_in_place_of_exif_is_passed_over(tmp_path):

@@ -130,6 +130,7 @@ def test_any_altered_manifest_value_under_a_valid_checksum(specimen, data):
         ("tensors", 0, "grid", "taps"),
         ("description", "self_test", "probes", 0, "shape", 0),
         ("description", "preprocessing", "height"),
+        ("description", "inputs", 0, "shape", 0),
     ],
 )
 def test_an_absurd_size(specimen, keys):

@@ -32,7 +32,7 @@ def test_pack_publish_update_run_and_patch(shell, tmp_path, bucket):
     model, photos = graphs.classifier(width=96), photo_folder(tmp_path / "photos")
     onnx.save(model, tmp_path / "first.onnx")
     (tmp_path / "names.txt").write_text("\n".join(NAMES))
-    options = "--data photos --class-names names.txt --max-drift 0.002"
+    options = "--data photos --preprocess imagenet --class-names names.txt --max-drift 0.002"
     update = f"slimcast-device update {bucket} net --trust team.pub --dir device"
 
     packed = shell(f"slimcast pack first.onnx -o first.slim {options}")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, numpy_helper
 
-from slimcast_server.errors import SamplesError
+from slimcast_server.errors import OptionError, SamplesError
 from slimcast_server.graphs.half.conversion import to_half
 from slimcast_server.graphs.half.emulation import emulate_half
 
@@ -135,12 +135,21 @@ def test_rounding_goes_on_after_an_operator_that_onnx_does_not_know():
     assert np.isinf(run(emulate_half(converted(model, x=X)), x=1000 * X)).any()
 
 
-def test_graphs_that_are_already_fp16_or_quantised_are_left_alone():
+def test_an_fp16_graph_is_left_alone_and_a_quantised_one_is_refused():
     half = converted(model_of("y = MatMul(x, w)", w=W), x=X)
     assert to_half(half, [{"x": X}]) == half
     body = "q = QuantizeLinear(x, step) d = DequantizeLinear(q, step) y = MatMul(d, w)"
     quantised = model_of(body, w=W, step=0.1)
-    assert to_half(quantised, [{"x": X}]) == quantised
+    with pytest.raises(OptionError, match="--fp16"):
+        to_half(quantised, [{"x": X}])
+
+
+def test_instance_normalisation_stays_in_fp32():
+    body = "a = MatMul(x, w) y = InstanceNormalization(a, scale, shift)"
+    model = model_of(
+        body, "(float[1,3,4] x) => (float[1,3,4] y)", w=W, scale=X[:, 0], shift=X[:, 1]
+    )
+    assert half_weights(converted(model, x=X[None])) == {"w"}
 
 
 def test_no_samples():

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slimcast_client.errors import MissingError, NotInstalledError, SettingError
-from slimcast_codec.description import Port
+from slimcast_codec.description import Port, Preprocessing
 from slimcast_codec.documents import decode
 from slimcast_codec.errors import PackageError, SlimcastError
 from slimcast_codec.files import file_sha256
@@ -154,6 +154,9 @@ def test_promotion_signs_for_the_other_channel_with_patches_from_its_releases(si
         ({"classes": 11}, r"outputs .*\[\?, 11\]"),
         ({"class_names": tuple("bacdefghij")}, "class names .*a became b"),
         ({"class_names": ()}, "class names .*a became nothing"),
+        ({"preprocessing": None}, "no preprocessing"),
+        ({"preprocessing": Preprocessing(16, 16, channels="bgr")}, "another preprocessing"),
+        ({"task": "other"}, "another task"),
     ],
 )
 def test_another_interface_is_refused_unless_it_is_meant(site, change, named):

@@ -23,7 +23,7 @@ from slimcast_server.fidelity.task import Task, scored
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Origin, TrueBoxes
 
-DEFAULT_DETECTION = 0.03
+DEFAULT_DETECTION = 0.032
 BOX_WEIGHT = 10.0  # of a box's squared error, as a share of its size
 EXTRA_WEIGHT = 2.0  # of the other fields' mean squared error, as a share of their spread
 FAINTEST = 1e-3  # a row in which neither model scores more is left out of the loss

@@ -84,6 +84,10 @@ class Sighting:
         )
         if not len(corners):
             return "finds no box in any sample"
+        # An objectness comes with a class, where a first class that was taken for one stands alone.
+        classed = [c.class_scores(c.over(THRESHOLD)).max(1) > THRESHOLD for c in images]
+        if np.concatenate(classed).mean() < 0.5:
+            return "gives most of its objects no class"
         if inside.mean() < 0.5:
             return "puts most boxes outside the image"
         return "finds an object at most places" if head.overlap and crowding > 0.5 else None
@@ -104,7 +108,8 @@ class Sighting:
     def _dense(self, kind: HeadName, table: _Table) -> Iterator[Head]:
         """A row is a box, YOLOv5's and YOLOX's objectness, the classes, and anything else."""
         start, rows = 4 if kind == "yolov8" else 5, table.rows
-        if table.width <= start or not len(rows):
+        count = len(rows) / len(self.outputs) / self.batch
+        if not start < table.width < count:  # there are more places than classes
             return
         chances = (rows[:, 4:].min(0) >= -1e-4) & (rows[:, 4:].max(0) <= 1.001)
         stop = 4 + int(np.append(chances, False).argmin())
@@ -118,7 +123,6 @@ class Sighting:
             columns_first=table.columns_first,
             overlap=OVERLAPS[kind],
         )
-        count = len(rows) / len(self.outputs) / self.batch
         if stop > start and (rows[:, 2:4] >= 0).all() and rows[:, :2].std() > 0:
             yield self._with_form(head, rows[:, :4])
         if stop > start and kind == "yolox" and np.median(np.abs(rows[:, :2])) < LARGEST_SHARE:
@@ -206,7 +210,7 @@ class Sighting:
 
 def find_head(seen: Sighting, kind: HeadName | None, real: bool) -> Head:
     """Return the head of this kind, or of any, that fits. Only `real` images show its boxes."""
-    kinds: Sequence[HeadName] = [kind] if kind else ["yolox", "yolov5", "yolov8", "detr", "boxes"]
+    kinds: Sequence[HeadName] = [kind] if kind else ["boxes", "yolox", "yolov5", "yolov8", "detr"]
     heads = [head for each in kinds for head in seen.heads(each)]
     heads.sort(key=lambda head: not head.strides)
     if not kind:  # a YOLOX that decodes its own boxes is read as a YOLOv5

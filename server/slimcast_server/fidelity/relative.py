@@ -22,7 +22,7 @@ LOGIT_SPREAD = 5.0
 # Sigmoids with less doubt than this are scores. Others may be shares, such as an image's pixels.
 SURE = 0.04
 # A detector's boxes survive this many times the error that is safe for outputs in general.
-DETECTOR_SLACK = 2.2
+DETECTOR_SLACK = 2.5
 # Where scores are low, whatever lies beside them, such as a box, still has this much weight.
 GATE_FLOOR = 0.1
 SAMPLES = 64  # enough to measure a spread

@@ -23,7 +23,7 @@ from slimcast_server.fidelity.task import Task, class_name, scored
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Origin, read_mask
 
-DEFAULT_SEGMENTATION = 0.3
+DEFAULT_SEGMENTATION = 0.28
 MEASURED_PIXELS = 128 * 128  # of a larger map, the loss reads every second pixel, or third, ...
 ASPECT_TOLERANCE = 0.2  # between the input's sides and the maps'
 MOST_CLASSES = 256  # of an output that is already classes, and has no names

@@ -47,8 +47,22 @@ def test_run(repo, no_child, photo, tmp_path):
 
     (result,) = json.loads(command(repo, "run", "model", photo, "--json"))["results"]
     assert [each["name"] for each in result["classes"]] == [p.name for p in model.classify(photo)]
-    assert "is an input" in command(repo, "run", "model", tensors, "-o", tensors, code=2)
+    assert "is an input" in command(repo, "run", "model", tensors, "-o", tensors, code=1)
     assert "no active release" in command(repo, "run", "other", photo, code=1)
+
+
+def test_run_answers_for_the_good_files_and_replaces_only_its_own(repo, no_child, photo, tmp_path):
+    repo.install()
+    (broken := tmp_path / "broken.jpg").write_text("<html>")
+    said = command(repo, "run", "model", broken, photo, "--top", 1, code=1)
+    assert "broken.jpg is not an image" in said and "%" in said and "1 of 2 files" in said
+
+    np.savez(mine := tmp_path / "mine.npz", precious=1)
+    assert "--force" in command(repo, "run", "model", photo, "-o", mine, code=1)
+    assert list(np.load(mine)) == ["precious"]
+    for options in (["--force"], []):
+        command(repo, "run", "model", photo, "-o", mine, *options)
+    assert list(np.load(mine)) == ["logits"]
 
 
 def test_run_on_another_kind_of_model_lists_the_outputs(repo, no_child, photo):

@@ -89,7 +89,7 @@ def test_classify(load, tmp_path):
     assert [each.name for each in best] == ["abcdefghij"[i] for i in np.argsort(-scores)[:3]]
     assert best[0].probability == pytest.approx(scores.max() / scores.sum(), rel=1e-4)
     with pytest.raises(InputError, match="is not an image"):
-        model.classify(np.asarray(image))
+        model.classify(image.tobytes())
     with pytest.raises(InputError, match="not a classifier"):
         load(parse(PAIR)).classify(image)
 

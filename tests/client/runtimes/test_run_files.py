@@ -56,9 +56,12 @@ def test_a_classifier_with_a_fixed_batch_is_padded(load, saved):
     assert outputs["y"].tolist() == [*X.tolist(), [77, 77]]
 
 
-def test_a_first_axis_that_may_be_time_is_not_cut(load, saved):
+@pytest.mark.parametrize("task", ["other", "classifier"])
+def test_a_first_axis_that_may_be_time_is_not_cut(load, saved, task):
     graph = "(float[T,2] x) => (float[T,2] y) <int64 axis = {0}> { y = CumSum(x, axis) }"
-    np.testing.assert_array_equal(saved(load(parse(graph)), X)["y"], X.cumsum(axis=0))
+    frames = np.tile(X, (10, 1))
+    outputs = saved(load(parse(graph), task=task), frames)
+    np.testing.assert_array_equal(outputs["y"], frames.cumsum(axis=0))
 
 
 def test_outputs_that_cannot_be_joined_are_numbered(load, saved):
@@ -98,7 +101,7 @@ def test_a_truncated_file_is_named(load, tmp_path, name, length):
     ("content", "message"),
     [
         (np.zeros((0, 2)), "no samples"),
-        (np.zeros((2, 3)), r"1.npy: Input 'x' has the shape \(2, 3\)"),
+        (np.zeros((2, 3)), r"1.npy: Input 'x' has the shape \(., 3\)"),
         ({"a": X, "b": X}, "use those names"),
         (Image.new("RGB", (4, 4)), "--preprocess"),
     ],

@@ -66,6 +66,14 @@ def test_dynamic_shapes_integers_and_outputs_sized_by_the_data(load, pretend_gpu
         model(x=x, ids=ids)
 
 
+def test_an_axis_with_the_batchs_name_grows_with_the_batch(load, pretend_gpu):
+    machine = pretend_gpu()
+    graph = "(float[N,4] x, float[2,N,4] state) => (float[2,N,4] y) { y = Add(state, x) }"
+    ranges = ShapeRange("x", (8, 4), (8, 4)), ShapeRange("state", (2, 8, 4), (2, 8, 4))
+    load(parse(graph), "tensorrt", shape_ranges=ranges)
+    assert machine.builds[0]["profiles"]["state"][::2] == [[2, 1, 4], [2, 8, 4]]
+
+
 @versions
 def test_layers_kept_in_fp32_do_not_overflow(load, pretend_gpu, version):
     machine = pretend_gpu(tensorrt=version)

@@ -53,6 +53,7 @@ def test_preprocessing_is_printed(slimcast):
         ("pack m.onnx -o out --data x.npy --base m.onnx", 1, "not a Slimcast package"),
         ("pack m.onnx -o m.onnx --lossless", 1, "would be lost"),
         ("pack m.onnx -o gone/out --lossless", 1, "not a folder"),
+        ("pack m.onnx -o x.npy --lossless", 1, "--force"),
         ("unpack m.onnx -o out", 1, "not a Slimcast package"),
         ("inspect x.npy", 1, "not a Slimcast package"),
         ("pack m.onnx -o out --data x.npy --ratio 5 --size 1MB", 2, "only one"),
@@ -66,6 +67,16 @@ def test_a_failure_names_its_cause_and_writes_nothing(slimcast, tmp_path, line, 
     result = slimcast(line)
     assert (result.exit_code, result.stdout) == (code, "") and cause in result.stderr
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_unpack_replaces_the_original_only_by_force(slimcast, tmp_path):
+    original = (tmp_path / "m.onnx").read_bytes()
+    slimcast("pack m.onnx -o m.slim --data x.npy")
+    assert "--force" in slimcast("unpack m.slim -o m.onnx").stderr
+    assert (tmp_path / "m.onnx").read_bytes() == original
+    for options in ("--force", ""):
+        assert slimcast(f"unpack m.slim -o m.onnx {options}").exit_code == 0
+    assert (tmp_path / "m.onnx").read_bytes() != original
 
 
 def test_sizes():

@@ -30,6 +30,7 @@ LAYOUTS = {
     "channels last": lambda y: y,
     "channels first": lambda y: y.swapaxes(1, 2),
     "anchors and a grid": lambda y: y.reshape(16, 3, 10, 10, -1),
+    "an axis in the middle": lambda y: np.moveaxis(y.reshape(16, 1, 3, 10, 10, -1), -1, 3),
     "fewer boxes than channels": lambda y: y[:, :3],
 }
 
@@ -45,9 +46,22 @@ def test_ruined_scores_beside_intact_boxes_fail(layout, classes, ruined):
     assert relative_drift(layout(good), layout(good * 1.001)) < DEFAULT_RELATIVE
 
 
+def test_noisy_boxes_among_80_intact_classes_fail():
+    good = detections(80)
+    bad = good.copy()
+    bad[..., :4] += RNG.normal(0, 8, bad[..., :4].shape)
+    assert relative_drift(good, bad) > 2 * DEFAULT_RELATIVE
+
+
+def test_a_pattern_that_every_sample_shares_hides_nothing():
+    signal, grid = RNG.normal(size=(16, 4, 100)), 100 * RNG.normal(size=(4, 100))
+    assert relative_drift(grid + signal, grid + 0 * signal) > 0.4
+
+
 def test_a_sparse_map_does_not_pass_by_being_mostly_zeros():
     maps = np.zeros((16, 1, 200, 200))
-    maps[:, :, 90:93, 90:110] = 1
+    for index, each in enumerate(maps):
+        each[:, 10 * index : 10 * index + 3, 90:110] = 1
     assert relative_drift(maps, np.zeros_like(maps)) > 0.9
     assert relative_drift(maps, maps + 1e-5) < DEFAULT_RELATIVE
 

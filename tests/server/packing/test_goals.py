@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import msgspec
 import numpy as np
 import onnx
@@ -48,6 +50,20 @@ def test_the_three_splits_share_no_sample(packed, monkeypatch, goal, sizes):
     monkeypatch.setattr(pipeline, "split", spy)
     packed(classifier(), {"x": np.concatenate([smooth_noise(160, 3, 12, 12)] * 3)}, **goal)
     assert [len(part) for part in seen] == sizes and len(set.union(*seen)) == 160
+
+
+def test_samples_that_refused_a_package_never_give_the_reported_drift(packed, monkeypatch):
+    checked, verify = [], pipeline.Verifier.verify
+
+    def strict_at_first(verifier, rounding):
+        checked.append({feed["x"].tobytes() for feed in verifier.checking.original.feeds})
+        verified = verify(verifier, rounding)
+        over = replace(verified.fidelity, drift=replace(verified.fidelity.drift, value=0.03))
+        return verified if len(checked) > 1 else replace(verified, fidelity=over)
+
+    monkeypatch.setattr(pipeline.Verifier, "verify", strict_at_first)
+    packed(classifier(), SAMPLES)
+    assert len(checked) == 2 and not checked[0] & checked[1]
 
 
 @pytest.mark.parametrize("ratio", [3, 8, 16])

@@ -221,6 +221,6 @@ def test_both_of_torchs_exporters(packed, tmp_path, dynamo):
         network, (torch.tensor(X),), path, input_names=["x"], dynamo=dynamo, **dynamic
     )
     outcome = packed(onnx.load(path))
-    assert outcome.result.task == "classifier"
+    assert outcome.result.task == "other"  # untrained, nothing shows that these are class scores
     assert len(outcome.layers) == 3 and all(map(outcome.compressed, outcome.layers))
     assert outcome.error(x=X[:7]) < 0.025

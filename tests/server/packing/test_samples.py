@@ -7,6 +7,7 @@ from PIL import Image
 from slimcast_codec.description import Port
 from slimcast_codec.errors import SlimcastError
 from slimcast_server import packing
+from slimcast_server.fidelity.classifier import true_classes
 from slimcast_server.packing import ImageOptions
 from slimcast_server.samples.files import find_samples
 from slimcast_server.samples.labels import class_indices, read_class_names, read_labels
@@ -18,7 +19,7 @@ PORTS = [Port("x", "float32", ("n", 3, 4, 4))]
 
 
 def feeds_of(path, ports=PORTS):
-    return [sample.feed for sample in find_samples(path).shuffled(ports, None, 1000)]
+    return [sample.feed for sample in find_samples(path).tensors(ports, dict, 1000)]
 
 
 def test_an_untidy_folder_gives_the_clean_folders_package(packed, tmp_path):
@@ -35,18 +36,33 @@ def test_an_untidy_folder_gives_the_clean_folders_package(packed, tmp_path):
         else:
             image.rotate(90, expand=True).save(path, exif=turned)
     (untidy / "__MACOSX").mkdir()
+    photo_folder(untidy / "@eaDir", 3)
     (untidy / "loop").symlink_to(untidy)
-    for stray in ("Thumbs.db", ".DS_Store", "._00.png", "notes.txt", "__MACOSX/x.png", "mean.npy"):
+    for stray in (
+        "Thumbs.db",
+        ".DS_Store",
+        "._00.png",
+        "notes.txt",
+        "__MACOSX/x.png",
+        "@eaDir/x.png",
+        "mean.npy",
+    ):
         (untidy / stray).write_bytes(b"stray")
-    first, second = (packed(classifier(), name=d.name, data=d).result for d in (clean, untidy))
+    first, second = (
+        packed(classifier(), name=d.name, data=d, preprocess="unit").result for d in (clean, untidy)
+    )
     assert first.path.read_bytes() == second.path.read_bytes()
 
 
-def test_a_broken_image_is_named(packed, tmp_path):
-    broken = photo_folder(tmp_path / "photos") / "07.png"
-    broken.write_bytes(broken.read_bytes()[:100])
-    with pytest.raises(SlimcastError, match=r"07\.png"):
-        packed(classifier(), data=broken.parent)
+def test_a_few_broken_images_are_passed_over_and_more_are_named(packed, tmp_path, caplog):
+    paths = sorted(photo_folder(tmp_path / "photos").iterdir())
+    paths[7].write_bytes(paths[7].read_bytes()[:100])
+    packed(classifier(), data=tmp_path / "photos", preprocess="unit")
+    assert "Passed over 1 unreadable images: 07.png" in caplog.text
+    for path in paths[:5]:
+        path.write_bytes(b"")
+    with pytest.raises(SlimcastError, match=r"Too many.*00\.png.*07\.png"):
+        packed(classifier(), data=tmp_path / "photos", preprocess="unit")
 
 
 def test_too_few_samples_and_copies_of_a_few_are_refused(packed):
@@ -62,11 +78,17 @@ def test_labels_give_top_1(packed, tmp_path):
     model.graph.initializer.add(name="bias", data_type=1, dims=[10], float_data=[0, 999] + [0] * 8)
     names = [f"Class {index}" for index in range(10)]
     (tmp_path / "folders").mkdir()
-    photo_folder(tmp_path / "folders" / "class 1")
-    assert packed(model, data=tmp_path / "folders", class_names=names).result.rebuilt_top1 == 1
+    (tmp_path / "folders" / "class 1").mkdir()
+    photo_folder(tmp_path / "folders" / "class 1" / "camera 2")
+    assert (
+        packed(
+            model, data=tmp_path / "folders", class_names=names, preprocess="unit"
+        ).result.rebuilt_top1
+        == 1
+    )
     flat = photo_folder(tmp_path / "flat")
     (flat / "Labels.CSV").write_text("".join(f"{p.name},2\n" for p in flat.iterdir()))
-    assert packed(model, data=flat).result.original_top1 == 0
+    assert packed(model, data=flat, preprocess="unit").result.original_top1 == 0
 
 
 @pytest.mark.parametrize(
@@ -105,10 +127,29 @@ def test_ambiguous_labels_are_refused(tmp_path, data, cause):
         read_labels(tmp_path / "labels.csv", ["a.jpg"])
 
 
+def test_labels_name_their_files_however_the_accents_are_stored(tmp_path):
+    (tmp_path / "labels.csv").write_text("caf\u00e9.jpg,3\n", "utf-8")
+    assert read_labels(tmp_path / "labels.csv", ["cafe\u0301.jpg"]) == {"cafe\u0301.jpg": "3"}
+
+
+def test_labels_that_count_from_1_are_understood_and_a_model_at_chance_is_refused():
+    answers = {f"{index}.jpg": index % 9 for index in range(90)}
+    from_one = {name: str(index + 1) for name, index in answers.items()}
+    assert true_classes(from_one, (), answers, 10) == answers
+    with pytest.raises(packing.SamplesError, match=r"chance.*--preprocess"):
+        true_classes(from_one, (), dict.fromkeys(answers, 4), 10)
+
+
+def test_integers_that_the_input_cannot_hold_are_refused(tmp_path):
+    np.save(tmp_path / "x.npy", [[300, -1]])
+    with pytest.raises(packing.SamplesError, match="uint8 cannot hold"):
+        feeds_of(tmp_path / "x.npy", [Port("x", "uint8", ("n", 2))])
+
+
 def test_what_labels_mean():
     assert class_indices({"Dog"}, ["cat", "dog"], 2) == {"Dog": 1}
     assert class_indices({"01", "0.0"}, [], 2) == {"01": 1, "0.0": 0}
-    assert class_indices({"1", "2"}, [], 2) == class_indices({"dog"}, [], 2) == {}
+    assert class_indices({"1", "3"}, [], 2) == class_indices({"dog"}, [], 2) == {}
 
 
 def test_class_names(packed, tmp_path):
@@ -134,8 +175,8 @@ def test_tensors_in_any_arrangement_are_the_same_samples(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"x": np.zeros((9, 4, 4, 3))}, r"shape \(9, 4, 4, 3\)"),
-        ({"x": np.zeros((9, 3, 4, 4), np.uint8)}, "preprocess them"),
+        ({"x": np.zeros((9, 4, 4, 3))}, r"shape \(1, 4, 4, 3\)"),
+        ({"x": np.zeros((9, 3, 4, 4), np.uint8)}, "scale and convert"),
         ({"x": np.full((9, 3, 4, 4), np.nan)}, "not finite"),
         ({"a": np.zeros(1), "b": np.zeros(1)}, "no array 'x'"),
         ({"x": np.array([{"a": "pickle"}])}, "plain arrays"),
@@ -147,19 +188,9 @@ def test_unfit_tensors_are_refused(tmp_path, arrays, cause):
         feeds_of(tmp_path / "x.npz")
 
 
-def test_images_need_a_stated_preprocessing_unless_for_a_classifier(packed, tmp_path):
-    photos = photo_folder(tmp_path / "photos")
-    with pytest.raises(packing.OptionError, match="--preprocess"):
-        packed(classifier(), data=photos, task="other")
-    result = packed(classifier(), data=photos, task="other", preprocess="yolo").result
-    assert packing.inspect(result.path).preprocessing.resize == "letterbox"
-    again = packed(classifier(), data=photos, task="other", base=result.path).result
-    assert again.preprocessing == result.preprocessing
-
-
 def test_preprocessing_follows_the_models_shape():
     def how(shape, dtype="float32", **options):
-        return settle(ImageOptions(**options), [Port("x", dtype, shape)], None, True)
+        return settle(ImageOptions(**{"preset": "imagenet", **options}), [Port("x", dtype, shape)])
 
     assert how((1, 32, 48, 3)).layout == "nhwc" and how((1, 32, 48, 3)).width == 48
     assert how((1, 1, 28, 28)).channels == "grey" and len(how((1, 1, 28, 28)).mean) == 1
@@ -170,6 +201,7 @@ def test_preprocessing_follows_the_models_shape():
         ((1, 3, 8, 8), {"size": (9, 9)}, "leave out"),
         ((1, 3, 8, 8), {"mean": (1, 2)}, "one for each channel"),
         ((1, 3, 8, 8), {"std": (0,)}, "can be 0"),
+        ((1, 3, 8, 8), {"mean": (123.675, 116.28, 103.53)}, "--pixel-scale"),
         ((1, 3, 8, 8), {"dtype": "uint8"}, "raw"),
         ((1, 4, 8, 8), {}, "4 channels"),
     ]:

@@ -65,7 +65,12 @@ def given(tmp_path_factory):
     for file, noise in zip(files, smooth_noise(80, 3, 12, 12), strict=True):
         Image.fromarray(np.uint8((128 + 50 * noise.transpose(1, 2, 0)).clip(0, 255))).save(file)
     how = packing.pack(
-        given.original, given.package, data=given.data, class_names=NAMES, max_drift=0.1
+        given.original,
+        given.package,
+        data=given.data,
+        preprocess="imagenet",
+        class_names=NAMES,
+        max_drift=0.1,
     )
     x = np.stack([preprocess(read_image(file), how.preprocessing) for file in files])
     rebuilt = onnx.load(packing.unpack(given.package, folder / "b.onnx").path)

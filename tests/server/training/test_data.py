@@ -9,9 +9,10 @@ import torch
 import torchvision
 from PIL import Image
 
-from slimcast_client.images import ImageError, read_image
+from slimcast_client.images import read_image
 from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
+from slimcast_codec.errors import SlimcastError
 from slimcast_server.training import DataError, Images, load_splits
 from slimcast_server.training.data import batches
 from slimcast_server.training.hardware import World
@@ -74,7 +75,14 @@ def test_class_names_keep_their_text_and_a_natural_order(tmp_path, names):
 
 def test_stray_files_are_skipped_and_nested_images_are_found(tmp_path):
     write_classes(tmp_path, 10)
-    for stray in (".ipynb_checkpoints", "__MACOSX/red", "red/.thumbnails", "."):
+    for stray in (
+        ".ipynb_checkpoints",
+        "__MACOSX/red",
+        "@eaDir",
+        "red/@eaDir",
+        "red/.thumbnails",
+        ".",
+    ):
         write_images(tmp_path / stray, GREY, 1)
     for stray in ("red/._0.png", "red/Thumbs.db", "README.txt"):
         (tmp_path / stray).write_text("not an image")
@@ -109,12 +117,15 @@ def test_an_unusable_folder_is_explained(tmp_path, folders, reason):
         load_splits(tmp_path)
 
 
-def test_a_damaged_image_is_named(tmp_path):
-    splits = load_splits(write_classes(tmp_path, 4))
-    splits.train[0].image.write_bytes(b"")
+def test_a_few_damaged_images_are_passed_over_and_more_are_named(tmp_path, caplog):
+    paths = sorted(write_classes(tmp_path, 10).rglob("*.png"))
+    paths[0].write_bytes(b"")
+    assert sum(sizes(load_splits(tmp_path))) == 29 and paths[0].name in caplog.text
 
-    with pytest.raises(ImageError, match=splits.train[0].name):
-        Images(splits.train, PLAIN)
+    for path in paths[::4]:
+        path.write_bytes(b"")
+    with pytest.raises(SlimcastError, match=f"Too many.*{paths[4].name}"):
+        load_splits(tmp_path)
 
 
 @pytest.mark.parametrize("cached", [True, False])

@@ -34,6 +34,13 @@ def test_an_export_from_one_image_is_plain_onnx_with_a_dynamic_batch(tmp_path):
     assert model.training and basis_layers(model)
 
 
+def test_layer_normalisation_is_spelled_out_for_jetpack_5(tmp_path):
+    export_onnx(Then(nn.LayerNorm(6)), IMAGES, tmp_path / "model.onnx")
+
+    operators = {node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node}
+    assert "ReduceMean" in operators and "LayerNormalization" not in operators
+
+
 def test_weights_keep_their_layers_names_after_batch_norm_is_folded(tmp_path):
     model = BUILT_IN["resnet20"](10)
     export_onnx(model, IMAGES, tmp_path / "model.onnx")
