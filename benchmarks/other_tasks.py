@@ -128,9 +128,16 @@ def paddle(args, kind, draw, size, judge, count):
     folder.mkdir(exist_ok=True)
     for index, photo in enumerate(photos[:SAMPLES]):
         draw(read_image(photo).convert("RGB"), rng).save(folder / f"{index}.png")
-    options = ImageOptions("paddleocr", size)
+    options = ImageOptions("paddleocr-det" if kind == "det" else "paddleocr", size)
     package = args.work / f"{kind}.slim"
-    packed = pack(model, package, data=folder, preprocess=options, max_drift=args.max_drift)
+    packed = pack(
+        model,
+        package,
+        data=folder,
+        task="segmenter" if kind == "det" else None,
+        preprocess=options,
+        max_drift=args.max_drift,
+    )
     how = inspect(package).preprocessing
     unseen = (read_image(rng.choice(photos[SAMPLES:])).convert("RGB") for _ in range(count))
     feeds = ({"x": preprocess(draw(photo, rng), how)[None]} for photo in unseen)

@@ -41,7 +41,7 @@ def main():
 
     def release(label, network, base, before):
         model, package = args.work / "retrained.onnx", args.work / f"{label.replace(' ', '-')}.slim"
-        export_onnx(network, torch.randn(2, 3, 224, 224), model)
+        export_onnx(network, torch.randn(2, 3, 224, 224), model, force=True)
         packed = pack(model, package, data=args.data / "calibration", base=base)
         logs = held_out.log_probabilities(model.read_bytes())
         print(

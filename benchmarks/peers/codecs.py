@@ -63,7 +63,8 @@ def slimcast(subject):
     for goal in GOALS[subject.name]:
         path = subject.work / f"{subject.name}{goal[1:].replace(' ', '-')}.slim"
         command = [Path(sys.executable).with_name("slimcast"), "pack", subject.model, "-o", path]
-        options = [goal] if goal == "--lossless" else ["--data", subject.calibration, *goal.split()]
+        samples = [] if goal == "--lossless" else ["--data", subject.calibration]
+        options = [*samples, "--preprocess", "imagenet", *goal.split()]
         started = time.perf_counter()
         subprocess.run([*command, *options], stdout=subprocess.DEVNULL, check=True)
         seconds, size = time.perf_counter() - started, path.stat().st_size

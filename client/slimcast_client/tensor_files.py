@@ -109,7 +109,8 @@ def _independent(arrays: Arrays, ports: Sequence[Port], run: Run) -> bool:
 def _same(first: NDArray[Any], second: NDArray[Any]) -> bool:
     if np.asarray(first).dtype.kind != "f" or first.shape != second.shape:
         return np.array_equal(first, second)
-    return np.allclose(first, second, 0, ROUNDING * np.abs(first).max(initial=0), equal_nan=True)
+    largest = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return np.allclose(first, second, 0, ROUNDING * largest, equal_nan=True)
 
 
 def _map_member(archive: zipfile.ZipFile, member: str) -> NDArray[Any]:

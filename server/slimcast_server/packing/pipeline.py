@@ -139,7 +139,7 @@ def pack(
 
             # 5. Search.
             weighing, steering = Evaluator(job, splits.weighing), Evaluator(job, splits.search)
-            searcher = Searcher(folded, shipped, grids, weighing, steering, progress)
+            searcher = Searcher(folded, shipped, grids, weighing, steering, progress, turn > 0)
             verifier = Verifier(shipped, described, Evaluator(job, splits.check), feeds, progress)
             if most_bytes is None:
                 rounding = searcher.within_drift(aim)

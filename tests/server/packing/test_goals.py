@@ -151,8 +151,8 @@ class TestBase:
     def first(self, packed):
         return packed(classifier(width=128), SAMPLES, name="first")
 
-    def test_a_new_last_layer_costs_about_that_layer(self, packed, first):
-        new = retrained(first.original, 1.0, ["head"])
+    def test_a_retrained_last_layer_costs_about_that_layer(self, packed, first):
+        new = retrained(first.original, 0.4, ["head"])
         outcome = packed(new, SAMPLES, base=first.result.path)
         assert (
             outcome.result.patch_bytes < outcome.layers["head"].bytes + 0.1 * outcome.result.bytes

@@ -1,6 +1,7 @@
 """`report`, from its figures to its page."""
 
 import json
+import shutil
 import urllib.request
 from html.parser import HTMLParser
 from types import SimpleNamespace
@@ -78,6 +79,7 @@ def given(tmp_path_factory):
     rows = (
         f"{file.name},{best}\n" for file, best in zip(files, given.logits[0].argmax(1), strict=True)
     )
+    given.unlabelled = shutil.copytree(given.data, folder / "unlabelled")
     (given.data / "labels.csv").write_text("".join(rows))
     return given
 
@@ -129,7 +131,7 @@ def test_a_larger_original_with_other_names_and_a_devices_benches(given, tmp_pat
         benches[-1].write_text(CliRunner().invoke(device_command, [*words, f"{tmp_path}/d"]).stdout)
 
     files = tmp_path / "wide.onnx", given.package, tmp_path / "r.html"
-    found = report(*files, data=given.data, benches=benches).inference
+    found = report(*files, data=given.unlabelled, benches=benches).inference
     wide_ms, small_ms = (json.loads(b.read_text())["timings"][0]["p50_ms"] for b in benches)
     assert found.on_device and not found.same_work
     assert found.timed[0].times_faster == wide_ms / small_ms
@@ -151,7 +153,9 @@ def test_a_lossless_model_that_is_no_classifier(tmp_path):
 def test_other_weights_are_pointed_out_and_a_useless_patch_is_not_offered(given, tmp_path):
     onnx.save(classifier(seed=5), tmp_path / "b.onnx")
     base = packing.pack(tmp_path / "b.onnx", tmp_path / "b.slim", lossless=True).path
-    report(tmp_path / "b.onnx", given.package, tmp_path / "r.html", data=given.data, base=base)
+    report(
+        tmp_path / "b.onnx", given.package, tmp_path / "r.html", data=given.unlabelled, base=base
+    )
     text = Page(tmp_path / "r.html").text
     assert "made from other weights" in text and "too unlike it for a patch" in text
     assert "as a patch" not in text

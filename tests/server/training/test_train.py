@@ -14,6 +14,7 @@ import torch
 from slimcast_client.images import read_image
 from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
+from slimcast_server.errors import OptionError
 from slimcast_server.training import (
     Bases,
     BasesError,
@@ -176,7 +177,7 @@ def test_a_finished_run_or_other_files_are_never_overwritten(dense_run, colours,
 
 
 def test_two_trainers_cannot_share_a_folder(colours, quick, tmp_path):
-    with run_folder.claimed(tmp_path), pytest.raises(RunError, match="Another process"):
+    with run_folder.claimed_folder(tmp_path), pytest.raises(RunError, match="Another process"):
         train(CLASSIFIER, colours, tmp_path, quick)
 
 
@@ -191,7 +192,7 @@ def test_two_trainers_cannot_share_a_folder(colours, quick, tmp_path):
         ("builtins:dict", {}, ModelError, "returned a dict"),
         ("torch.nn:Identity", {}, ModelError, "one score for each"),
         (CLASSIFIER, {"input": Input(size=1)}, ModelError, "does not run on 1x1"),
-        (CLASSIFIER, {"input": Input(std=(1, 2))}, ModelError, "do not suit rgb"),
+        (CLASSIFIER, {"input": Input(std=(1, 2))}, OptionError, "one for each channel"),
         (CLASSIFIER, {"bases": 9}, BasesError, "save nothing"),
         (CLASSIFIER, {"batch_size": 1}, DataError, "two images a step"),
         ("resnet20", {"weights": GOLDEN / "model.safetensors"}, ModelError, "does not fit"),

@@ -35,7 +35,7 @@ SizeOf = Callable[[Rounding, bool], int]
 
 @dataclass(frozen=True)
 class Searcher:
-    """Weighing the layers takes most of a search's time, so a patch is first tried without it."""
+    """Weighing the layers takes time, so a patch is first tried without it."""
 
     folded: onnx.ModelProto  # the layers are weighed in it
     shipped: onnx.ModelProto  # the same, or its FP16 form
@@ -43,6 +43,8 @@ class Searcher:
     weighing: Evaluator
     steering: Evaluator
     progress: Progress
+    # A patch is worth a closer call, so it has no margin until held-out samples have refused one.
+    refused: bool = False
 
     def within_drift(self, budget: float) -> Rounding:
         """Find the smallest patch within `budget` or, if there is none, the smallest package."""
@@ -98,7 +100,8 @@ class Searcher:
 
     def _first_within(self, budget: float, roundings: Iterable[Rounding]) -> Rounding | None:
         tried: Iterable[Rounding] = self.progress(roundings, "Searching")
-        return next((each for each in tried if self._drift(each) <= budget), None)
+        margin = MARGIN if self.refused else 0.0
+        return next((each for each in tried if self._drift(each, margin) <= budget), None)
 
     def _coarsest(self, budget: float, allocation: Allocation) -> Rounding:
         """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""
@@ -122,5 +125,5 @@ class Searcher:
         search = Search(slope=-1.44 / (bits + 0.7), tolerance=0.004, resolution=1e-4)
         return search.run(attempt, most, start, allocation.level_range(), self.progress)
 
-    def _drift(self, rounding: Rounding) -> float:
-        return self.steering.drift(with_rounding(self.shipped, rounding), MARGIN)
+    def _drift(self, rounding: Rounding, margin: float = MARGIN) -> float:
+        return self.steering.drift(with_rounding(self.shipped, rounding), margin)

@@ -1,0 +1,132 @@
+"""Detectors and a segmenter: Slimcast beside int8 weights with zstd, and beside NNCodec."""
+
+import argparse
+import contextlib
+import io
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx
+import zstandard
+from nncodec import nnc
+from onnx import numpy_helper
+
+from benchmarks.peers.standard import ALWAYS, FOLDED_QP
+from slimcast_codec.package import Package
+from slimcast_codec.rebuild import rebuild
+from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
+from slimcast_server.graphs import find_layers, fold, set_data
+from slimcast_server.packing import pack, unpack
+from slimcast_server.progress import silent
+from slimcast_server.reporting.alternatives import as_int8
+from slimcast_server.samples import find_samples, load_samples
+
+# Each model's options for `pack`, its fixed ratios, and NNCodec's steps.
+CASES = {
+    "yolov8n-320": ({}, (11, 13), (-34, -30, -26)),
+    "yolox-nano": ({"preprocess": "yolox"}, (8,), (-38, -34, -30)),
+    "deeplabv3": ({"preprocess": "deeplab", "task": "segmenter"}, (), (-38, -34, -30)),
+}
+TURNS = 5
+
+
+def timed(function):
+    started = time.perf_counter()
+    return function(), time.perf_counter() - started
+
+
+def slimcast(source, data, work, options, ratio):
+    def decode():
+        with Package(path) as package, Path(os.devnull).open("wb") as nowhere:
+            rebuild(package, nowhere)
+
+    path = work / f"{source.stem}-{ratio or 'default'}.slim"
+    packed, seconds = timed(partial(pack, source, path, data=data, ratio=ratio, **options))
+    model = onnx.load(unpack(path, work / "rebuilt.onnx", force=True).path)
+    return (
+        f"Slimcast, {f'`--ratio {ratio}`' if ratio else 'default'}",
+        packed.bytes,
+        model,
+        seconds,
+        decode,
+    )
+
+
+def int8(original):
+    rounded, seconds = timed(partial(as_int8, original))
+    return "int8 weights and zstd", rounded.bytes, rounded.model, seconds, None
+
+
+def nncodec(original, qp):
+    """It codes the folded layers and their biases, and zstd the rest of the graph."""
+
+    def quietly(function, *arguments, **options):
+        with contextlib.redirect_stdout(io.StringIO()):
+            return function(*arguments, **options)
+
+    model, rest = fold(original), fold(original)
+    names = {name for layer in find_layers(model) for node in layer.nodes for name in node.input}
+    tensors = {t.name: t for t in model.graph.initializer if t.name in names}
+    for tensor in rest.graph.initializer:
+        if tensor.name in tensors:
+            set_data(tensor, np.zeros(0, np.float32))
+    weights = {name: np.array(numpy_helper.to_array(tensor)) for name, tensor in tensors.items()}
+    options = {**ALWAYS, "nonweight_qp": FOLDED_QP, "return_bitstream": True}
+    stream, seconds = timed(partial(quietly, nnc.compress, weights, None, qp, **options))
+    decode = partial(quietly, nnc.decompress, bytearray(stream))
+    for name, values in decode().items():
+        set_data(tensors[name], values)
+    size = len(stream) + len(zstandard.compress(rest.SerializeToString(), 19))
+    return f"NNCodec, `qp {qp}`", size, model, seconds, decode
+
+
+def compare(name, args, scratch):
+    (options, ratios, qps), source = CASES[name], args.models / f"{name}.onnx"
+    original, calibration = onnx.load(source), args.data / "calibration"
+    entries = [slimcast(source, calibration, args.work, options, r) for r in (None, *ratios)]
+    entries += [int8(original), *(nncodec(original, qp) for qp in qps)]
+
+    with Package(args.work / f"{name}-default.slim") as package:
+        described = package.description
+    # Labels that are boxes say nothing of a segmenter, which is judged by agreement alone.
+    files = find_samples(args.data / "validation")
+    feeds = load_samples(files, original, described.preprocessing, scratch, silent)
+    recorded = record(original, feeds, scratch, silent)
+    judge = Evaluator(settle_task(Stated.by(described), described, recorded, files)[0], recorded)
+
+    score = judge.fidelity(original).score
+    figure = f"mAP, from {100 * score.original.value:.1f}" if score else "pixels the same, %"
+    print(f"\n| {name} | times smaller | agreement | {figure} | encode, s | decode, ms |")
+    print("|---" * 6 + "|")
+    for label, size, model, seconds, decode in entries:
+        found = judge.fidelity(model)
+        value = found.score.rebuilt if found.score else found.same_pixels
+        turns = [timed(decode)[1] for _ in range(TURNS)] if decode else []
+        print(
+            f"| {label} | {source.stat().st_size / size:.1f} | {100 * found.agreement.value:.1f} "
+            f"| {100 * value.value:.1f} | {seconds:.0f} "
+            f"| {f'{1e3 * statistics.median(turns):.0f}' if turns else ''} |",
+            flush=True,
+        )
+
+
+def main():
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("data", type=Path, help="holds calibration/, and validation/ with boxes")
+    arguments.add_argument("models", type=Path, help="holds NAME.onnx for each name")
+    arguments.add_argument("--names", nargs="+", choices=CASES, default=list(CASES))
+    arguments.add_argument("--work", type=Path, default=Path("build/benchmarks"))
+    args = arguments.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    for name in args.names:
+        with tempfile.TemporaryFile() as scratch:
+            compare(name, args, scratch)
+
+
+if __name__ == "__main__":
+    main()
