@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from slimcast_client.images import Frame, Picture, as_frame, as_pil
 from slimcast_codec.description import Preprocessing
 
-STRIP_ROWS = 64  # resized at a time, so that the work stays in the processor's cache
+STRIP_ROWS = 32  # resized at a time, so that the work stays in the processor's cache
 WEIGHT_BITS = 7  # a difference of pixels times a weight then fits in int16
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
