@@ -1,4 +1,4 @@
-"""Files of format version 1. They never change, and every later release must open them."""
+"""Files of each format version. They never change, and every later release must open them."""
 
 import hashlib
 import io
@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 
 from slimcast_codec import entropy, selftest, trellis
+from slimcast_codec.description import Columns, Maps
 from slimcast_codec.package import Package
 from slimcast_codec.patch import apply_patch
 from slimcast_codec.rebuild import rebuild
@@ -18,6 +19,8 @@ MODELS = {
     "cnn-fp16": "123b6b6a2374ce0265384e4c88a1c8ca6f6e1a0a3d50a17777a571299a52df04",
     "cnn-next": "d44fc84230662629a3916da80a5af4ef62a5b029d0b3912b6b34cb2fc2de6476",
     "cnn": "09952e6b8b2de80f7f56b32e2333b3245d4fffdfd2dd51838f6d73bdd7d35221",
+    "detector": "ad4493edfada18bd7b16d368363a62a2de47c225f7bd4a1356baa2b4bee63d92",
+    "segmenter": "da1f20a1a930341a64e1cb00497de92947cc4a2ec8c11e0f5eb1bd694864fb91",
     "every-mode": "75c0cfaa74dfc1838053de58f70558a21a4031c6bcffa5cb6cd239c0eea8a053",
     "trellis": "632f1ccae0e1d13a7b9fbbd1a9be4a7d514764545d2586871001745e2f4f3827",
     "lossless": "a9c8d215cd479dcc7430a52342d829e04f346f039577d71e26d8bee3196c3983",
@@ -59,10 +62,28 @@ def test_they_hold_every_mode_and_a_trellis_with_faults(monkeypatch):
     assert path.lag == 2 and path.faults.any() and path.coded[0] not in (0, 255)
 
 
-def test_the_patch_gives_the_next_release(tmp_path):
-    with Package(GOLDEN / "cnn.slim") as base, (tmp_path / "next.slim").open("wb") as out:
-        apply_patch(base, GOLDEN / "cnn-next.patch", out)
-    assert hashlib.sha256(rebuilt(tmp_path / "next.slim")).hexdigest() == MODELS["cnn-next"]
+@pytest.mark.parametrize(
+    ("name", "sha256"),
+    [
+        ("cnn", MODELS["cnn-next"]),
+        ("detector", "1cf6f87a6876bf52b9829232393245eea6321c25de11c02deb15499d6e7dfeee"),
+    ],
+)
+def test_a_patch_gives_the_next_release(tmp_path, name, sha256):
+    with Package(GOLDEN / f"{name}.slim") as base, (tmp_path / "next.slim").open("wb") as out:
+        apply_patch(base, GOLDEN / f"{name}-next.patch", out)
+    assert hashlib.sha256(rebuilt(tmp_path / "next.slim")).hexdigest() == sha256
+
+
+def test_what_version_2_adds_is_read():
+    with Package(GOLDEN / "detector.slim") as detector:
+        head = detector.description.head
+    with Package(GOLDEN / "segmenter.slim") as segmenter:
+        maps, how = segmenter.description.maps, segmenter.description.preprocessing
+    assert detector.version == segmenter.version == 2
+    assert (head.extra, head.keypoint_values, head.overlap) == (Columns("y", 10, 7, 10), 3, 0.7)
+    assert maps == Maps("y", "softmax", 3, "nhwc")
+    assert (how.resize, how.interpolation, how.pad) == ("line", "opencv", 127.5)
 
 
 def test_the_self_tests_input_is_the_same_everywhere():
