@@ -28,9 +28,9 @@ from slimcast_server.samples import find_samples, load_samples
 
 # Each model's options for `pack`, its fixed ratios, and NNCodec's steps.
 CASES = {
-    "yolov8n-320": ({}, (11, 13), (-34, -30, -26)),
-    "yolox-nano": ({"preprocess": "yolox"}, (8,), (-38, -34, -30)),
-    "deeplabv3": ({"preprocess": "deeplab", "task": "segmenter"}, (), (-38, -34, -30)),
+    "yolov8n-320": ({}, (11, 13), (-38, -34, -30)),
+    "yolox-nano": ({"preprocess": "yolox"}, (8,), (-54, -50, -46)),
+    "deeplabv3": ({"preprocess": "deeplab", "task": "segmenter"}, (), (-46, -42, -38)),
 }
 TURNS = 5
 

@@ -62,6 +62,8 @@ def mask_in(described: Description, outputs: Tensors, image: tuple[int, int]) ->
     """Decode the outputs of `batch_of` an image of this width and height."""
     how, maps = _preprocessing(described), described.maps
     assert maps is not None
+    if np.isnan(outputs[maps.output]).any():
+        raise InferenceError("The model's maps are not numbers; check the input's range.")
     return mask_in_image(masks_of(maps, outputs[maps.output])[0], Placement.of(image, how), how)
 
 

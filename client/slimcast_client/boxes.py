@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Mapping, Optional, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from slimcast_client.runtimes.errors import InferenceError
 from slimcast_codec.description import Columns, Head
 
 if TYPE_CHECKING:
@@ -44,8 +45,10 @@ class Boxes:
         return Boxes(self.corners[rows], self.scores[rows], self.classes[rows], self.extra[rows])
 
     def in_image(self, place: Placement) -> Boxes:
+        """Move the boxes to the image's own pixels, and drop any that lie wholly outside it."""
         corners = place.in_image(self.corners.reshape(-1, 2, 2))
-        return replace(self, corners=np.minimum(np.maximum(corners, 0), place.image).reshape(-1, 4))
+        corners = np.minimum(np.maximum(corners, 0), place.image).reshape(-1, 4)
+        return replace(self, corners=corners)[areas(corners) > 0]
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ class Candidates:
         """Return the rows in which some class might score over `threshold`."""
         objectness = self.head.objectness
         bounds = self[objectness][:, 0] if objectness else self.class_scores().max(1)
+        if np.isnan(bounds).any():
+            raise InferenceError("The model's scores are not numbers; check the input's range.")
         return np.flatnonzero(bounds > threshold)
 
     def corners(self, rows: Any) -> Array:
@@ -122,7 +127,9 @@ class Candidates:
         classes = self[head.labels][rows, 0].astype(np.intp) if head.labels else classes[order]
         extra = self[head.extra][rows] if head.extra else np.empty((len(rows), 0))
         found = Boxes(self.corners(rows), best[order], classes, extra)
-        return found[_suppress(found, overlap or head.overlap)] if head.overlap else found
+        return (
+            found[_suppress(found, overlap or head.overlap)] if head.overlap else found[:MOST_BOXES]
+        )
 
 
 def detections(boxes: Boxes, head: Head, place: Placement, names: Sequence[str]) -> list[Detection]:

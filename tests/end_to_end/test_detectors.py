@@ -15,7 +15,7 @@ from slimcast_client.drawing import is_drawing
 from slimcast_server import packing
 from slimcast_server.cli import main
 from slimcast_server.reporting import delivery, inference, report
-from tests.support.detectors import NAMES, detector, segmenter
+from tests.support.detectors import NAMES, detector, segmenter, with_nms
 from tests.support.graphs import run
 from tests.support.photos import photo_folder
 from tests.support.site import NAME, Site
@@ -79,10 +79,14 @@ def test_an_ultralytics_export_needs_no_option_and_a_new_last_layer_is_a_patch(d
 def test_keypoints_are_kept_and_returned_in_the_photos_pixels(deploy, photos):
     model = detector(keypoints=2)
     loaded, checked = deploy(model).model, 0
-    for path in sorted(photos.iterdir())[:20]:
+    for path in sorted(photos.iterdir())[:40]:
         rows = run(model, {"x": loaded.prepare(path)})[0][0].T
         row = rows[rows[:, 4:7].max(1).argmax()]
-        if np.diff(np.sort(rows[:, 4:7].max(1))[-2:]) > 0.1 and row[4:7].max() > 0.4:
+        if (
+            np.diff(np.sort(rows[:, 4:7].max(1))[-2:]) > 0.1
+            and row[4:7].max() > 0.4
+            and 8 < row[1] < 54
+        ):
             wanted = (row[7:].reshape(2, 3) - [0, 6, 0]) * [20 / 64, 16 / 51, 1]
             np.testing.assert_allclose(loaded.detect(path)[0].keypoints, wanted, atol=0.3)
             checked += 1
@@ -103,6 +107,37 @@ def test_a_head_that_nobody_knows_keeps_its_boxes(deploy, photos):
 def test_a_detector_that_finds_nothing_is_refused(deploy):
     with pytest.raises(packing.OptionError, match=r"no box in any sample.*--preprocess"):
         deploy(detector(bias=-40))
+    with pytest.raises(packing.OptionError, match="2 class names for 3 classes"):
+        deploy(detector(metadata=False), "b", preprocess="yolo", class_names=["a", "b"])
+
+
+def test_a_model_that_ends_in_nms(deploy, photos):
+    options = {"head": "boxes", "preprocess": "yolo"}
+    with pytest.raises(packing.OptionError, match="give --data"):
+        deploy(with_nms(detector()), "blind", lossless=True, data=None, **options)
+    half = deploy(with_nms(detector()), fp16=True, **options)
+    head = half.model.description.head
+    assert (head.labels.start, head.scores.start, head.boxes.start) == (0, 1, 2)
+    assert report(half.onnx, half.packed.path, data=photos).fidelity.agreement.value > 0.85
+    again = deploy(with_nms(detector()), "b", lossless=True, data=None, base=half.packed.path)
+    assert again.model.description.head == head
+
+
+def test_new_metadata_replaces_the_bases_head(deploy, tmp_path):
+    base, pose = deploy(detector(), lossless=True).packed.path, detector(keypoints=1)
+    for side in pose.graph.input[0].type.tensor_type.shape.dim[2:]:
+        side.dim_param = "side"
+    described = deploy(pose, "b", lossless=True, base=base).model.description
+    assert described.head.keypoint_values == 3
+    named = deploy(pose, "c", lossless=True, preprocess="yolo").model.description
+    assert named.preprocessing.height == 64
+
+
+def test_one_label_file_does_not_switch_the_gate_off(deploy, photos, tmp_path):
+    rough, folder = deploy(detector(), ratio=11), shutil.copytree(photos, tmp_path / "begun")
+    (folder / "00.txt").write_text("0 0.5 0.5 0.1 0.1")
+    gate = report(rough.onnx, rough.packed.path, data=folder, max_drop=1).gate
+    assert (gate.figure, gate.passed) == ("agreement", False)
 
 
 def test_run_prints_boxes_and_draws_them(deploy, photos, tmp_path):
@@ -186,3 +221,8 @@ def test_masks_give_miou(deploy, photos, tmp_path):
     score = report(exact.onnx, exact.packed.path, data=tmp_path / "set").fidelity.score
     assert (score.name, score.samples, score.change.value) == ("mIoU", 96, 0)
     assert [c.rebuilt for c in score.by_class] == pytest.approx([1, counts[1] / counts[1:].sum()])
+
+    for name, mask in masks.items():
+        Image.fromarray(np.uint8((mask + 1) % 3)).save(tmp_path / "set/masks" / name)
+    with pytest.raises(packing.SamplesError, match=r"mIoU of 0\.0"):
+        report(exact.onnx, exact.packed.path, data=tmp_path / "set")

@@ -44,6 +44,28 @@ def detector(seed=0, keypoints=0, bias=-6.0, metadata=True, shape=None):
     return model
 
 
+def with_nms(model):
+    """End the detector in finished rows, as many as it finds, in PaddleDetection's order."""
+    b = Builder()
+    b.nodes, b.tensors = list(model.graph.node), list(model.graph.initializer)
+
+    def integers(*values):
+        return b.constant(values, "int64")
+
+    def pick(tensor, indices, axis):
+        return b.Gather(tensor, integers(*indices), axis=axis)
+
+    rows = b.Squeeze(b.Transpose("y", perm=[0, 2, 1]), integers(0))
+    centres, halves = pick(rows, (0, 1), 1), b.Mul(pick(rows, (2, 3), 1), b.constant(0.5))
+    corners = b.Concat(b.Sub(centres, halves), b.Add(centres, halves), axis=1)
+    limits = integers(20), b.constant([0.5]), b.constant([0.25])
+    kept = b.NonMaxSuppression(b.Unsqueeze(corners, integers(0)), pick("y", (4,), 1), *limits)
+    places = b.Squeeze(pick(kept, (2,), 1), integers(1))
+    found = (b.Gather(each, places) for each in (pick(rows, (4,), 1), corners))
+    b.Concat(b.Cast(pick(kept, (1,), 1), to=1), *found, axis=1, out="rows")
+    return b.model({"x": [1, 3, SIDE, SIDE]}, {"rows": ["found", 6]})
+
+
 def segmenter(maps=3, ending="Identity", layout="nchw"):
     b = Builder()
     logits = b.Conv(_features(b), b.weight(maps, 48, 1, 1, name="scores", gain=6))

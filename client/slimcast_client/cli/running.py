@@ -85,6 +85,8 @@ def run(
                 if image and model.description.task in ("detector", "segmenter"):
                     results.append(_seen(model, path, image, batch, threshold, drawings.get(path)))
                 else:
+                    if draw:
+                        log.warning("%s is not an image, so nothing is drawn for it.", path)
                     results += _results(model, answer, top)
                 kept += [answer] if output else []
     if output and kept:

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from slimcast_client.boxes import THRESHOLD, Boxes, Candidates, areas, grid_cells
+from slimcast_client.boxes import MOST_BOXES, THRESHOLD, Boxes, Candidates, areas, grid_cells
 from slimcast_client.preprocessing import Placement
 from slimcast_codec.description import Head, Preprocessing
 from slimcast_server.errors import SamplesError
@@ -75,7 +75,7 @@ class Detector(Task):
             was, now = (self.boxes(each, origin) for each in both)
             shown = was[was.scores > THRESHOLD]
             original = TrueBoxes(shown.corners, shown.classes, np.zeros(len(shown.scores), bool))
-            agreed, truth = match(now, original), self.truth.get(origin.name)
+            agreed, truth = match(now, original, MOST_BOXES), self.truth.get(origin.name)
             found = agreed.right[0, agreed.scores > THRESHOLD]
             kept = int(found.sum())
             counts = BoxCounts(kept, len(shown.scores) - kept, len(found) - kept)
@@ -98,7 +98,9 @@ class Detector(Task):
         _, agreed = average_precisions(
             [each.agreed for each in compared], resamplings(len(compared))
         )
-        fidelity = replace(fidelity, boxes=counts, agreement=bootstrapped(class_means(agreed)))
+        # If the original finds nothing at all, any box of the other's is a disagreement.
+        agreement = class_means(agreed) * bool(counts.kept + counts.lost or not counts.added)
+        fidelity = replace(fidelity, boxes=counts, agreement=bootstrapped(agreement))
         if not (pairs := [each.labelled for each in compared if each.labelled]):
             return fidelity
         draws = resamplings(len(pairs))

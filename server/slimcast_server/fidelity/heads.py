@@ -25,6 +25,7 @@ LARGEST_SHARE = 2.0  # boxes with no larger number are in shares of the input's 
 ROW_LAYOUTS = ((0, 4, 5), (1, 6, 5), (2, 1, 0), (3, 2, 1))
 FEWEST_ROWS = 64  # of a head that nobody named; a smaller table could be anything
 NEARLY_ALL = 0.98
+NO_BOX = "finds no box in any sample"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Sighting:
     classes: int | None = None
     keypoint_values: int = 0
 
+    def fits(self, head: Head) -> bool:
+        """Say whether the outputs have the tables that this head reads."""
+        widths = {table.name: table.width for table in self._tables(head.columns_first)}
+        return all(widths.get(part.output) == part.width for part in head.parts)
+
     def heads(self, kind: HeadName) -> Iterator[Head]:
         """Yield each way to read the outputs as this kind of head that their values allow."""
         if kind == "boxes":
@@ -83,21 +89,27 @@ class Sighting:
             or [0]
         )
         if not len(corners):
-            return "finds no box in any sample"
-        # An objectness comes with a class, where a first class that was taken for one stands alone.
+            return NO_BOX
+        # If a YOLOv8's first class is misread as an objectness, no class scores where that does.
         classed = [c.class_scores(c.over(THRESHOLD)).max(1) > THRESHOLD for c in images]
         if np.concatenate(classed).mean() < 0.5:
             return "gives most of its objects no class"
         if inside.mean() < 0.5:
             return "puts most boxes outside the image"
-        return "finds an object at most places" if head.overlap and crowding > 0.5 else None
+        return "finds objects nearly everywhere" if head.overlap and crowding > 0.5 else None
+
+    def has_yolo_grid(self, head: Head) -> bool:
+        """Say whether the head has a row, or three, for each place in a YOLO's grids."""
+        rows = len(next(Reader(head, self.size, self.batch)(self.outputs[0]))[head.boxes])
+        return any(rows / len(grid_cells(self.size, s)) in (1, 3) for s in YOLOX_STRIDES)
 
     def _tables(self, columns_first: bool) -> Iterator[_Table]:
         """Yield the outputs that have two axes, or one, beside the batch's."""
         for name, first in self.outputs[0].items():
-            rank = first.ndim - (first.ndim > 1 and first.shape[0] == self.batch)
+            batched = first.ndim > 1 and all(len(o[name]) == self.batch for o in self.outputs)
+            rank = first.ndim - batched
             rank -= rank == 3 and first.shape[1] == 1
-            if (rank == 2 or (rank == 1 and not columns_first)) and first.size % self.batch == 0:
+            if (rank == 2 or (rank == 1 and not columns_first)) and (batched or self.batch == 1):
                 arrays = [outputs[name].astype(np.float32) for outputs in self.outputs]
                 arrays = [a[..., None] if rank == 1 else a for a in arrays]
                 arrays = [a.swapaxes(-1, -2) if columns_first else a for a in arrays]
@@ -210,23 +222,34 @@ class Sighting:
 
 def find_head(seen: Sighting, kind: HeadName | None, real: bool) -> Head:
     """Return the head of this kind, or of any, that fits. Only `real` images show its boxes."""
-    kinds: Sequence[HeadName] = [kind] if kind else ["boxes", "yolox", "yolov5", "yolov8", "detr"]
-    heads = [head for each in kinds for head in seen.heads(each)]
-    heads.sort(key=lambda head: not head.strides)
-    if not kind:  # a YOLOX that decodes its own boxes is read as a YOLOv5
-        heads = [head for head in heads if head.kind != "yolox" or head.strides]
+    heads = possible_heads(seen, kind)
     if not heads or not (real or kind):
         shapes = ", ".join(f"{name} {array.shape}" for name, array in seen.outputs[0].items())
         raise OptionError(
             f"The outputs ({shapes}) do not show a {kind or 'known'} head; give the right --head, "
             "or --task other."
         )
+    return sensible_head(seen, heads) if real else heads[0]
+
+
+def possible_heads(seen: Sighting, kind: HeadName | None) -> list[Head]:
+    """List the ways to read the outputs, the likeliest first."""
+    kinds: Sequence[HeadName] = [kind] if kind else ["boxes", "yolox", "yolov5", "yolov8", "detr"]
+    heads = [head for each in kinds for head in seen.heads(each)]
+    heads.sort(key=lambda head: not head.strides)
+    if not kind:  # a YOLOX that decodes its own boxes is read as a YOLOv5
+        heads = [head for head in heads if head.kind != "yolox" or head.strides]
+    return heads
+
+
+def sensible_head(seen: Sighting, heads: Sequence[Head]) -> Head:
+    """Return the first head whose boxes make sense, or raise with the first one's fault."""
     for head in heads:
-        if not real or seen.nonsense(head) is None:
+        if seen.nonsense(head) is None:
             return head
     raise OptionError(
         f"Read as {heads[0].kind}, the model {seen.nonsense(heads[0])}; most likely --preprocess "
-        "is wrong, or else --head, or the samples show none of its classes."
+        "is wrong, or the samples show none of its classes. Otherwise give --head or --task other."
     )
 
 

@@ -26,9 +26,9 @@ class Matches:
     wanted: Array  # the classes of the true boxes
 
 
-def match(found: Boxes, truth: TrueBoxes) -> Matches:
+def match(found: Boxes, truth: TrueBoxes, most: int = MOST_OF_A_CLASS) -> Matches:
     """Give each box, from the best down, the free true box of its class that it overlaps most."""
-    found = found[np.tril(found.classes[:, None] == found.classes).sum(1) <= MOST_OF_A_CLASS]
+    found = found[np.tril(found.classes[:, None] == found.classes).sum(1) <= most]
     alike, single = found.classes[:, None] == truth.classes, ~truth.crowds
     ious = (overlaps(found.corners, truth.corners) * alike)[:, single]
     inside = intersections(found.corners, truth.corners) / areas(found.corners).clip(1e-9)[:, None]

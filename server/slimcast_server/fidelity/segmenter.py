@@ -13,12 +13,13 @@ from msgspec import structs
 from slimcast_client.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
 from slimcast_client.preprocessing import Placement
 from slimcast_codec.description import Layout, Maps, Preprocessing
-from slimcast_server.errors import OptionError
+from slimcast_server.errors import OptionError, SamplesError
 from slimcast_server.fidelity.chances import are_chances, sums_to_one
 from slimcast_server.fidelity.figures import Fidelity
 from slimcast_server.fidelity.intervals import bootstrapped, class_means, resamplings
 from slimcast_server.fidelity.logits import Logits
 from slimcast_server.fidelity.measures import Array, Errors, Measure
+from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.task import Task, class_name, scored
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Origin, read_mask
@@ -26,6 +27,8 @@ from slimcast_server.samples import Origin, read_mask
 DEFAULT_SEGMENTATION = 0.28
 MEASURED_PIXELS = 128 * 128  # of a larger map, the loss reads every second pixel, or third, ...
 ASPECT_TOLERANCE = 0.2  # between the input's sides and the maps'
+KIND_BATCHES = 8  # enough to see which kind of values a map has
+USELESS = 0.02  # an original whose mIoU is lower is not being fed rightly
 MOST_CLASSES = 256  # of an output that is already classes, and has no names
 
 
@@ -95,6 +98,17 @@ class Segmenter(Task):
         score = scored("mIoU", len(pairs), was[0, 1, :-1], _ious(was), _ious(now), self.class_names)
         return replace(fidelity, score=score)
 
+    def require_useful(self, seen: Recording) -> None:
+        """Refuse masks on which the original finds nothing."""
+        batches = ((outputs, seen.feeds.origins_of(i)) for i, outputs in enumerate(seen.outputs))
+        compared = (c for o, origins in batches if self.truth for c in self.compare(o, o, origins))
+        tables = [each.labelled[0] for each in compared if each.labelled]
+        if tables and (found := class_means(_ious(np.sum(tables, 0)[None]))[0]) < USELESS:
+            raise SamplesError(
+                f"The original model scores a mIoU of {100 * found:.1f} on the masks; check "
+                "--preprocess, and that the masks number the classes as it does."
+            )
+
     def _table(self, first: Mask | Array, second: Mask) -> Array:
         """The last column is for the pixels that have no class."""
         size = self.classes + 1
@@ -102,9 +116,11 @@ class Segmenter(Task):
         return np.array([np.bincount(side % size, minlength=size) for side in sides])
 
 
-def find_maps(outputs: Tensors, size: tuple[int, int], batch: int, layout: Layout) -> Maps:
+def find_maps(
+    outputs: Sequence[Tensors], size: tuple[int, int], batch: int, layout: Layout
+) -> Maps:
     """Take the first output that is laid out as the image is, in the input's `layout` if it can."""
-    for name, output in outputs.items():
+    for name, output in outputs[0].items():
         found: list[Maps] = []
         for each in sorted(get_args(Layout), key=lambda each: each != layout):
             sides = output.shape[-2:] if each == "nchw" else output.shape[-3:-1]
@@ -113,10 +129,10 @@ def find_maps(outputs: Tensors, size: tuple[int, int], batch: int, layout: Layou
                 if abs(np.log(aspect * size[1] / size[0])) < ASPECT_TOLERANCE and output.ndim <= 4:
                     found.append(Maps(name, "logits", int(count), each))
         for maps in found:
-            planes = planes_of(maps, output)
-            if maps.count == 1 and (
-                output.dtype.kind != "f" or ((planes == np.rint(planes)).all() and planes.max() > 1)
-            ):
+            planes = np.concatenate(
+                [planes_of(maps, each[name]) for each in outputs[:KIND_BATCHES]]
+            )
+            if maps.count == 1 and (planes == np.rint(planes)).all():
                 return structs.replace(maps, values="classes")
             if sums_to_one(planes, 1):
                 return structs.replace(maps, values="softmax")

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 from msgspec import structs
 
-from slimcast_codec.description import Description, Head, HeadName, Layout, TaskName
+from slimcast_codec.description import Description, Head, HeadName, Layout, Maps, TaskName
 from slimcast_server.errors import ModelError, OptionError, SamplesError
 from slimcast_server.fidelity.classifier import (
     Classifier,
@@ -23,7 +22,14 @@ from slimcast_server.fidelity.classifier import (
     true_classes,
 )
 from slimcast_server.fidelity.detector import Detector, Reader, detection
-from slimcast_server.fidelity.heads import FEWEST_ROWS, Sighting, find_head
+from slimcast_server.fidelity.heads import (
+    FEWEST_ROWS,
+    NO_BOX,
+    Sighting,
+    find_head,
+    possible_heads,
+    sensible_head,
+)
 from slimcast_server.fidelity.measures import Measure, UserMeasure, custom
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.relative import relative
@@ -47,10 +53,19 @@ class Stated:
     head: HeadName | None = None
     keypoint_values: int = 0
     ends_as_classifier: bool = False  # going by the graph
+    # How a package reads its outputs, which holds for any model whose outputs fit.
+    known_head: Head | None = None
+    known_maps: Maps | None = None
+    usual_rows: bool = False  # finished boxes are in Ultralytics' order, going by the metadata
+    judging: bool = False  # a package that exists, whose samples need not show any object
 
     @staticmethod
     def by(described: Description) -> Stated:
-        """Return what a package says. A classifier that KL did not measure is still in doubt."""
+        """Return what a package says.
+
+        If a classifier was packed with the relative measure, its task is left open, so that the
+        samples decide again whether KL can judge it.
+        """
         doubted = (
             described.task == "classifier"
             and described.drift
@@ -62,6 +77,8 @@ class Stated:
             head.kind if head else None,
             head.keypoint_values if head else 0,
             described.task == "classifier",
+            head,
+            described.maps,
         )
 
 
@@ -79,10 +96,10 @@ def settle_task(
     if stated.task == "classifier" or (stated.task is None and stated.ends_as_classifier):
         settled = settler.classifier()
     if stated.task == "detector":
-        settled = settler.detector(find_head(settler.sighting(), stated.head, files is not None))
+        settled = settler.detector(settler.head())
     if stated.task == "segmenter":
         settled = settler.segmenter()
-    if stated.task is None and not settled and files and described.preprocessing:
+    if stated.task is None and not settled and files and files.are_images:
         settled = settler.unnamed_detector()
     task, described = settled or (Task(*[settler.relative()] * 2), plain_numbers)
     if user_measure:
@@ -164,16 +181,35 @@ class _Settler:
             outputs, self._input()[0], self.seen.batch, classes, self.stated.keypoint_values
         )
 
+    def head(self) -> Head:
+        seen, stated, real = self.sighting(), self.stated, self.files is not None
+        if (known := stated.known_head) and seen.fits(known):
+            return sensible_head(seen, [known]) if real and not stated.judging else known
+        head = find_head(seen, stated.head, real)
+        if head.kind == "boxes" and not (real or stated.usual_rows):
+            raise OptionError("Only real boxes show the order of this head's columns; give --data.")
+        return head
+
     def unnamed_detector(self) -> Settled | None:
-        """Take a model for a detector if it has a YOLO's dense table, and sound boxes in it."""
+        """Take a model for a detector if it has a YOLO's dense table, and sound boxes in it.
+
+        With a YOLO's very grids and no box at all, it is being fed wrongly, and is refused.
+        """
         seen = self.sighting()
-        with suppress(OptionError):
-            head = find_head(seen, None, real=True)
-            rows = len(next(Reader(head, seen.size, seen.batch)(seen.outputs[0]))[head.boxes])
-            if head.overlap and not head.normalised and rows >= FEWEST_ROWS:
-                log.info("The outputs are those of a %s detector.", head.kind)
-                return self.detector(head)
-        return None
+        heads = [
+            head for head in possible_heads(seen, None) if head.overlap and not head.normalised
+        ]
+        faults = [seen.nonsense(head) for head in heads]
+        if None not in faults and not (faults[:1] == [NO_BOX] and seen.has_yolo_grid(heads[0])):
+            return None
+        head = sensible_head(seen, heads)
+        if (
+            len(next(Reader(head, seen.size, seen.batch)(seen.outputs[0]))[head.boxes])
+            < FEWEST_ROWS
+        ):
+            return None
+        log.info("The outputs are those of a %s detector.", head.kind)
+        return self.detector(head)
 
     def detector(self, head: Head) -> Settled:
         read, names = Reader(head, self._input()[0], self.seen.batch), self.described.class_names
@@ -193,12 +229,14 @@ class _Settler:
         return task, structs.replace(self.described, task="detector", head=head)
 
     def segmenter(self) -> Settled:
-        names, first = self.described.class_names, self.seen.outputs[0]
-        outputs = {
-            port.name: first[port.name] for port in self.described.outputs if port.name in first
-        }
-        size, layout = self._input()
-        maps = find_maps(outputs, size, self.seen.batch, layout)
+        names, seen, known = self.described.class_names, self.sighting(), self.stated.known_maps
+        maps = find_maps(seen.outputs, seen.size, seen.batch, self._input()[1])
+        if (
+            known
+            and structs.replace(known, output=maps.output, values=maps.values) == maps
+            and (self.stated.judging or not self.files)
+        ):
+            maps = structs.replace(maps, values=known.values)
         if maps.values == "classes":
             measure = self.relative()
         else:
@@ -212,6 +250,7 @@ class _Settler:
             raise SamplesError(f"{files.labels} has a mask for none of the images; check --labels.")
         task = Segmenter(measure, measure, maps, described.preprocessing, names, truth)
         replace(self, described=described)._require_names(task.classes)
+        task.require_useful(self.seen[:HEAD_BATCHES])
         return task, described
 
     def _guarded(self, measure: Measure) -> Measure:
@@ -220,6 +259,8 @@ class _Settler:
 
     def _input(self) -> tuple[tuple[int, int], Layout]:
         """Return the width and the height of the model's images, and their layout."""
+        if any(a.ndim == 4 and len(a) != self.seen.batch for a in self.seen.feeds[0].values()):
+            raise SamplesError("Each sample is a whole batch; stack single images instead.")
         if how := self.described.preprocessing:
             return (how.width, how.height), how.layout
         shapes = {a.shape[1:] for feed in self.seen.feeds for a in feed.values() if a.ndim == 4}

@@ -1,6 +1,7 @@
 """What an ONNX file's metadata says of it: Slimcast's own notes, and those of Ultralytics."""
 
 import ast
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -69,7 +70,7 @@ def _from_ultralytics(texts: dict[str, str]) -> Notes:
     finished = literal("end2end", bool) or literal("args", dict[str, Any], {}).get("nms")
     head: HeadName = "boxes" if finished else "yolov8"
     preset = "yolo-cls" if task == "classifier" else "yolo"
-    if "RTDETR" in texts.get("head", "") or "RT-DETR" in texts.get("description", ""):
+    if re.search("rt-?detr", texts.get("head", "") + texts.get("description", ""), re.IGNORECASE):
         head, preset = "detr", "rt-detr"
     return Notes(
         class_names=tuple(map(str, names)),

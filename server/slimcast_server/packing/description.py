@@ -49,13 +49,18 @@ def describe(
     before = _Before.of(base, notes)
     alike = before if before and _answers_alike(before.described, inputs, outputs) else None
 
-    stated = Stated(notes.task, notes.head, notes.keypoint_values)
+    stated = _noted_task(notes)
     if alike and (inherited := Stated.by(alike.described)).task:
-        stated = inherited
+        old_note, new_note = (
+            each if each.task else None for each in (_noted_task(alike.notes), stated)
+        )
+        stated = stated if old_note and new_note and old_note != new_note else inherited
     if options.task or options.head:
         task = options.task or "detector"
         head = options.head or (stated.head if task == "detector" else None)
-        stated = Stated(task, head, stated.keypoint_values or notes.keypoint_values)
+        known = stated.known_head if head == stated.head else None
+        points = stated.keypoint_values or notes.keypoint_values
+        stated = replace(stated, task=task, head=head, keypoint_values=points, known_head=known)
 
     names = notes.class_names
     if alike:
@@ -78,6 +83,10 @@ def describe(
         widths=notes.widths,
     )
     return described, replace(stated, ends_as_classifier=ends_as_classifier(model))
+
+
+def _noted_task(notes: Notes) -> Stated:
+    return Stated(notes.task, notes.head, notes.keypoint_values, usual_rows=notes.head == "boxes")
 
 
 @dataclass(frozen=True)
@@ -113,7 +122,7 @@ def _preprocessing(
         return None
 
     def noted(notes: Notes) -> Preprocessing | None:
-        if notes.preprocessing or not notes.preset or images.preset:
+        if notes.preprocessing or not notes.preset:
             return notes.preprocessing
         size = None if _has_fixed_sides(inputs[0]) else notes.image_size
         return settle_preprocessing(ImageOptions(notes.preset, size), inputs)

@@ -28,7 +28,9 @@ class Goal:
         numbers = {"--max-drift": self.max_drift, "--ratio": self.ratio, "--size": self.size}
         given = {option: value for option, value in numbers.items() if value is not None}
         if given.keys() >= {"--ratio", "--size"} or (given and self.lossless):
-            raise UsageError("Give only one of --ratio, --size and --lossless, or --max-drift.")
+            raise UsageError(
+                "Give only one of --ratio and --size, and with --lossless no other goal."
+            )
         for option, value in given.items():
             if not 0 < value < math.inf:
                 raise UsageError(f"{option} must be a number above zero.")

@@ -99,7 +99,9 @@ def report(
 
         recording = record(source.model, feeds, spool, progress, parts)
         described = structs.replace(opened.description, outputs=output_ports(source.model))
-        task, described = settle_task(Stated.by(described), described, recording, files)
+        task, described = settle_task(
+            replace(Stated.by(described), judging=True), described, recording, files
+        )
         evaluator = Evaluator(task, recording)
         fidelity = evaluator.fidelity(after.model, progress, after.aliases)
         if not isfinite(fidelity.drift.value):

@@ -36,14 +36,21 @@ def pair_up(
     models = original.model, rebuilt.model
     inputs = _matched(*([port.name for port in input_ports(model)] for model in models))
     outputs = _matched(*([port.name for port in output_ports(model)] for model in models))
-    observed = _matched(*map(observed_tensors, models))
+    made = {name for node in rebuilt.model.graph.node for name in node.output}
+    seen = observed_tensors(original.model)
+    # FP16 and INT8 add nodes to a graph's end, and keep every tensor's name.
+    observed = _matched(seen, seen if made >= set(seen) else observed_tensors(rebuilt.model))
     if not inputs or not outputs or not observed:
         raise ReportError(
             f"The original and the package have different {'outputs' if inputs else 'inputs'}; "
             "give the model that the package was made from."
         )
     parts = output_parts(original.model)
-    inner = _matched([p.name for p in parts], [p.name for p in output_parts(rebuilt.model)]) or {}
+    own = [part.name for part in parts]
+    inner = (
+        _matched(own, own if made >= set(own) else [p.name for p in output_parts(rebuilt.model)])
+        or {}
+    )
     aliases = inputs | inner | observed | outputs
     before = Subject(original.model, original.size, example, {})
     after = Subject(

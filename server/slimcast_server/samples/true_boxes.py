@@ -68,8 +68,15 @@ def read_boxes(
     sizes = {origin.name: origin.size for origin in origins if origin.size}
     found: dict[str, TrueBoxes] = {}
     texts = label_files(files.root, list(sizes), files.labels, ".txt")
-    if texts:  # in YOLO's format, an image with no file has no objects
-        return {name: _yolo(texts.get(name), size, classes, extra) for name, size in sizes.items()}
+    if texts:
+        # In YOLO's format an image with no file has no objects, but a few files are a mere start.
+        labelled = sizes if 2 * len(texts) >= len(sizes) else texts
+        if len(texts) < len(sizes):
+            others = "empty" if labelled is sizes else "unlabelled"
+            log.info(
+                "%d of %d images have labels; the rest count as %s.", len(texts), len(sizes), others
+            )
+        return {name: _yolo(texts.get(name), sizes[name], classes, extra) for name in labelled}
     for path, coco in _coco_files(files):
         boxes = _from_coco(coco, files.names, sizes, _class_numbers(path, coco, names, classes))
         if twice := sorted(boxes.keys() & found.keys()):

@@ -1,12 +1,16 @@
 """Each family's head is known from its values, and gives back the boxes that were put in."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 
 from slimcast_client.boxes import Candidates, grid_cells
 from slimcast_server.errors import OptionError
-from slimcast_server.fidelity.detector import Reader, detection
+from slimcast_server.fidelity.detector import Detector, Reader, detection
 from slimcast_server.fidelity.heads import Sighting, find_head
+from slimcast_server.fidelity.segmenter import find_maps
+from slimcast_server.samples import Origin
 
 SIZE, CLASSES = (96, 64), 5
 CELLS = grid_cells(SIZE, (8, 16, 32)).astype(float)
@@ -103,7 +107,7 @@ def test_the_loss_minds_the_boxes_that_score_and_its_weights_agree(name):
     [
         (lambda b, s: (b, s / 10), "no box in any sample"),
         (lambda b, s: (np.add(b, [500, 500, 0, 0]), s), "outside the image"),
-        (lambda b, s: (b, s.clip(0.5)), "at most places"),
+        (lambda b, s: (b, s.clip(0.5)), "nearly everywhere"),
     ],
 )
 def test_boxes_that_make_no_sense_are_refused_with_the_likely_cause(damage, cause):
@@ -117,6 +121,27 @@ def test_a_first_class_is_not_taken_for_objectness():
     assert head_of(outputs_of(HEADS["yolov8"][1], boxes, scores), None).kind == "yolov8"
 
 
+def test_rows_with_no_batch_axis_are_never_taken_for_one_or_shared_out():
+    rows = np.float32([[0, 10, 8, 30, 20, 3, 0.9], [1, 50, 10, 90, 50, 1, 0.6]])
+    head = find_head(Sighting([{"y": rows[:1]}, {"y": rows}], SIZE, 1), "boxes", real=True)
+    assert (head.boxes.start, head.scores.start, head.labels.start) == (1, 6, 5)
+    with pytest.raises(OptionError, match="do not show"):
+        find_head(Sighting([{"y": rows[:1]}, {"y": rows}], SIZE, 2), "boxes", real=True)
+
+
+def test_a_crowd_of_one_class_agrees_with_itself():
+    starts = np.mgrid[0:96:6, 0:64:6].reshape(2, -1).T
+    outputs = {"y": np.float32([np.c_[starts, starts + 4, np.full(176, 0.9), np.zeros(176)]])}
+    task = Detector(None, None, Reader(head_of(outputs, "boxes"), SIZE, 1), None, (), {})
+    (compared,) = task.compare(outputs, outputs, [Origin("a")])
+    assert astuple(compared.counts) == (176, 0, 0)
+
+
 def test_outputs_of_no_known_head_are_refused():
     with pytest.raises(OptionError, match=r"\(1, 4, 8, 8\).*--task other"):
         head_of({"y": np.ones((1, 4, 8, 8), np.float32)}, None)
+
+
+def test_a_map_of_whole_numbers_is_classes_whatever_its_first_samples_hold():
+    outputs = [{"y": np.eye(8, dtype=np.float32)[None, None]}]
+    assert find_maps(outputs, (8, 8), 1, "nchw").values == "classes"

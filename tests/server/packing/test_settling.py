@@ -7,7 +7,7 @@ from onnx import TensorProto
 from PIL import Image
 
 from slimcast_server import packing
-from slimcast_server.graphs.metadata import Notes, write_notes
+from slimcast_server.graphs.metadata import Notes, read_notes, write_notes
 from tests.support.graphs import Builder, classifier
 from tests.support.photos import photo_folder
 
@@ -82,6 +82,18 @@ def test_external_data_over_the_limit_is_refused_before_it_is_read(tmp_path):
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(packing.ModelError, match="2 GiB"):
         packing.pack(tmp_path / "m.onnx", tmp_path / "m.slim", lossless=True)
+
+
+@pytest.mark.parametrize("name", ["rtdetr-l", "RT-DETR-x"])
+def test_ultralytics_rt_detr_is_not_a_yolo(name):
+    notes = {
+        "stride": "32",
+        "names": "['a']",
+        "task": "detect",
+        "description": f"Ultralytics {name}",
+    }
+    onnx.helper.set_model_props(model := classifier(), notes)
+    assert (read_notes(model).head, read_notes(model).preset) == ("detr", "rt-detr")
 
 
 def test_metadata_that_is_code_is_refused(packed):

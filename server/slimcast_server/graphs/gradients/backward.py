@@ -16,7 +16,17 @@ from slimcast_server.graphs.onnx_file import opset_of
 from slimcast_server.graphs.runner import Tensors
 
 # A small change of their inputs leaves their outputs alone.
-_STEADY = {"Shape", "Size", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_STEADY = {
+    "Shape",
+    "Size",
+    "Equal",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+    "IsInf",
+    "IsNaN",
+}
 
 
 class Backward:
