@@ -45,6 +45,12 @@ def this_machine() -> Hardware:
     )
 
 
+def saturates_int8() -> bool:
+    """Say whether this is an x86 processor without VNNI, whose fast INT8 sums can overflow."""
+    flags = re.search(r"^flags\s*: (.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return bool(flags and "vnni" not in flags[1])
+
+
 def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

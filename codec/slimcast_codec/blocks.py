@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Union
+from typing import Iterator, Sequence, Union
 
 import numpy as np
 
 from slimcast_codec import entropy, frames, scale_classes, trellis
 from slimcast_codec.entropy import Bytes
-from slimcast_codec.quantised import Quantised
+from slimcast_codec.quantised import Factors, Quantised
 
 # zstd's best level takes a quarter of a second on this much. It pays on a graph's text.
 _THOROUGH_BYTES = 1 << 20
@@ -47,14 +47,14 @@ def encode(block: Block) -> bytes:
         planes = entropy.encode_planes(block.data, block.width)
         level = 19 if block.width == 1 and len(block.data) <= _THOROUGH_BYTES else 3
         return min(frames.compress(planes), frames.compress(planes, level), key=len)
-    factors = (block.row_factors, block.column_factors)
     path = trellis.find(block.matrix)
     return frames.compress(
         [
             block.bases.astype("<i2").tobytes(),
-            *(p for f in factors for p in entropy.encode_planes(f.astype("<f4").view(np.uint8), 4)),
+            *_encode_factors((block.row_factors, block.column_factors)),
             *([bytes([path.lag]), *path.encode()] if path else [bytes(1)]),
             *scale_classes.encode(block.matrix >> 1 if path else block.matrix),
+            *_encode_factors(block.units or ()),
         ]
     )
 
@@ -73,11 +73,21 @@ def decode(frame: bytes, layout: Layout) -> Block:
 
 def _decode_quantised(cursor: frames.Cursor, grid: Grid) -> Quantised:
     bases = cursor.take(grid.bases * grid.taps, "<i2").reshape(grid.bases, grid.taps)
-    row_factors = entropy.decode_planes(cursor, grid.rows, 4).view("<f4")
-    column_factors = entropy.decode_planes(cursor, grid.columns, 4).view("<f4")
+    factors = _decode_factors(cursor, grid)
     lag, shape = cursor.byte(), (grid.rows, grid.columns * grid.bases)
     path = trellis.Path.decode(cursor, lag, *shape) if lag else None
     matrix = scale_classes.decode(cursor, *shape)
     if path:
         path.restore(matrix)
-    return Quantised(bases, row_factors, column_factors, matrix.reshape(grid.rows, -1, grid.bases))
+    units = _decode_factors(cursor, grid) if cursor.has_more else None
+    return Quantised(bases, *factors, matrix.reshape(grid.rows, -1, grid.bases), units)
+
+
+def _encode_factors(vectors: Sequence[Factors]) -> Iterator[bytes]:
+    for vector in vectors:
+        yield from entropy.encode_planes(vector.astype("<f4").view(np.uint8), 4)
+
+
+def _decode_factors(cursor: frames.Cursor, grid: Grid) -> tuple[Factors, Factors]:
+    rows = entropy.decode_planes(cursor, grid.rows, 4).view("<f4")
+    return rows, entropy.decode_planes(cursor, grid.columns, 4).view("<f4")

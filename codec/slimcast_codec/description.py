@@ -11,6 +11,9 @@ HeadName = Literal["yolov8", "yolov5", "yolox", "boxes", "detr"]
 MeasureName = Literal["kl", "detection", "segmentation", "relative", "custom"]
 Scores = Literal["logits", "probabilities"]
 Precision = Literal["fp32", "fp16"]
+Int8Form = Literal[
+    "cpu", "tensorrt"
+]  # ONNX Runtime's CPU provider and TensorRT fuse different graphs
 # "corner" is a letterbox with all its padding on the right and below. "line" is for a line of
 # text: it fills the height, and is padded on the right or else squeezed.
 Resize = Literal["crop", "stretch", "letterbox", "corner", "line"]
@@ -150,7 +153,9 @@ class Description(Struct, frozen=True, kw_only=True):
     opset: int  # of the default domain
     self_test: SelfTest
     original_bytes: int  # the ONNX file that was packed, with its external data
-    precision: Precision = "fp32"
+    precision: Precision = "fp32"  # of whatever is not in integers
+    int8: Optional[Int8Form] = None  # if `pack` made it so
+    int8_layers: Tuple[str, ...] = ()  # the weights of the layers that compute in integers
     task: TaskName = "other"
     scores: Optional[Scores] = None  # what a classifier's one output holds
     head: Optional[Head] = None  # a detector's
@@ -170,4 +175,4 @@ class Description(Struct, frozen=True, kw_only=True):
             or how.interpolation == "opencv"
             or not isinstance(how.pad, int)
         )
-        return 2 if new or self.task in ("detector", "segmenter") else 1
+        return 2 if new or self.int8 or self.task in ("detector", "segmenter") else 1

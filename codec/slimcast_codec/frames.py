@@ -70,8 +70,12 @@ class Cursor:
             raise MalformedError("a block holds more than its shape needs")
         return number
 
+    @property
+    def has_more(self) -> bool:
+        return self._position < len(self._data)
+
     def finish(self) -> None:
-        if self._position != len(self._data):
+        if self.has_more:
             raise MalformedError("a block holds more than its shape needs")
 
     def _read(self, size: int) -> memoryview:

@@ -14,7 +14,7 @@ from slimcast_codec.description import Description
 from slimcast_codec.errors import LimitError, MalformedError
 from slimcast_codec.validation import validate_description
 
-QUANTISED_WIDTHS = {"float32": 4, "float16": 2}
+QUANTISED_WIDTHS = {"float32": 4, "float16": 2, "int8": 1}
 
 
 class Tensor(Struct, frozen=True, omit_defaults=True):

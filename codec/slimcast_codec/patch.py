@@ -110,11 +110,15 @@ def _combine(operation: Callable[..., NDArray[Any]], first: Block, second: Block
         assert isinstance(second, Exact)
         return Exact(first.data ^ second.data, first.width)
     assert isinstance(second, Quantised)
+    units = first.units
+    if units and second.units:
+        units = _xor(units[0], second.units[0]), _xor(units[1], second.units[1])
     return Quantised(
         first.bases ^ second.bases,
         _xor(first.row_factors, second.row_factors),
         _xor(first.column_factors, second.column_factors),
         operation(first.coefficients, second.coefficients),
+        units,
     )
 
 

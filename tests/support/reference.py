@@ -46,7 +46,10 @@ def quantised(frames, dtype, rows, columns, taps, bases):
         r, c = (np.frombuffer(planes(block, 4 * n, 4), "<f4") for n in (height, columns))
         a = coefficients(block, height, columns * bases).reshape(height, columns, bases)
         sums = a @ b.astype(np.int64)
+        if block.tell() < len(block.getvalue()):
+            r, c = (f / np.frombuffer(planes(block, 4 * len(f), 4), "<f4") for f in (r, c))
         values = sums.astype(np.float32) * r[:, None, None] * c[:, None] + np.float32(0)
+        values = np.rint(values.clip(-127, 127)) if dtype == "int8" else values
         weights += values.astype(dtype).tobytes()
     return weights
 

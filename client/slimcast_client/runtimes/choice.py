@@ -135,10 +135,14 @@ def _ranking(release: Path) -> list[str]:
     """Return the runtimes in the order in which "auto" tries them for this release.
 
     FP16 kernels are switched off in ort-tensorrt, so for an FP16 graph cuda goes before it.
+    TensorRT cannot read the CPU's form of INT8, and cuda would compute it in floats.
     """
     from slimcast_client.spare_manifest import read_manifest
 
-    if read_manifest(release).description.precision == "fp16":
+    described = read_manifest(release).description
+    if described.int8 == "cpu":
+        return ["cpu", "cuda"]
+    if described.precision == "fp16" and not described.int8:
         return ["tensorrt", "cuda", "ort-tensorrt", "cpu"]
     return list(FASTEST_FIRST)
 

@@ -7,6 +7,7 @@ from typing import Any, Mapping, Optional
 
 from numpy.typing import NDArray
 
+from slimcast_client.hardware import saturates_int8
 from slimcast_client.runtimes import installed
 from slimcast_client.runtimes.errors import (
     InferenceError,
@@ -77,6 +78,8 @@ def open_session(
     options = {"ort-tensorrt": tensorrt_options, "cuda": _CUDA_OPTIONS, "cpu": {}}
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = _ONLY_FATAL
+    if source.description.int8:
+        keep_integers_exact(settings)
     try:
         session = _without_fallback(onnxruntime.InferenceSession)(
             str(source.onnx),
@@ -90,6 +93,12 @@ def open_session(
     if session.get_providers()[0] != PROVIDERS[runtime]:
         raise _cannot_start(runtime, "it gave no reason")
     return OnnxRuntimeSession(session)
+
+
+def keep_integers_exact(settings: Any) -> None:
+    """Ask for INT8 kernels that cannot overflow, only where needed: they halve the speed."""
+    if saturates_int8():
+        settings.add_session_config_entry("session.x64quantprecision", "1")
 
 
 def _without_fallback(session_class: Any) -> Any:

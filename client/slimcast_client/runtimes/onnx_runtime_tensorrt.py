@@ -90,6 +90,8 @@ class ProviderCompiler:
             "trt_engine_cache_path": str(engine),
             "trt_max_workspace_size": str(self.options.workspace_bytes),
         }
+        if self.source.description.int8:
+            settings["trt_int8_enable"] = "True"
         for bound, field in (("min", "smallest"), ("opt", "usual"), ("max", "largest")):
             if self.options.profiles:
                 settings[f"trt_profile_{bound}_shapes"] = ",".join(

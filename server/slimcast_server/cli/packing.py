@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import click
 
@@ -22,6 +22,7 @@ from slimcast_codec.description import (
     Channels,
     Drift,
     HeadName,
+    Int8Form,
     Interpolation,
     Layout,
     Port,
@@ -88,6 +89,11 @@ def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
     "--fp16/--fp32",
     default=None,
     help="FP16 inside, with FP32 inputs and outputs.  [default: as the base, or else FP32]",
+)
+@click.option(
+    "--int8",
+    type=choice(Literal[Int8Form, "off"]),
+    help="Compute in integers, in the form that this runtime is fast at.  [default: as the base]",
 )
 @click.option("--task", type=choice(TaskName), help="What the model is, if it does not show.")
 @click.option("--head", type=choice(HeadName), help="How a detector's outputs hold its boxes.")
@@ -159,6 +165,8 @@ def echo_packed(packed: Packed) -> None:
         ("task", packed.task),
         ("drift", _drift(packed.drift)),
     ]
+    if packed.int8:
+        rows.append(("INT8", f"{len(packed.int8_layers)} layers, for {packed.int8}"))
     found = packed.fidelity
     if found and (boxes := found.boxes):
         rows.append(("boxes", f"{boxes.kept} kept, {boxes.lost} lost, {boxes.added} added"))
@@ -184,12 +192,13 @@ def echo_inspection(found: Inspection) -> None:
     from slimcast_server.samples import explain
 
     head = f" ({found.head.kind})" if found.head else ""
+    int8 = f", with INT8 for {found.int8}" if found.int8 else ""
     names = f", {len(found.class_names)} class names" if found.class_names else ""
     echo_table(
         [
             ("size", _savings(found)),
             ("drift", _drift(found.drift)),
-            ("model", f"{human_bytes(found.model_bytes)}, {found.precision}"),
+            ("model", f"{human_bytes(found.model_bytes)}, {found.precision}{int8}"),
             ("SHA-256", found.model_sha256),
             ("task", f"{found.task}{head}{names}"),
             *(("input", _port(port)) for port in found.inputs),
@@ -198,14 +207,16 @@ def echo_inspection(found: Inspection) -> None:
             ("format", f"version {found.format_version}"),
         ]
     )
-    rows = [("layer", "shape", "width", "bases", "bits/weight", "size", "share")]
+    rows = [("layer", "shape", "width", "runs in", "bases", "bits/weight", "size", "share")]
     for layer in found.layers:
         bases = f"{layer.bases} of {layer.taps}" if layer.bases else "exact" if layer.exact else "-"
         cost = (f"{layer.bits_per_weight:.2f}", human_bytes(layer.bytes), f"{layer.share:.1%}")
         width = "{1} of {0}".format(*layer.widths) if layer.widths else "-"
-        rows.append((layer.name, "x".join(map(str, layer.shape)), width, bases, *cost))
+        rows.append(
+            (layer.name, "x".join(map(str, layer.shape)), width, layer.precision, bases, *cost)
+        )
     rest = (human_bytes(found.other_bytes), f"{found.other_bytes / found.bytes:.1%}")
-    rows.append(("(graph, biases, description)", "", "", "", "", *rest))
+    rows.append(("(graph, biases, description)", "", "", "", "", "", *rest))
     pruned = any(layer.widths for layer in found.layers)
     click.echo()
     echo_table(rows if pruned else [(*row[:2], *row[3:]) for row in rows])

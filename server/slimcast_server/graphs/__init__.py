@@ -12,7 +12,16 @@ from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.half.conversion import to_half
 from slimcast_server.graphs.half.emulation import computes_in_half, emulate_half
-from slimcast_server.graphs.index import FLOAT_TYPES, attributes
+from slimcast_server.graphs.index import FLOAT_TYPES, attributes, is_quantised, reads
+from slimcast_server.graphs.int8.conversion import Scale, ready_for_int8, to_int8
+from slimcast_server.graphs.int8.equalising import channel_gains, weight_units
+from slimcast_server.graphs.int8.operations import (
+    Operation,
+    activation_shapes,
+    find_operations,
+    scale_groups,
+)
+from slimcast_server.graphs.int8.partition import Partition
 from slimcast_server.graphs.layers import Floats, Layer, find_layers
 from slimcast_server.graphs.metadata import Notes, read_notes, write_notes
 from slimcast_server.graphs.onnx_file import (
@@ -38,20 +47,27 @@ __all__ = [
     "Layer",
     "Notes",
     "OnnxFile",
+    "Operation",
     "Part",
+    "Partition",
     "Runner",
+    "Scale",
     "Sliding",
     "Tensors",
+    "activation_shapes",
     "all_tensors",
     "attributes",
+    "channel_gains",
     "computes_in_half",
     "dtype_name",
     "emulate_half",
     "ends_as_classifier",
     "find_layers",
+    "find_operations",
     "fold",
     "has_custom_operators",
     "input_ports",
+    "is_quantised",
     "macs",
     "observed_tensors",
     "open_session",
@@ -61,8 +77,13 @@ __all__ = [
     "parameters",
     "read_notes",
     "read_onnx",
+    "reads",
+    "ready_for_int8",
+    "scale_groups",
     "selected_tensors",
     "set_data",
     "to_half",
+    "to_int8",
+    "weight_units",
     "write_notes",
 ]

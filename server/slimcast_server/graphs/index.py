@@ -62,3 +62,8 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
     for inner in nested(node):
         yield from filter(None, inner.input)
         yield from (value.name for graph in subgraphs(inner) for value in graph.output)
+
+
+def is_quantised(model: onnx.ModelProto) -> bool:
+    """Say whether the graph rounds any of its tensors to integers."""
+    return any(n.op_type in ("DynamicQuantizeLinear", "QuantizeLinear") for n in model.graph.node)

@@ -11,6 +11,7 @@ from slimcast_codec.description import HeadName, Preprocessing, TaskName
 from slimcast_server.errors import ModelError
 
 PREFIX = "slimcast."
+INT8_KEY = PREFIX + "int8"  # says which form of INT8 `pack` gave the model
 LONGEST_LITERAL = 4_000_000  # characters; the names of ImageNet's 21,841 classes take a fifth
 _ULTRALYTICS_TASKS: dict[str, TaskName] = {
     **dict.fromkeys(("detect", "segment", "pose"), "detector"),

@@ -10,7 +10,9 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
+from slimcast_client.runtimes.onnx_runtime import keep_integers_exact
 from slimcast_server.errors import ModelError, UnloadableError
+from slimcast_server.graphs.metadata import INT8_KEY
 
 Tensors = Mapping[str, NDArray[Any]]
 _FATAL_ONLY = 4  # every failure also arrives as an exception
@@ -27,7 +29,9 @@ class Runner:
             onnx.ValueInfoProto(name=name) for name in self._names if name not in listed
         )
         self._session = open_session(
-            model.SerializeToString() + extra.SerializeToString(), optimise
+            model.SerializeToString() + extra.SerializeToString(),
+            optimise,
+            any(each.key == INT8_KEY for each in model.metadata_props),
         )
 
     def types(self) -> dict[str, str]:
@@ -42,12 +46,14 @@ class Runner:
             return dict(zip(self._names, self._session.run(self._names, dict(feed)), strict=False))
 
 
-def open_session(model: bytes | str, optimise: bool = True) -> Any:
+def open_session(model: bytes | str, optimise: bool = True, int8: bool = False) -> Any:
     """Load a serialised model, or the file at a path. This is the server's only set-up."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # Spinning threads would take the cores from numpy between runs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if int8:
+        keep_integers_exact(options)
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the graph's own order

@@ -4,56 +4,89 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
-from slimcast_codec.description import Description
+from slimcast_codec.description import Description, Int8Form
 from slimcast_codec.package import Hole, write_package
+from slimcast_codec.quantised import Quantised
 from slimcast_server.graphs import Layer, all_tensors, dtype_name, set_data
 from slimcast_server.packing.quantiser.rounding import Rounded
 
 Rounding = Mapping[Layer, Rounded]
 
-SMALLEST_HOLE = 256  # bytes; a smaller tensor costs less inside the graph than with its own entry
+# In bytes. A smaller tensor, or one of zero points, costs less inside the graph than with an entry.
+SMALLEST_HOLE = 256
 
 
-def with_rounding(model: onnx.ModelProto, rounding: Rounding) -> onnx.ModelProto:
-    """Return a copy whose weights come from the device's own decoder."""
-    weights = {layer.name: rounded.quantised for layer, rounded in rounding.items()}
-    biases = {layer.bias_name: r.bias for layer, r in rounding.items() if r.bias is not None}
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    for tensor in copy.graph.initializer:
-        dtype = dtype_name(tensor.data_type)
-        if tensor.name in weights:
-            set_data(tensor, weights[tensor.name].weights(dtype))
-        elif tensor.name in biases:
-            set_data(tensor, biases[tensor.name].astype(dtype))
-    return copy
+@dataclass(frozen=True)
+class Assembled:
+    """A model exactly as a device rebuilds it, and the forms in which its weights travel."""
+
+    model: onnx.ModelProto
+    forms: Mapping[str, Quantised]
+
+    def package(self, description: Description) -> bytes:
+        data, out = self.model.SerializeToString(), io.BytesIO()
+        write_package(out, data, list(self._holes(data)), description)
+        return out.getvalue()
+
+    def _holes(self, data: bytes) -> Iterator[Hole]:
+        """Any place that holds a tensor's bytes will do as its hole, so they are looked for."""
+        initializers = list(self.model.graph.initializer)  # a subgraph's may share a name with one
+        forms, end = {id(tensor): self.forms.get(tensor.name) for tensor in initializers}, 0
+        for tensor in all_tensors(self.model):
+            raw = tensor.raw_data or np.array(tensor.float_data, "<f4").tobytes()
+            form = forms.get(id(tensor))
+            large = len(raw) >= SMALLEST_HOLE and not (
+                tensor.data_type == tensor.INT8 and not any(raw)
+            )
+            if (form or large) and (offset := _find(data, raw, end)) >= 0:
+                end = offset + len(raw)
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+                width = min(dtype.itemsize, 8) if len(raw) % dtype.itemsize == 0 else 1
+                yield Hole(
+                    tensor.name, dtype.name, tuple(tensor.dims), offset, len(raw), width, form
+                )
 
 
-def to_package(model: onnx.ModelProto, rounding: Rounding, description: Description) -> bytes:
-    """Return the bytes of the package of `model`, which already holds the rounding."""
-    data, out = model.SerializeToString(), io.BytesIO()
-    write_package(out, data, list(_holes(model, data, rounding)), description)
-    return out.getvalue()
+@dataclass(frozen=True)
+class Shipped:
+    """The graph that devices get, which waits for its rounded weights."""
 
+    graph: onnx.ModelProto
+    settled: Mapping[str, Quantised]  # the weights of a model that arrived quantised
 
-def _holes(model: onnx.ModelProto, data: bytes, rounding: Rounding) -> Iterator[Hole]:
-    """Any place that holds a tensor's bytes will do as its hole, so they are simply looked for."""
-    by_name = {layer.name: rounded.quantised for layer, rounded in rounding.items()}
-    initializers = list(model.graph.initializer)  # a subgraph's tensor may share a name with one
-    quantised = {id(tensor): by_name.get(tensor.name) for tensor in initializers}
-    end = 0
-    for tensor in all_tensors(model):
-        raw = tensor.raw_data or np.array(tensor.float_data, "<f4").tobytes()
-        form = quantised.get(id(tensor))
-        if (form or len(raw) >= SMALLEST_HOLE) and (offset := _find(data, raw, end)) >= 0:
-            end = offset + len(raw)
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            width = min(dtype.itemsize, 8) if len(raw) % dtype.itemsize == 0 else 1
-            yield Hole(tensor.name, dtype.name, tuple(tensor.dims), offset, len(raw), width, form)
+    @property
+    def int8(self) -> Int8Form | None:
+        return None
+
+    @property
+    def int8_layers(self) -> tuple[str, ...]:
+        return tuple(self.settled)
+
+    def assemble(self, rounding: Rounding) -> Assembled:
+        forms = {layer.name: rounded.quantised for layer, rounded in rounding.items()}
+        biases = {layer.bias_name: r.bias for layer, r in rounding.items() if r.bias is not None}
+        return self._filled(forms, biases)
+
+    def _filled(
+        self, forms: Mapping[str, Quantised], arrays: Mapping[Any, NDArray[Any]]
+    ) -> Assembled:
+        """Copy the graph with these tensors in it. Forms go through the device's own decoder."""
+        forms, copy = {**self.settled, **forms}, onnx.ModelProto()
+        copy.CopyFrom(self.graph)
+        for tensor in copy.graph.initializer:
+            dtype = dtype_name(tensor.data_type)
+            if tensor.name in forms:
+                set_data(tensor, forms[tensor.name].weights(dtype))
+            elif tensor.name in arrays:
+                set_data(tensor, arrays[tensor.name].astype(dtype))
+        return Assembled(copy, forms)
 
 
 def _find(data: bytes, raw: bytes, start: int) -> int:

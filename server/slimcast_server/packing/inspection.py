@@ -8,7 +8,17 @@ from pathlib import Path
 
 from slimcast_client.output_files import check_destination, spare
 from slimcast_client.paths import local_path
-from slimcast_codec.description import Drift, Head, Maps, Port, Precision, Preprocessing, TaskName
+from slimcast_codec.description import (
+    Description,
+    Drift,
+    Head,
+    Int8Form,
+    Maps,
+    Port,
+    Precision,
+    Preprocessing,
+    TaskName,
+)
 from slimcast_codec.files import atomic_write, file_sha256
 from slimcast_codec.manifest import Tensor
 from slimcast_codec.package import Package
@@ -28,6 +38,7 @@ class LayerSummary:
     shape: tuple[int, ...]
     widths: tuple[int, int] | None  # before and after pruning
     dtype: str
+    precision: str  # that it computes in: "fp32", "fp16" or "int8"
     exact: bool
     bases: int | None  # None for a tensor that is kept exactly or has no kernels
     taps: int | None  # the most bases that its kernels could have
@@ -45,6 +56,7 @@ class Inspection:
     model_bytes: int
     model_sha256: str
     precision: Precision
+    int8: Int8Form | None
     task: TaskName
     head: Head | None
     maps: Maps | None
@@ -88,6 +100,7 @@ def inspect(package: str | Path) -> Inspection:
         model_bytes=opened.model_bytes,
         model_sha256=opened.model_sha256,
         precision=described.precision,
+        int8=described.int8,
         task=described.task,
         head=described.head,
         maps=described.maps,
@@ -108,6 +121,7 @@ def _summarise(tensor: Tensor, stored: int, package: Package) -> LayerSummary:
         shape=tensor.shape,
         widths=package.description.widths.get(tensor.name),
         dtype=tensor.dtype,
+        precision=_precision(tensor, package.description),
         exact=tensor.grid is None,
         bases=kernels.bases if kernels else None,
         taps=kernels.taps if kernels else None,
@@ -115,3 +129,9 @@ def _summarise(tensor: Tensor, stored: int, package: Package) -> LayerSummary:
         bits_per_weight=8 * stored / math.prod(tensor.shape),
         share=stored / package.size,
     )
+
+
+def _precision(tensor: Tensor, described: Description) -> str:
+    if tensor.dtype in ("int8", "uint8") or tensor.name in described.int8_layers:
+        return "int8"
+    return "fp16" if tensor.dtype == "float16" and described.precision == "fp16" else "fp32"

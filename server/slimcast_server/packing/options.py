@@ -6,13 +6,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
-from slimcast_codec.description import HeadName, TaskName
+from slimcast_codec.description import HeadName, Int8Form, TaskName
 from slimcast_server.errors import SamplesError, UsageError
 from slimcast_server.fidelity import UserMeasure
 from slimcast_server.packing.splits import MIN_SAMPLES
 from slimcast_server.samples import ImageOptions
+
+Int8Choice = Literal[Int8Form, "off"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Options:
     data: Path | None
     labels: Path | None
     fp16: bool | None
+    int8: Int8Choice | None
     task: TaskName | None
     head: HeadName | None
     images: ImageOptions
@@ -57,6 +60,7 @@ class Options:
         for option, value, kind in (
             ("--task", self.task, TaskName),
             ("--head", self.head, HeadName),
+            ("--int8", self.int8, Int8Choice),
         ):
             if value is not None and value not in get_args(kind):
                 raise UsageError(f"{option} is one of {', '.join(get_args(kind))}.")
@@ -67,6 +71,8 @@ class Options:
             )
         if self.goal.lossless and self.fp16:
             raise UsageError("FP16 is a loss; give either --lossless or --fp16.")
+        if self.goal.lossless and self.int8 not in (None, "off"):
+            raise UsageError("INT8 is a loss; give either --lossless or --int8.")
         if self.head and self.task not in (None, "detector"):
             raise UsageError(f"A {self.task} has no --head; leave one of them out.")
         if self.measure and self.goal == Goal():

@@ -9,33 +9,35 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
-import onnx
 from msgspec.structs import replace
 
 from slimcast_client.output_files import check_destination, opening, spare
 from slimcast_client.paths import local_path
 from slimcast_codec.container import MAGIC
-from slimcast_codec.description import Drift, HeadName, Preprocessing, TaskName
+from slimcast_codec.description import Drift, HeadName, Int8Form, Preprocessing, TaskName
 from slimcast_codec.files import atomic_write
 from slimcast_codec.package import Package
 from slimcast_codec.patch import make_patch
 from slimcast_codec.rebuild import rebuild
 from slimcast_server.errors import TargetError
 from slimcast_server.fidelity import Evaluator, Fidelity, Task, UserMeasure, record, settle_task
-from slimcast_server.graphs import OnnxFile, computes_in_half, fold, read_notes, read_onnx, to_half
+from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
 from slimcast_server.packing.description import describe
 from slimcast_server.packing.loading import load_feeds, lossless_task
-from slimcast_server.packing.options import Goal, Options
-from slimcast_server.packing.quantiser.model import calibrate
+from slimcast_server.packing.options import Goal, Int8Choice, Options
+from slimcast_server.packing.precision import Precisions
+from slimcast_server.packing.quantiser.model import Grids, calibrate
+from slimcast_server.packing.search.allocation import allocate
 from slimcast_server.packing.search.goals import SIZE_TOLERANCE, Searcher
 from slimcast_server.packing.self_test.probes import shape_ranges
 from slimcast_server.packing.splits import TURNS, require_enough, split
 from slimcast_server.packing.verification import Verified, Verifier, lossless_package
 from slimcast_server.progress import Progress, silent
-from slimcast_server.samples import Feeds, ImageOptions, SampleFiles, explain, find_samples
+from slimcast_server.samples import ImageOptions, SampleFiles, explain, find_samples
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,8 @@ class Packed:
     ratio: float
     model_sha256: str
     task: TaskName
+    int8: Int8Form | None
+    int8_layers: tuple[str, ...]
     preprocessing: Preprocessing | None
     drift: Drift | None  # None when lossless
     fidelity: Fidelity | None  # every figure, on the same samples as the drift
@@ -71,6 +75,7 @@ def pack(
     lossless: bool = False,
     base: str | Path | None = None,
     fp16: bool | None = None,
+    int8: Int8Choice | None = None,
     task: TaskName | None = None,
     head: HeadName | None = None,
     preprocess: ImageOptions | str | None = None,
@@ -89,6 +94,7 @@ def pack(
         None if data is None else local_path(data),
         None if labels is None else local_path(labels),
         fp16,
+        int8,
         task,
         head,
         preprocess if isinstance(preprocess, ImageOptions) else ImageOptions(preprocess),
@@ -112,10 +118,13 @@ def pack(
         feeds = load_feeds(source.model, described, files, scratch, progress) if files else None
         described = replace(described, shape_ranges=shape_ranges(feeds) if feeds else ())
         if lossless or not files or not feeds:
-            samples = (files, feeds) if files and feeds else None
-            described = lossless_task(source.model, described, stated, samples, scratch)
+            given = (files, feeds) if files and feeds else None
+            described = lossless_task(source.model, described, stated, given, scratch)
             return _write(lossless_package(source.model, described, feeds), output, previous)
         require_enough(feeds)
+        precisions = Precisions.of(
+            source.model, options, previous.description if previous else None
+        )
         recorded = record(source.model, feeds, scratch, progress)
         unchecked = recorded[len(recorded) // 4 :]
         job, described = settle_task(stated, described, unchecked, files, measure)
@@ -124,22 +133,29 @@ def pack(
             options.goal.most_bytes(source.size),
         )
 
-        # 3. Rewrite the graph.
-        folded = fold(source.model)
         del source
-        shipped = _in_precision(folded, options.fp16, previous, feeds, progress)
-        described = replace(described, precision="fp16" if computes_in_half(shipped) else "fp32")
 
         aim = budget
         for turn in range(TURNS):
-            splits = split(recorded, most_bytes is None or previous is not None, turn)
+            splits = split(
+                recorded, most_bytes is None or previous is not None or bool(precisions.int8), turn
+            )
+            folded, samples = precisions.folded, splits.calibration.feeds
 
-            # 4. Calibrate.
-            grids = calibrate(folded, previous, splits.calibration.feeds, job.focus, progress)
+            # 3. Calibrate the layers.
+            grids = (
+                Grids((), {})
+                if precisions.keeps_floats
+                else calibrate(folded, previous, samples, job.focus, progress)
+            )
+            weighing, steering = Evaluator(job, splits.weighing), Evaluator(job, splits.search)
+            weigh = cache(partial(allocate, folded, grids.new, weighing, progress))
+
+            # 4. Rewrite the graph for its precision.
+            shipped = precisions.shipped(aim, weigh, samples, steering, progress)
 
             # 5. Search.
-            weighing, steering = Evaluator(job, splits.weighing), Evaluator(job, splits.search)
-            searcher = Searcher(folded, shipped, grids, weighing, steering, progress, turn > 0)
+            searcher = Searcher(shipped, grids, weigh, steering, progress, turn > 0)
             verifier = Verifier(shipped, described, Evaluator(job, splits.check), feeds, progress)
             if most_bytes is None:
                 rounding = searcher.within_drift(aim)
@@ -149,7 +165,12 @@ def pack(
 
             # 6. Verify, on samples that steered nothing. If they disagree, others must check again.
             verified = verifier.verify(rounding)
-            if most_bytes or not rounding or verified.drift <= budget or turn == TURNS - 1:
+            if (
+                most_bytes
+                or not (rounding or shipped.int8)
+                or verified.drift <= budget
+                or turn == TURNS - 1
+            ):
                 break
             log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
             aim *= max(budget / verified.drift, 0.1)
@@ -178,19 +199,6 @@ def _budget(goal: Goal, task: Task, source: OnnxFile) -> float:
     if own and goal == Goal():
         log.info("The model asks for a drift of at most %g.", own)
     return goal.max_drift or own or task.measure.default_budget
-
-
-def _in_precision(
-    folded: onnx.ModelProto,
-    fp16: bool | None,
-    base: Package | None,
-    feeds: Feeds,
-    progress: Progress,
-) -> onnx.ModelProto:
-    inherited = base and base.description.precision == "fp16" and not computes_in_half(folded)
-    if fp16 or (fp16 is None and inherited):
-        return to_half(folded, progress(feeds, "Finding FP16's limits"))
-    return folded
 
 
 def _require_goal(
@@ -242,6 +250,8 @@ def _write(verified: Verified, output: Path, previous: Package | None) -> Packed
         ratio=described.original_bytes / len(verified.data),
         model_sha256=package.model_sha256,
         task=described.task,
+        int8=described.int8,
+        int8_layers=described.int8_layers,
         preprocessing=described.preprocessing,
         drift=described.drift,
         fidelity=fidelity,

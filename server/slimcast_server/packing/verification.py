@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from slimcast_codec.description import Description, Drift, SelfTest
 from slimcast_server.errors import TargetError, UnloadableError
 from slimcast_server.fidelity import Evaluator, Fidelity
-from slimcast_server.graphs import has_custom_operators
-from slimcast_server.packing.assembly import Rounding, to_package, with_rounding
+from slimcast_server.graphs import computes_in_half, has_custom_operators, opset_of
+from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
 from slimcast_server.packing.self_test.probes import candidate_probes
 from slimcast_server.packing.self_test.recording import record_self_test
 from slimcast_server.progress import Progress
@@ -34,33 +34,44 @@ class Verified:
 
 @dataclass
 class Verifier:
-    shipped: onnx.ModelProto
+    shipped: Shipped
     described: Description
     checking: Evaluator
     examples: Feeds  # they give the self-test its shapes and ranges
     progress: Progress
     _last: tuple[Rounding, Verified] | None = None  # a search for a size ends on the one it chose
 
+    def __post_init__(self) -> None:
+        graph = self.shipped.graph
+        self.described = replace(
+            self.described,
+            precision="fp16" if computes_in_half(graph) else "fp32",
+            int8=self.shipped.int8,
+            int8_layers=self.shipped.int8_layers,
+            opset=opset_of(graph),
+            ir_version=graph.ir_version,
+        )
+
     def size_of(self, rounding: Rounding, complete: bool) -> int:
         if complete:
             return len(self.verify(rounding).data)
-        return len(to_package(with_rounding(self.shipped, rounding), rounding, self.described))
+        return len(self.shipped.assemble(rounding).package(self.described))
 
     def verify(self, rounding: Rounding) -> Verified:
         """Measure the very model that a device will rebuild, and write that into its package."""
         if self._last and self._last[0] is rounding:
             return self._last[1]
-        model = with_rounding(self.shipped, rounding)
-        fidelity = self.checking.fidelity(model, self.progress)
+        assembled = self.shipped.assemble(rounding)
+        fidelity = self.checking.fidelity(assembled.model, self.progress)
         if fidelity.drift.value == float("inf"):
             raise TargetError("The packed model gives NaN or infinity; ask for a larger package.")
         probes = candidate_probes(self.described, self.examples)
         described = replace(
             self.described,
-            self_test=record_self_test(model, self.described, probes),
+            self_test=record_self_test(assembled.model, self.described, probes),
             drift=Drift(fidelity.drift.value, fidelity.measure, fidelity.samples),
         )
-        self._last = rounding, Verified(to_package(model, rounding, described), described, fidelity)
+        self._last = rounding, Verified(assembled.package(described), described, fidelity)
         return self._last[1]
 
 
@@ -76,4 +87,4 @@ def lossless_package(
         log.warning("%s The self-test will check only that it runs on the device.", error)
         self_test = SelfTest(0, next(candidate_probes(described, feeds)), ())
     described = replace(described, self_test=self_test)
-    return Verified(to_package(model, {}, described), described, None)
+    return Verified(Assembled(model, {}).package(described), described, None)

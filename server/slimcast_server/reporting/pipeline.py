@@ -114,6 +114,7 @@ def report(
             package=package.name,
             model_sha256=opened.model_sha256,
             precision=opened.description.precision,
+            int8=opened.description.int8,
             machine=this_machine().name,
             downloads=downloads,
             patch_bytes=patch_bytes,

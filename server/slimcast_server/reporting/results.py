@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slimcast_codec.description import Drift, TaskName
+from slimcast_codec.description import Drift, Int8Form, TaskName
 from slimcast_server.fidelity import Fidelity
 from slimcast_server.packing import LayerSummary
 from slimcast_server.reporting.delivery import Deliveries
@@ -36,6 +36,7 @@ class Report:
     package: str
     model_sha256: str
     precision: str
+    int8: Int8Form | None
     machine: str  # on which the times were measured
     downloads: tuple[Download, ...]  # the original first, and the package last
     patch_bytes: int | None  # the package's own size, if a patch would not pay

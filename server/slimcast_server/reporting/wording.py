@@ -96,8 +96,18 @@ def _faster(report: Report) -> Headline:
     was = f" in place of {milliseconds(timed.original.p50_ms)} ms" if timed.original else ""
     where = f"{now}{was}, on {timed.machine}."
     halved = report.precision == "fp16" and timed.runtime != "cpu" and timed.original
-    if inference.same_work and not halved:
-        return Headline("Inference", "No faster", f"The model was not pruned. {where}")
+    if report.int8 == "tensorrt" and timed.runtime in ("cpu", "cuda"):
+        detail = f"This INT8 is for TensorRT; give --bench from a device. Without it, {where}"
+        return Headline("Inference", "Not measured", detail)
+    if report.int8:
+        count = sum(layer.precision == "int8" for layer in report.layers)
+        where = f"With {count} layers in INT8, {where}"
+        if timed.times_faster is None:
+            return Headline("Inference", now, f"{where} The original was not timed.")
+    elif inference.same_work and not halved and not report.against_release:
+        return Headline(
+            "Inference", "No faster", f"The model has no INT8 and was not pruned. {where}"
+        )
     if timed.times_faster is None:
         share = inference.macs[1] / max(inference.macs[0], 1)
         return Headline(

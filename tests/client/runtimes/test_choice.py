@@ -35,6 +35,19 @@ def test_auto_says_why_not_each_faster_one(release, cache, pretend_gpu):
     assert "lists CUDAExecutionProvider but cannot start it" in reasons(prepared)["cuda"]
 
 
+@pytest.mark.parametrize(
+    ("form", "previous", "chosen"),
+    [("cpu", None, "cpu"), ("cpu", "cuda", "cuda"), ("tensorrt", None, "ort-tensorrt")],
+)
+def test_each_form_of_int8_goes_to_its_runtime(
+    tmp_path, cache, pretend_gpu, form, previous, chosen
+):
+    machine = pretend_gpu(tensorrt=None, providers=True)
+    release = release_of(tmp_path / "r", int8=form, precision="fp16")
+    assert prepare(release, cache=cache, previous=previous).runtime == chosen
+    assert [b["options"]["trt_int8_enable"] for b in machine.builds] == ["True"] * (form != "cpu")
+
+
 def test_an_fp16_graph_prefers_cuda_to_the_tensorrt_provider(tmp_path, cache, pretend_gpu):
     pretend_gpu(tensorrt=None, providers=True)
     assert prepare(release_of(tmp_path / "r", precision="fp16"), cache=cache).runtime == "cuda"

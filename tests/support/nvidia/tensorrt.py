@@ -27,6 +27,8 @@ _VERSION = tuple(map(int, __version__.split(".")[:2]))
 _MAJOR = _VERSION[0]
 _KINDS = {name: name.upper() for name in ("int8", "uint8", "int32", "int64", "bool")}
 _KINDS.update(float32="FLOAT", float16="HALF", int64="INT32" if _MAJOR == 8 else "INT64")
+_LAYER_TYPES = {"QuantizeLinear": "QUANTIZE", "DequantizeLinear": "DEQUANTIZE"}
+_LAYER_TYPES.update(Relu="ACTIVATION", Add="ELEMENTWISE", Mul="ELEMENTWISE", MaxPool="POOLING")
 _NUMPY = {"FLOAT": "float32", "HALF": "float16"}
 _TACTIC_SKIPPED = (
     "Tactic Device request: 538MB Available: 166MB. Device memory is insufficient to use tactic."
@@ -44,7 +46,11 @@ MemoryPoolType = _enum.Enum("MemoryPoolType", "WORKSPACE")
 if _MAJOR == 8:
     NetworkDefinitionCreationFlag = _enum.IntEnum("Flag", {"EXPLICIT_BATCH": 0})
     BuilderFlag = _enum.Enum("BuilderFlag", "FP16 INT8 OBEY_PRECISION_CONSTRAINTS")
-    LayerType = _enum.Enum("LayerType", "DEQUANTIZE IDENTITY")
+    LayerType = _enum.Enum(
+        "LayerType",
+        "QUANTIZE DEQUANTIZE IDENTITY ACTIVATION CONCATENATION "
+        "ELEMENTWISE POOLING RESIZE SHUFFLE SLICE",
+    )
 elif _MAJOR == 10:
     NetworkDefinitionCreationFlag = _enum.IntEnum("Flag", {"STRONGLY_TYPED": 1})
 
@@ -86,7 +92,7 @@ if _MAJOR == 8:
             self._outputs = [ITensor(name, types[name]) for name in node.output]
             self._output_types = {}
             self.num_inputs, self.num_outputs = len(node.input), len(node.output)
-            self.type = LayerType["DEQUANTIZE" if "Dequantize" in node.op_type else "IDENTITY"]
+            self.type = LayerType[_LAYER_TYPES.get(node.op_type, "IDENTITY")]
 
         def get_input(self, index: int):
             return self._inputs[index]
@@ -264,6 +270,8 @@ def _find_problem(network, config):
     for layer in network._layers if _MAJOR == 8 else ():
         if layer.type is LayerType.DEQUANTIZE and "INT8" not in config._flags:
             return "Int8 precision has been set for a layer, but int8 is not configured."
+        if layer.type is LayerType.QUANTIZE and layer.precision is DataType.FLOAT:
+            return "No implementation obeys the precision constraints of a quantising layer."
         if layer.get_output(0).dtype is DataType.HALF and "FP16" not in config._flags:
             return "fp16 precision has been set for a layer, but fp16 is not configured."
     return None

@@ -15,6 +15,15 @@ from slimcast_client.runtimes.native.session import TensorRtSession
 PLAN = "model.engine"
 TIMINGS = "timing.cache"
 _STRONGLY_TYPED = VERSION >= (10, 0)
+_LIGHT_LAYERS = (
+    "ACTIVATION",
+    "CONCATENATION",
+    "ELEMENTWISE",
+    "POOLING",
+    "RESIZE",
+    "SHUFFLE",
+    "SLICE",
+)
 _ADVICE = "use the cuda runtime, or export the model with operators that this TensorRT has"
 
 
@@ -98,11 +107,44 @@ def _hold_to_the_graphs_types(network: Any, config: Any) -> None:
         return
     config.set_flag(trt.BuilderFlag.FP16)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
-    for layer in layers:
-        if _output_types(layer) == {trt.DataType.FLOAT} and _reads_fp32(layer):
+    fused = _fused_into_int8(layers)
+    for index, layer in enumerate(layers):
+        if (
+            _output_types(layer) == {trt.DataType.FLOAT}
+            and _reads_fp32(layer)
+            and index not in fused
+        ):
             layer.precision = trt.DataType.FLOAT
-            for index in range(layer.num_outputs):
-                layer.set_output_type(index, trt.DataType.FLOAT)
+            for output in range(layer.num_outputs):
+                layer.set_output_type(output, trt.DataType.FLOAT)
+
+
+def _fused_into_int8(layers: list[Any]) -> set[int]:
+    """Find the layers that are FP32 in name only, and would leave INT8 if they were pinned.
+
+    They quantise, or read what was dequantised, or are light ones that lead to a quantiser.
+    """
+    kinds = [layer.type.name for layer in layers]
+    inputs = [{tensor.name for tensor in _inputs(layer)} for layer in layers]
+    outputs = [{layer.get_output(i).name for i in range(layer.num_outputs)} for layer in layers]
+    dequantised = {
+        name for kind, names in zip(kinds, outputs) if kind == "DEQUANTIZE" for name in names
+    }
+    fused: set[int] = set()
+    quantised: set[str] = set()
+    for index, kind in reversed(list(enumerate(kinds))):
+        if kind == "QUANTIZE" or (kind in _LIGHT_LAYERS and outputs[index] <= quantised):
+            quantised |= inputs[index]
+            fused.add(index)
+        elif kind == "DEQUANTIZE" or inputs[index] & dequantised:
+            fused.add(index)
+    return fused
+
+
+def _inputs(layer: Any) -> list[Any]:
+    return [
+        tensor for tensor in map(layer.get_input, range(layer.num_inputs)) if tensor is not None
+    ]
 
 
 def _output_types(layer: Any) -> set[Any]:
@@ -110,8 +152,7 @@ def _output_types(layer: Any) -> set[Any]:
 
 
 def _reads_fp32(layer: Any) -> bool:
-    tensors = map(layer.get_input, range(layer.num_inputs))
-    return any(tensor is not None and tensor.dtype == trt.DataType.FLOAT for tensor in tensors)
+    return any(tensor.dtype == trt.DataType.FLOAT for tensor in _inputs(layer))
 
 
 def _attach_timing_cache(config: Any, path: Path) -> Any:

@@ -11,27 +11,31 @@ from slimcast_server.errors import OptionError
 from slimcast_server.graphs.editing import Editor
 from slimcast_server.graphs.half.peaks import measure_peaks
 from slimcast_server.graphs.half.selection import HEAVY, only_read_as_half, operands, select
+from slimcast_server.graphs.index import is_quantised
 from slimcast_server.graphs.runner import Tensors
 
 log = logging.getLogger(__name__)
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 _READ_ANY_TYPE = frozenset({"Cast", "Shape", "Size"})
-# Casts would part these from the layers that TensorRT fuses them with, and shift their rounding.
-_QUANTISERS = frozenset({"DynamicQuantizeLinear", "QuantizeLinear"})
 
 
-def to_half(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> onnx.ModelProto:
+def to_half(
+    model: onnx.ModelProto, feeds: Iterable[Tensors], in_integers: Set[str] = frozenset()
+) -> onnx.ModelProto:
     """Return a copy that computes in FP16 wherever the `feeds` show that to be safe.
 
     Inputs and outputs keep their types, and weights their names. Every change of type is an
     explicit Cast, as a strongly typed TensorRT network needs. Subgraphs are left as they are,
     since their activations cannot be observed.
+
+    A cast would part a Q or a DQ from the node that TensorRT fuses it with. So a quantised graph
+    is converted only if `in_integers` names those nodes' results, and they stay as they are.
     """
-    if any(node.op_type in _QUANTISERS for node in model.graph.node):
+    if is_quantised(model) and not in_integers:
         raise OptionError("The model already quantises its activations; leave out --fp16.")
     peaks, edit = measure_peaks(model, feeds), Editor(model)
-    chosen = select(edit.graph, peaks)
+    chosen = select(edit.graph, peaks, in_integers)
     heavy = {node for node in edit.graph if node.op_type in HEAVY}
     log.info("FP16 for %d of %d convolutions and products.", len(heavy & chosen), len(heavy))
     halves = {

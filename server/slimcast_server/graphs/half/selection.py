@@ -38,9 +38,9 @@ def operands(node: ir.Node, peaks: Mapping[str | None, float]) -> dict[int, ir.V
     return {i: value for i, value in enumerate(inputs) if value is not None and value.name in peaks}
 
 
-def select(graph: ir.Graph, peaks: Mapping[str | None, float]) -> set[ir.Node]:
+def select(graph: ir.Graph, peaks: Mapping[str | None, float], kept: Set[str]) -> set[ir.Node]:
     """Choose the nodes that compute in FP16. `peaks` has every FP32 tensor of the main graph."""
-    able = [node for node in graph if _is_able(node, peaks)]
+    able = [node for node in graph if _is_able(node, peaks) and node.outputs[0].name not in kept]
     chosen: set[ir.Node] = set()
     for node in able:
         if node.op_type in HEAVY or _embeds(node) or not chosen.isdisjoint(node.predecessors()):

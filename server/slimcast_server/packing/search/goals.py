@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
-import onnx
-
 from slimcast_codec.description import Drift
 from slimcast_server.fidelity import Evaluator
-from slimcast_server.packing.assembly import Rounding, with_rounding
+from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.quantiser.model import Grids
-from slimcast_server.packing.search.allocation import Allocation, allocate
+from slimcast_server.packing.search.allocation import Allocation
 from slimcast_server.packing.search.level import Search, Trial
 from slimcast_server.packing.search.patches import on_half_steps, on_old_steps
 from slimcast_server.progress import Progress
@@ -37,10 +35,9 @@ SizeOf = Callable[[Rounding, bool], int]
 class Searcher:
     """Weighing the layers takes time, so a patch is first tried without it."""
 
-    folded: onnx.ModelProto  # the layers are weighed in it
-    shipped: onnx.ModelProto  # the same, or its FP16 form
+    shipped: Shipped
     grids: Grids
-    weighing: Evaluator
+    weigh: Callable[[], Allocation]
     steering: Evaluator
     progress: Progress
     # A patch is worth a closer call, so it has no margin until held-out samples have refused one.
@@ -50,7 +47,7 @@ class Searcher:
         """Find the smallest patch within `budget` or, if there is none, the smallest package."""
         if quick := self._quick_patch(budget):
             return quick
-        allocation = allocate(self.folded, self.grids.new, self.weighing, self.progress)
+        allocation = self.weigh()
         if patch := self._patch(budget, allocation):
             return patch
         if self.grids.old:
@@ -68,7 +65,7 @@ class Searcher:
         quick = budget and self._quick_patch(budget)
         if quick and fits(quick):
             return quick
-        allocation = allocate(self.folded, self.grids.new, self.weighing, self.progress)
+        allocation = self.weigh()
         if budget and not quick and (patch := self._patch(budget, allocation)) and fits(patch):
             return patch
         if self.grids.old:
@@ -126,4 +123,4 @@ class Searcher:
         return search.run(attempt, most, start, allocation.level_range(), self.progress)
 
     def _drift(self, rounding: Rounding, margin: float = MARGIN) -> float:
-        return self.steering.drift(with_rounding(self.shipped, rounding), margin)
+        return self.steering.drift(self.shipped.assemble(rounding).model, margin)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import Editor, Floats, Layer
-from slimcast_server.packing.assembly import Rounding, with_rounding
+from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.calibration.tracing import Trace
 from slimcast_server.packing.quantiser.rounding import Quantiser
 from slimcast_server.progress import Progress
@@ -123,7 +123,8 @@ def _by_running(model: onnx.ModelProto, quantiser: Quantiser, evaluator: Evaluat
     step = WEIGHING_STEP * quantiser.spread
     for _ in range(WEIGHING_TRIES):
         rounded = quantiser.round(step, trellis=False)
-        disturbance = evaluator.disturbance(with_rounding(model, {quantiser.layer: rounded}))
+        trial = Shipped(model, {}).assemble({quantiser.layer: rounded})
+        disturbance = evaluator.disturbance(trial.model)
         if disturbance <= LINEAR_RANGE:
             break
         step /= math.sqrt(disturbance) if math.isfinite(disturbance) else 30

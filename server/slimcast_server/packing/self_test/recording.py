@@ -18,6 +18,7 @@ from slimcast_server.graphs import (
     Tensors,
     all_tensors,
     emulate_half,
+    is_quantised,
     selected_tensors,
     set_data,
 )
@@ -34,6 +35,9 @@ MAX_SKETCHES, TOTAL_VALUES, MOST_VALUES = 16, 192, 32
 # what a few times that noise does; FP16 gets more since a GPU may also add in FP16.
 ROUNDING_NOISE = 0.001
 ALLOWANCE = {"fp32": 4.0, "fp16": 10.0}
+# In INT8, one value that rounds the other way changes the rounding of all after it. So a sound
+# runtime may differ by as much as one whose steps are all a little off, but not by thrice that.
+STEP_NOISE, INT8_ALLOWANCE = 0.004, 3.0
 DAMAGE = 0.2  # the noise that stands for wrong weights
 LEAST_POWER = 1.5
 # Runtimes approximate sigmoid and softmax differently, by about this much a value.
@@ -97,8 +101,9 @@ def _best_seed(
     ]
     damaged = distances(_noisy_model(model, DAMAGE, rng), 0)
     scored = []
+    allowance = INT8_ALLOWANCE if is_quantised(model) else ALLOWANCE[described.precision]
     for index, seed in enumerate(SEEDS):
-        noises = ALLOWANCE[described.precision] * np.maximum(rounded[0][index], rounded[1][index])
+        noises = allowance * np.maximum(rounded[0][index], rounded[1][index])
         kept = [
             (replace(sketch, tolerance=_short(sketch.tolerance + noise)), damage)
             for sketch, noise, damage in zip(sketches[index], noises, damaged[index], strict=True)
@@ -141,7 +146,11 @@ def _sketches(outputs: Tensors, length: int, selected: set[str]) -> Sequence[Ske
 def _noisy_model(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> onnx.ModelProto:
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
+    steps = {node.input[1] for node in copy.graph.node if node.op_type == "QuantizeLinear"}
     for tensor in all_tensors(copy):
+        if tensor.name in steps and not tensor.dims:
+            step = onnx.numpy_helper.to_array(tensor)
+            set_data(tensor, (step * (1 - STEP_NOISE * rng.uniform(0.5, 1))).astype(step.dtype))
         weights = len(tensor.dims) > 1 and np.prod(tensor.dims) >= 16
         integers = tensor.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
         if weights and (tensor.data_type in FLOAT_TYPES or (integers and noise >= DAMAGE)):

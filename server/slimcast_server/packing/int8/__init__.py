@@ -1,0 +1,1 @@
+"""INT8 within a budget: tensors' ranges, the choice of layers, and the weights' second rounding."""

@@ -1,0 +1,153 @@
+"""Giving a model as much INT8 as its budget allows and as makes it faster."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from slimcast_codec.description import Int8Form
+from slimcast_server.fidelity import Evaluator
+from slimcast_server.graphs import (
+    Floats,
+    Layer,
+    Operation,
+    Partition,
+    Tensors,
+    activation_shapes,
+    channel_gains,
+    find_operations,
+    scale_groups,
+    to_half,
+    to_int8,
+)
+from slimcast_server.packing.int8.ranges import Ranges, choose_ranges, measure_extremes
+from slimcast_server.packing.int8.weights import Int8Shipped, IntegerLayer
+from slimcast_server.packing.quantiser.rounding import Quantiser
+from slimcast_server.packing.search.allocation import Allocation
+from slimcast_server.packing.search.goals import MARGIN
+from slimcast_server.progress import Progress
+
+log = logging.getLogger(__name__)
+
+RANGE_BATCHES = 128
+# The price of a default budget of loss, as a share of the floats' time, lies between these.
+PRICES, BISECTIONS = (1e-3, 1e2), 7
+WORTHWHILE = 1.15  # times faster by the rule, whose own error is about a tenth
+
+
+@dataclass(frozen=True)
+class Int8Options:
+    """All that the samples show about a model's INT8, before any of it is chosen."""
+
+    form: Int8Form
+    partition: Partition
+    quantisers: Mapping[Layer, Quantiser]
+    gains: Mapping[str, Floats]
+    ranges: Ranges
+    losses: Mapping[str, float]  # of the tensors and of the weights
+
+    @staticmethod
+    def of(
+        model: onnx.ModelProto,
+        form: Int8Form,
+        allocation: Allocation,
+        feeds: Sequence[Tensors],
+        judge: Evaluator,
+        progress: Progress,
+    ) -> Int8Options | None:
+        """Return None if no layer can compute in integers."""
+        quantisers = {each.layer: each for each in allocation.sensitivities}
+        feeds, shapes = feeds[:RANGE_BATCHES], activation_shapes(model, feeds[0])
+        if not (operations := find_operations(model, quantisers, shapes, form)):
+            return None
+        groups = scale_groups(operations, form)
+        names = [name for group in groups for name in group]
+        extremes = measure_extremes(model, names, progress(feeds, "Finding INT8's limits"))
+        peaks = {name: np.abs(ends).max(0) for name, ends in extremes.items()}
+        gains = channel_gains(model, quantisers, shapes, peaks)
+        shown = progress(feeds, "Choosing INT8's ranges")
+        ranges = choose_ranges(model, form, groups, extremes, gains, shown, judge.task.guide)
+        losses = dict(ranges.losses)
+        for quantiser in (quantisers[each.layer] for each in operations if each.layer):
+            error = IntegerLayer(quantiser, 1).error(gains)
+            losses[quantiser.layer.name] = allocation.sensitivities[quantiser] * error
+        return Int8Options(
+            form, Partition(model, form, operations, shapes), quantisers, gains, ranges, losses
+        )
+
+    def fastest_within(
+        self, budget: float, judge: Evaluator, progress: Progress
+    ) -> list[Operation]:
+        """Raise the price of error until the measured drift is within the budget."""
+        drifts: dict[tuple[Operation, ...], float] = {(): 0.0}
+
+        def attempt(price: float) -> list[Operation] | None:
+            chosen = tuple(self.partition.cheapest(self.losses, price))
+            if chosen not in drifts:
+                drifts[chosen] = judge.drift(self.shipped(chosen).assemble({}).model, MARGIN)
+            return list(chosen) if drifts[chosen] <= budget else None
+
+        low, high = PRICES
+        if (best := attempt(low)) is not None:
+            return best
+        for _ in progress(range(BISECTIONS), "Choosing INT8's layers"):
+            if (found := attempt(price := math.sqrt(low * high))) is None:
+                low = price
+            else:
+                best, high = found, price
+        return best or []
+
+    def speed_up(self, chosen: Sequence[Operation]) -> float:
+        return self.partition.time(()) / self.partition.time(chosen)
+
+    def shipped(self, chosen: Sequence[Operation]) -> Int8Shipped:
+        scales = self.ranges.scales
+        graph, names = to_int8(self.partition.model, self.form, chosen, scales)
+        layers = {
+            layer: IntegerLayer(self.quantisers[layer], scales[layer.nodes[0].input[0]].step, name)
+            for layer, name in names.items()
+        }
+        ends = {
+            layer: {layer.nodes[0].input[0], layer.nodes[0].output[0]} for layer in self.quantisers
+        }
+        rescaled = frozenset(layer for layer in ends if ends[layer] & self.gains.keys())
+        return Int8Shipped(graph, {}, self.form, layers, rescaled, self.gains)
+
+
+def in_int8(
+    options: Int8Options | None,
+    budget: float,
+    judge: Evaluator,
+    half_feeds: Sequence[Tensors] | None,
+    progress: Progress,
+) -> Int8Shipped | None:
+    """Return the INT8 graph, with the rest in FP16 if there are `half_feeds`, or say why not."""
+    if (
+        options is None
+        or options.speed_up(options.partition.cheapest(options.losses, 0)) < WORTHWHILE
+    ):
+        log.warning("INT8 would not make this model faster, so it stays in floats.")
+        return None
+    chosen = options.fastest_within(budget, judge, progress)
+    if options.speed_up(chosen) < WORTHWHILE:
+        log.warning(
+            "The budget allows too little INT8 to make this model faster, so it stays in floats; "
+            "a larger --max-drift allows more."
+        )
+        return None
+    shipped = options.shipped(chosen)
+    log.info("INT8 for %d of %d layers.", len(shipped.layers), len(options.quantisers))
+    if half_feeds is None:
+        return shipped
+    kept = {name for each in chosen for name in (*each.node.output, *each.outputs)}
+    return replace(
+        shipped,
+        graph=to_half(
+            shipped.assemble({}).model, progress(half_feeds, "Finding FP16's limits"), kept
+        ),
+    )

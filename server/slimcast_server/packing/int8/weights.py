@@ -1,0 +1,117 @@
+"""The weights' second rounding: from what the codec gives back to the int8 that a runtime takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slimcast_codec.description import Int8Form
+from slimcast_codec.quantised import LARGEST_INT8, Quantised
+from slimcast_server.graphs import Floats, Layer, weight_units
+from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
+from slimcast_server.packing.quantiser.rounding import Quantiser, keep_bits
+
+STEP_BITS = 4  # of mantissa: a step is stored in under a byte, and is 3% too large on average
+LARGEST_BIAS = 2**30  # in steps, which leaves int32 room for the products
+SMALLEST_STEP = 2.0**-30
+
+
+@dataclass(frozen=True)
+class IntegerLayer:
+    quantiser: Quantiser
+    input_step: float
+    steps_name: str = ""  # of the graph's tensor that holds each output's step
+
+    def steps(self, weights: Floats, bias: Floats | None) -> Floats:
+        """Return each output's step, for weights as (rows, columns, taps) and their bias."""
+        largest = np.abs(weights).max((int(not self.quantiser.layer.role.inputs_first), 2))
+        steps = np.maximum(largest / LARGEST_INT8, SMALLEST_STEP)
+        if bias is not None:
+            steps = np.maximum(steps, np.abs(bias) / (self.input_step * LARGEST_BIAS))
+        return keep_bits(steps * (1 + 2.0 ** -(STEP_BITS + 1)), STEP_BITS)
+
+    def in_steps(self, units: tuple[Floats, Floats], steps: Floats) -> tuple[Floats, Floats]:
+        rows, columns = units
+        return (
+            (rows, columns * steps)
+            if self.quantiser.layer.role.inputs_first
+            else (rows * steps, columns)
+        )
+
+    def error(self, gains: Mapping[str, Floats]) -> float:
+        """Return the quantiser's `error` for the layer's own weights in int8."""
+        layer = self.quantiser.layer
+        weights, units = _stored(layer), _units(layer, gains)
+        units = self.in_steps(units, self.steps(weights / _outer(units), None))
+        integers = np.rint(weights / _outer(units)).astype(np.int16)
+        return self.quantiser.error(Quantised(np.eye(layer.taps, dtype=np.int16), *units, integers))
+
+
+@dataclass(frozen=True)
+class Int8Shipped(Shipped):
+    form: Int8Form
+    layers: Mapping[Layer, IntegerLayer]
+    rescaled: frozenset[Layer]  # by the channels' gains, in integers or not
+    gains: Mapping[str, Floats]
+
+    @property
+    def int8(self) -> Int8Form:
+        return self.form
+
+    @property
+    def int8_layers(self) -> tuple[str, ...]:
+        return tuple(layer.name for layer in self.layers)
+
+    def assemble(self, rounding: Rounding) -> Assembled:
+        forms, arrays = {}, dict[Any, NDArray[Any]]()
+        for layer in {*rounding, *self.layers, *self.rescaled}:
+            rounded, units = rounding.get(layer), _units(layer, self.gains)
+            bias = rounded.bias if rounded else layer.bias
+            weights = _stored(layer, rounded.quantised if rounded else None)
+            gain = self.gains.get(layer.nodes[0].output[0], 1)
+            integer, stored = self.layers.get(layer), weights / _outer(units)
+            if integer:
+                steps = integer.steps(stored, None if bias is None else bias * gain)
+                arrays[integer.steps_name], stepped = steps, integer.in_steps(units, steps)
+                integers = np.rint(weights / _outer(stepped))
+                if bias is not None:  # it takes up the shift in each output's mean
+                    missed = layer.canonical(weights - integers * _outer(stepped))
+                    bias = bias + np.einsum("goit,git->go", missed, integer.quantiser.mean).ravel()
+                    bias = self._stored_bias(layer, bias * gain, steps * integer.input_step) / gain
+                if self.form == "cpu":
+                    units, stored = stepped, integers
+            if bias is not None:
+                arrays[layer.bias_name] = bias * gain
+            if not rounded:
+                arrays[layer.name] = stored
+            elif all((each == 1).all() for each in units):
+                forms[layer.name] = rounded.quantised
+            else:
+                forms[layer.name] = replace(rounded.quantised, units=units)
+        return self._filled(forms, arrays)
+
+    def _stored_bias(self, layer: Layer, bias: Floats, steps: Floats) -> NDArray[Any]:
+        """The CPU takes a layer's own bias in steps. A float needs no finer digits either."""
+        if self.form == "cpu" and layer.nodes[0].op_type != "MatMul":
+            return np.asarray(np.rint(bias / steps.astype(float)))
+        grid = np.exp2(np.floor(np.log2(8 * steps.astype(float))))
+        return np.asarray(np.rint(bias / grid) * grid + 0.0)
+
+
+def _stored(layer: Layer, form: Quantised | None = None) -> Floats:
+    weights = form.weights() if form else layer.stored(layer.weights)
+    return weights.reshape(layer.shape[0], -1, layer.taps)
+
+
+def _units(layer: Layer, gains: Mapping[str, Floats]) -> tuple[Floats, Floats]:
+    """A layer with no bases has a column for each place in each kernel."""
+    rows, columns = weight_units(layer, gains)
+    return rows, columns.repeat(layer.weights.size // (len(rows) * len(columns) * layer.taps))
+
+
+def _outer(units: tuple[Floats, Floats]) -> Floats:
+    return np.asarray(units[0][:, None, None] * units[1][:, None])
