@@ -6,6 +6,7 @@ import io
 import onnxruntime
 import pytest
 
+from slimcast_client.runtimes.onnx_runtime import keep_integers_exact
 from slimcast_codec import entropy, selftest, trellis
 from slimcast_codec.description import Columns, Maps
 from slimcast_codec.package import Package
@@ -23,6 +24,8 @@ MODELS = {
     "segmenter": "da1f20a1a930341a64e1cb00497de92947cc4a2ec8c11e0f5eb1bd694864fb91",
     "every-mode": "75c0cfaa74dfc1838053de58f70558a21a4031c6bcffa5cb6cd239c0eea8a053",
     "trellis": "632f1ccae0e1d13a7b9fbbd1a9be4a7d514764545d2586871001745e2f4f3827",
+    "int8-cpu": "ff03a16ba6a7a8919e7dc1a61e733f129826a3f9b490d68e708ebb66fe0801b6",
+    "int8-tensorrt": "e0e8ec2f1ce23729de80a816872e00cd1d994edf35e80933495a1189f636e869",
     "lossless": "a9c8d215cd479dcc7430a52342d829e04f346f039577d71e26d8bee3196c3983",
 }
 
@@ -42,7 +45,8 @@ def test_a_package_rebuilds_to_the_same_bytes_and_passes_its_self_test(name):
 
     with Package(path) as package:
         test = package.description.self_test
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    keep_integers_exact(settings := onnxruntime.SessionOptions())
+    session = onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
     assert test.sketches
     selftest.check(test, {"y": session.run(None, selftest.inputs(test))[0]})
 
