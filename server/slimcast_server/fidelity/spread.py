@@ -16,6 +16,7 @@ FIELD_GAP = 100.0
 # So a channel's variance counts as at most this many times its variance between samples.
 PATTERN_SHARE = 4.0
 ROUNDING = 1e-10  # of a mean square: a smaller variance is float32's
+DEAD = 1e-14  # of the loudest channel's variance: float32 would lose such a channel in their sum
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class _Sums:
             between = powers - _channel_means(np.square(total / count), axis)
             if (between > ROUNDING * powers).any():
                 variances = np.minimum(variances, PATTERN_SHARE * between)
-        moving = variances > ROUNDING * powers
+        moving = (variances > ROUNDING * powers) & (variances > DEAD * variances.max())
         if not moving.any():
             variances, moving = np.where(powers > 0, powers, 1.0), ~moving
         variances = np.where(moving, variances, np.median(variances[moving])) + least

@@ -53,6 +53,11 @@ def test_noisy_boxes_among_80_intact_classes_fail():
     assert relative_drift(good, bad) > 2 * DEFAULT_RELATIVE
 
 
+def test_a_dead_channel_of_an_embedding_counts_for_nothing():
+    good = RNG.normal(size=(16, 10, 32)) * np.r_[1e-32, np.ones(31)]
+    assert relative_drift(good, good * np.r_[3, np.ones(31)]) < 1e-6
+
+
 def test_a_pattern_that_every_sample_shares_hides_nothing():
     signal, grid = RNG.normal(size=(16, 4, 100)), 100 * RNG.normal(size=(4, 100))
     assert relative_drift(grid + signal, grid + 0 * signal) > 0.4
