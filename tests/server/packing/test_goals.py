@@ -84,10 +84,11 @@ def test_a_size_out_of_reach_names_the_nearest_and_keeps_the_old_file(packed, tm
     assert (tmp_path / "model.slim").read_bytes() == b"SLIM before"
 
 
-def test_a_budget_that_no_rounding_meets_keeps_the_weights(packed):
+def test_a_budget_that_no_rounding_meets_keeps_the_weights(packed, caplog):
     outcome = packed(classifier(), max_drift=1e-30)
     assert all(layer.exact for layer in outcome.layers.values())
     assert outcome.kl(x=UNSEEN) == 0
+    assert "the weights are not rounded" in caplog.text
 
 
 def test_packing_is_repeatable(packed):

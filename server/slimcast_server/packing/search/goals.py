@@ -111,6 +111,12 @@ class Searcher:
         start = allocation.level_for(budgets**measure.power)
         search = Search(slope=2 / measure.power, tolerance=0.08, resolution=0.02)
         trial = search.run(attempt, budget, start, allocation.level_range(), self.progress)
+        if trial.value > budget and trial.rounding:
+            log.warning(
+                "Even the finest steps drift by %.3g, so the weights are not rounded; give a "
+                "larger --max-drift, or --ratio.",
+                trial.value,
+            )
         return trial.rounding if trial.value <= budget else {}
 
     def _finest(self, most: int, size_of: SizeOf, allocation: Allocation, start: float) -> Trial:
