@@ -78,7 +78,7 @@ def open_session(
     options = {"ort-tensorrt": tensorrt_options, "cuda": _CUDA_OPTIONS, "cpu": {}}
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = _ONLY_FATAL
-    if source.description.int8:
+    if source.description.int8_layers:
         keep_integers_exact(settings)
     try:
         session = _without_fallback(onnxruntime.InferenceSession)(

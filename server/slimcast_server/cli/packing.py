@@ -192,7 +192,8 @@ def echo_inspection(found: Inspection) -> None:
     from slimcast_server.samples import explain
 
     head = f" ({found.head.kind})" if found.head else ""
-    int8 = f", with INT8 for {found.int8}" if found.int8 else ""
+    int8 = " and INT8" * any(layer.precision == "int8" for layer in found.layers)
+    int8 += f" for {found.int8}" if found.int8 else ""
     names = f", {len(found.class_names)} class names" if found.class_names else ""
     echo_table(
         [

@@ -1,6 +1,6 @@
 """ONNX graphs: reading, indexing, rewriting, running and differentiating them."""
 
-from slimcast_server.graphs.editing import Editor
+from slimcast_server.graphs.editing import Editor, array_of
 from slimcast_server.graphs.endings import (
     Part,
     ends_as_classifier,
@@ -23,7 +23,7 @@ from slimcast_server.graphs.int8.operations import (
 )
 from slimcast_server.graphs.int8.partition import Partition
 from slimcast_server.graphs.layers import Floats, Layer, find_layers
-from slimcast_server.graphs.metadata import Notes, read_notes, write_notes
+from slimcast_server.graphs.metadata import Notes, mark_int8, read_notes, write_notes
 from slimcast_server.graphs.onnx_file import (
     OnnxFile,
     all_tensors,
@@ -56,6 +56,7 @@ __all__ = [
     "Tensors",
     "activation_shapes",
     "all_tensors",
+    "array_of",
     "attributes",
     "channel_gains",
     "computes_in_half",
@@ -69,6 +70,7 @@ __all__ = [
     "input_ports",
     "is_quantised",
     "macs",
+    "mark_int8",
     "observed_tensors",
     "open_session",
     "opset_of",

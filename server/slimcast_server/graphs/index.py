@@ -66,4 +66,5 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
 
 def is_quantised(model: onnx.ModelProto) -> bool:
     """Say whether the graph rounds any of its tensors to integers."""
-    return any(n.op_type in ("DynamicQuantizeLinear", "QuantizeLinear") for n in model.graph.node)
+    kinds = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "QGemm", "QLinear", "Quantize")
+    return any(node.op_type.startswith(kinds) for node in model.graph.node)

@@ -11,7 +11,7 @@ from slimcast_codec.description import HeadName, Preprocessing, TaskName
 from slimcast_server.errors import ModelError
 
 PREFIX = "slimcast."
-INT8_KEY = PREFIX + "int8"  # says which form of INT8 `pack` gave the model
+INT8_KEY = PREFIX + "int8"  # marks a model whose integer kernels must not overflow
 LONGEST_LITERAL = 4_000_000  # characters; the names of ImageNet's 21,841 classes take a fifth
 _ULTRALYTICS_TASKS: dict[str, TaskName] = {
     **dict.fromkeys(("detect", "segment", "pose"), "detector"),
@@ -51,6 +51,11 @@ def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
     for name, note in msgspec.structs.asdict(notes).items():
         if note:
             model.metadata_props.add(key=PREFIX + name, value=msgspec.json.encode(note).decode())
+
+
+def mark_int8(model: onnx.ModelProto) -> None:
+    if all(entry.key != INT8_KEY for entry in model.metadata_props):
+        model.metadata_props.add(key=INT8_KEY, value="true")
 
 
 def _from_ultralytics(texts: dict[str, str]) -> Notes:

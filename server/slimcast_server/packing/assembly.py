@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from slimcast_codec.description import Description, Int8Form
 from slimcast_codec.package import Hole, write_package
 from slimcast_codec.quantised import Quantised
-from slimcast_server.graphs import Layer, all_tensors, dtype_name, set_data
+from slimcast_server.graphs import Layer, all_tensors, dtype_name, is_quantised, set_data
 from slimcast_server.packing.quantiser.rounding import Rounded
 
 Rounding = Mapping[Layer, Rounded]
@@ -67,7 +67,9 @@ class Shipped:
 
     @property
     def int8_layers(self) -> tuple[str, ...]:
-        return tuple(self.settled)
+        tensors = self.graph.graph.initializer if is_quantised(self.graph) else ()
+        integers = (t.name for t in tensors if len(t.dims) > 1 and t.data_type in (t.INT8, t.UINT8))
+        return (*self.settled, *integers)
 
     def assemble(self, rounding: Rounding) -> Assembled:
         forms = {layer.name: rounded.quantised for layer, rounded in rounding.items()}

@@ -21,7 +21,7 @@ from slimcast_server.graphs import (
     to_half,
 )
 from slimcast_server.packing.assembly import Shipped
-from slimcast_server.packing.int8.arrived import quantised_weights
+from slimcast_server.packing.int8.arrived import quantised_weights, tidied
 from slimcast_server.packing.int8.selection import Int8Options, in_int8
 from slimcast_server.packing.options import Goal, Options
 from slimcast_server.packing.search.allocation import Allocation
@@ -43,7 +43,7 @@ class Precisions:
 
     @staticmethod
     def of(model: onnx.ModelProto, options: Options, base: Description | None) -> Precisions:
-        folded = fold(model)
+        folded = tidied(fold(model)) if is_quantised(model) else fold(model)
         plain = base is not None and not (computes_in_half(folded) or is_quantised(folded))
         int8 = options.int8 or (base.int8 if plain and base else None) or "off"
         inherited = plain and base is not None and base.precision == "fp16" and int8 != "cpu"
@@ -51,7 +51,10 @@ class Precisions:
         if int8 == "off":
             return Precisions(folded, fp16, None, options.goal)
         if int8 == "cpu" and fp16:
-            raise UsageError("A CPU gains nothing from FP16; give --int8 tensorrt, or no --fp16.")
+            raise UsageError(
+                "INT8 for a CPU, by option or from the base, gains nothing from FP16; leave out "
+                "--fp16, or give --int8 tensorrt or --int8 off."
+            )
         return Precisions(ready_for_int8(folded), fp16, int8, options.goal)
 
     @property

@@ -26,9 +26,10 @@ class Splits:
 def require_enough(feeds: Feeds) -> None:
     needed = max(MIN_SAMPLES, MIN_BATCHES * len(feeds.batches[0]))
     if feeds.samples < needed:
+        hint = " If the model mixes the rows of a batch, save each sample in a file of its own."
         raise SamplesError(
             f"There are {feeds.samples} different samples, too few to measure the loss; "
-            f"give at least {needed}, or use --lossless."
+            f"give at least {needed}, or use --lossless.{hint * (feeds.samples == 1)}"
         )
 
 

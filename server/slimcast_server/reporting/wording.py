@@ -106,7 +106,7 @@ def _faster(report: Report) -> Headline:
             return Headline("Inference", now, f"{where} The original was not timed.")
     elif inference.same_work and not halved and not report.against_release:
         return Headline(
-            "Inference", "No faster", f"The model has no INT8 and was not pruned. {where}"
+            "Inference", "No faster", f"The model was neither pruned nor given INT8. {where}"
         )
     if timed.times_faster is None:
         share = inference.macs[1] / max(inference.macs[0], 1)

@@ -259,3 +259,26 @@ def test_a_model_that_arrives_quantised_keeps_its_outputs(packed, tmp_path, opti
     )
     with pytest.raises(packing.OptionError, match="computes in FP32"):
         packed(model, SAMPLES, task="other", int8="cpu")
+
+
+def test_shared_zero_points_and_listed_integers(packed, monkeypatch):
+    monkeypatch.setattr("slimcast_client.runtimes.onnx_runtime.saturates_int8", lambda: True)
+    b, h = Builder(), "x"
+    grid, zero = (b.constant(0.05), b.constant(128, "uint8")), b.constant(0, "int8")
+    for name, inputs in (("first", 3), ("second", 32)):
+        integers = b.rng.integers(-20, 20, 32 * inputs * 9)
+        b.tensors.append(onnx.helper.make_tensor(name, 3, (32, inputs, 3, 3), integers))
+        h = b.DequantizeLinear(b.QuantizeLinear(h, *grid), *grid)
+        h = b.Conv(h, b.DequantizeLinear(name, b.constant(0.005), zero))
+    b.DequantizeLinear(b.QuantizeLinear(h, *grid), *grid, out="y")
+    outcome = packed(b.model({"x": ["n", 3, 16, 16]}, {"y": None}), SAMPLES)
+    assert outcome.result.int8_layers == tuple(outcome.layers) == ("first", "second")
+    assert outcome.result.drift.value == 0
+
+
+def test_a_mask_of_infinities_stays_in_floats(int8):
+    def masked(b, h):
+        mask = b.constant(np.where(np.eye(8), -np.inf, 0))
+        return b.Conv(b.Relu(b.Add(h, b.Identity(b.Neg(b.Neg(mask))))), b.weight(48, 48, 1, 1))
+
+    assert int8(residual(ending=masked)).error(x=UNSEEN) < 0.05

@@ -17,7 +17,7 @@ from slimcast_server.graphs.half.emulation import computes_in_half
 from slimcast_server.graphs.index import is_quantised
 from slimcast_server.graphs.int8.operations import Operation
 from slimcast_server.graphs.layers import Layer
-from slimcast_server.graphs.metadata import INT8_KEY
+from slimcast_server.graphs.metadata import mark_int8
 from slimcast_server.graphs.onnx_file import opset_of
 
 OPSET, IR_VERSION = 13, 7  # the first with a scale for each channel
@@ -74,7 +74,7 @@ def to_int8(
             steps[each.layer] = rewrite.round_weights(each.layer, node, scales[each.inputs[0]])
     result = rewrite.edit.result()
     del result.graph.value_info[:]
-    result.metadata_props.add(key=INT8_KEY, value=f'"{form}"')
+    mark_int8(result)
     return result, steps
 
 

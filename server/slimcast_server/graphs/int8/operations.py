@@ -37,13 +37,16 @@ class Operation:
 
 
 def activation_shapes(model: onnx.ModelProto, feed: Tensors) -> Shapes:
-    """Return the shape of each FP32 tensor that is not a constant, on one batch."""
+    """Return the shape of each finite FP32 tensor that is not a constant, on one batch."""
     nodes = (node for node in model.graph.node if operator(node) != "Constant")
     tensors = Runner(model, [n for node in nodes for n in node.output if n], optimise=False)(feed)
     return {
         name: array.shape
         for name, array in {**feed, **tensors}.items()
-        if isinstance(array, np.ndarray) and array.dtype == np.float32 and array.size > 1
+        if isinstance(array, np.ndarray)
+        and array.dtype == np.float32
+        and array.size > 1
+        and np.isfinite(array).all()
     }
 
 

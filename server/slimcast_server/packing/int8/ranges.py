@@ -39,7 +39,7 @@ def measure_extremes(
         for name, x in run(feed).items():
             others = tuple(axis for axis in range(x.ndim) if axis != 1)
             ends = np.stack([x.min(others, initial=0), x.max(others, initial=0)]).reshape(2, -1)
-            both = [found.get(name, ends), np.nan_to_num(ends)]
+            both = [found.get(name, ends), np.nan_to_num(ends, posinf=0, neginf=0)]
             if both[0].shape != ends.shape:
                 both = [np.array([[each.min()], [each.max()]]) for each in both]
             found[name] = np.stack([np.min(both, (0, 1)), np.max(both, (0, 1))])

@@ -38,6 +38,7 @@ RANGE_BATCHES = 128
 # The price of a default budget of loss, as a share of the floats' time, lies between these.
 PRICES, BISECTIONS = (1e-3, 1e2), 7
 WORTHWHILE = 1.15  # times faster by the rule, whose own error is about a tenth
+IN_FLOATS = "It stays in floats, and so does a release based on it unless given --int8."
 
 
 @dataclass(frozen=True)
@@ -127,17 +128,18 @@ def in_int8(
     progress: Progress,
 ) -> Int8Shipped | None:
     """Return the INT8 graph, with the rest in FP16 if there are `half_feeds`, or say why not."""
-    if (
-        options is None
-        or options.speed_up(options.partition.cheapest(options.losses, 0)) < WORTHWHILE
-    ):
-        log.warning("INT8 would not make this model faster, so it stays in floats.")
+    if options is None:
+        log.warning("None of the model's layers is of a kind that INT8 suits. %s", IN_FLOATS)
+        return None
+    if options.speed_up(options.partition.cheapest(options.losses, 0)) < WORTHWHILE:
+        log.warning("INT8 would not make this model faster. %s", IN_FLOATS)
         return None
     chosen = options.fastest_within(budget, judge, progress)
     if options.speed_up(chosen) < WORTHWHILE:
         log.warning(
-            "The budget allows too little INT8 to make this model faster, so it stays in floats; "
-            "a larger --max-drift allows more."
+            "The budget allows too little INT8 to make this model faster; a larger --max-drift "
+            "allows more. %s",
+            IN_FLOATS,
         )
         return None
     shipped = options.shipped(chosen)
