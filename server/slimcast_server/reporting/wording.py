@@ -69,6 +69,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:.{2 if seconds < 10 else 1}f} s"
 
 
+def _points(change: float) -> str:
+    return f"{round(100 * change, 1) + 0:+.1f}"  # adding 0 takes the sign off a negative zero
+
+
 def _times(ratio: float, better: str, worse: str) -> str:
     return f"{ratio:.1f}x {better}" if ratio >= 1 else f"{1 / ratio:.1f}x {worse}"
 
@@ -136,7 +140,7 @@ def _cost(report: Report) -> Headline:
         f"samples. The change lies between {100 * top.change.low:+.1f} and "
         f"{100 * top.change.high:+.1f}, and {unchanged} of the answers are the same."
     )
-    return Headline("Accuracy", f"{100 * top.change.value:+.1f} points", detail)
+    return Headline("Accuracy", f"{_points(top.change.value)} points", detail)
 
 
 def _cost_in_boxes_or_pixels(fidelity: Fidelity) -> Headline:
@@ -159,5 +163,5 @@ def _cost_in_boxes_or_pixels(fidelity: Fidelity) -> Headline:
         f"on {score.samples} samples. {detail}, and {agreement}"
     )
     return Headline(
-        "Accuracy", f"{100 * score.change.value:+.1f} {score.name.partition('50')[0]}", figures
+        "Accuracy", f"{_points(score.change.value)} {score.name.partition('50')[0]}", figures
     )
