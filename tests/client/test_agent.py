@@ -103,10 +103,10 @@ def test_it_reports_changes_failures_and_that_it_lives(repo, clock):
     clock.now += 3600
     running.poll()
     assert report_of(repo) == report
-    repo.offer(msgspec.structs.replace(repo.release(1), package_format=2))
+    repo.offer(msgspec.structs.replace(repo.release(1), package_format=99))
     running.poll()
     assert (report_of(repo).standing, report_of(repo).release) == ("failed", release.id)
-    assert "format 2" in report_of(repo).error
+    assert "format 99" in report_of(repo).error
 
 
 def test_a_device_that_reads_http_reports_elsewhere(repo):

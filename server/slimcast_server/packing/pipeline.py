@@ -122,32 +122,25 @@ def pack(
             described = lossless_task(source.model, described, stated, given, scratch)
             return _write(lossless_package(source.model, described, feeds), output, previous)
         require_enough(feeds)
-        precisions = Precisions.of(
-            source.model, options, previous.description if previous else None
-        )
+        before = previous.description if previous else None
+        precisions = Precisions.of(source.model, options, before, feeds)
         recorded = record(source.model, feeds, scratch, progress)
         unchecked = recorded[len(recorded) // 4 :]
         job, described = settle_task(stated, described, unchecked, files, measure)
-        budget, most_bytes = (
-            _budget(options.goal, job, source),
-            options.goal.most_bytes(source.size),
-        )
-
+        aim = budget = _budget(options.goal, job, source)
+        most_bytes = options.goal.most_bytes(source.size)
         del source
 
-        aim = budget
+        drift_before = before.drift if before else None
+        by_drift = most_bytes is None or bool(previous or precisions.int8)
         for turn in range(TURNS):
-            splits = split(
-                recorded, most_bytes is None or previous is not None or bool(precisions.int8), turn
-            )
+            splits = split(recorded, by_drift, turn)
             folded, samples = precisions.folded, splits.calibration.feeds
 
             # 3. Calibrate the layers.
-            grids = (
-                Grids((), {})
-                if precisions.keeps_floats
-                else calibrate(folded, previous, samples, job.focus, progress)
-            )
+            grids = Grids((), {})
+            if not precisions.keeps_floats:
+                grids = calibrate(folded, previous, samples, job.focus, progress)
             weighing, steering = Evaluator(job, splits.weighing), Evaluator(job, splits.search)
             weigh = cache(partial(allocate, folded, grids.new, weighing, progress))
 
@@ -160,21 +153,16 @@ def pack(
             if most_bytes is None:
                 rounding = searcher.within_drift(aim)
             else:
-                before = previous.description.drift if previous else None
-                rounding = searcher.within_size(most_bytes, verifier.size_of, before)
+                rounding = searcher.within_size(most_bytes, verifier.size_of, drift_before)
 
             # 6. Verify, on samples that steered nothing. If they disagree, others must check again.
             verified = verifier.verify(rounding)
-            if (
-                most_bytes
-                or not (rounding or shipped.int8)
-                or verified.drift <= budget
-                or turn == TURNS - 1
-            ):
+            lossy = bool(rounding or shipped.int8)
+            if most_bytes or not lossy or verified.drift <= budget or turn == TURNS - 1:
                 break
             log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
             aim *= max(budget / verified.drift, 0.1)
-        _require_goal(verified, options.goal, budget, most_bytes, bool(rounding))
+        _require_goal(verified, options.goal, budget, most_bytes, lossy)
 
         # 7. Write.
         return _write(verified, output, previous)

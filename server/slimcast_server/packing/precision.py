@@ -40,22 +40,25 @@ class Precisions:
     fp16: bool
     int8: Int8Form | None
     goal: Goal
+    every_feed: Sequence[Tensors]  # FP16 must overflow on none of them, held out or not
 
     @staticmethod
-    def of(model: onnx.ModelProto, options: Options, base: Description | None) -> Precisions:
+    def of(
+        model: onnx.ModelProto, options: Options, base: Description | None, feeds: Sequence[Tensors]
+    ) -> Precisions:
         folded = tidied(fold(model)) if is_quantised(model) else fold(model)
         plain = base is not None and not (computes_in_half(folded) or is_quantised(folded))
         int8 = options.int8 or (base.int8 if plain and base else None) or "off"
         inherited = plain and base is not None and base.precision == "fp16" and int8 != "cpu"
         fp16 = inherited if options.fp16 is None else options.fp16
         if int8 == "off":
-            return Precisions(folded, fp16, None, options.goal)
+            return Precisions(folded, fp16, None, options.goal, feeds)
         if int8 == "cpu" and fp16:
             raise UsageError(
                 "INT8 for a CPU, by option or from the base, gains nothing from FP16; leave out "
                 "--fp16, or give --int8 tensorrt or --int8 off."
             )
-        return Precisions(ready_for_int8(folded), fp16, int8, options.goal)
+        return Precisions(ready_for_int8(folded), fp16, int8, options.goal, feeds)
 
     @property
     def keeps_floats(self) -> bool:
@@ -79,8 +82,10 @@ class Precisions:
             if goal.max_drift or not (goal.ratio or goal.size):
                 budget *= HEADROOM * INT8_SHARE ** (1 / judge.task.measure.power)
             options = Int8Options.of(model, self.int8, weigh(), feeds, judge, progress)
-            if found := in_int8(options, budget, judge, feeds if self.fp16 else None, progress):
+            if found := in_int8(
+                options, budget, judge, self.every_feed if self.fp16 else None, progress
+            ):
                 return found
         if self.fp16:
-            model = to_half(model, progress(feeds, "Finding FP16's limits"))
+            model = to_half(model, progress(self.every_feed, "Finding FP16's limits"))
         return Shipped(model, quantised_weights(model, feeds[0]))
