@@ -1,5 +1,6 @@
 """Where training runs: the device, its precision, and the other processes of `torchrun`."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -78,8 +79,13 @@ def joined_world() -> Iterator[World]:
             yield World(device, distributed.get_rank(), distributed.get_world_size())
         else:
             yield World(device)
+        if joins:
+            distributed.barrier()
     finally:
         if joins:
+            # A gloo thread that still holds a tensor aborts the process as Python exits. The
+            # barrier holds none, and with DDP's cycles collected, the group can join its threads.
+            gc.collect()
             distributed.destroy_process_group()
 
 
