@@ -134,7 +134,7 @@ def test_the_provider_is_given_profiles_and_never_builds_for_another_shape(machi
 @pytest.mark.parametrize(
     ("graph", "reason"),
     [
-        ('(float[N] "x:0") => (float[N] y) { y = Neg("x:0") }', "'x:0'.*colon"),
+        ("(float[N] x_0) => (float[N] y) { y = Neg(x_0) }", "'x:0'.*colon"),
         (
             "(float[N] x) => (float[N] y) { g = com.microsoft.Gelu(x) y = Neg(g) }",
             "at a tensor of unknown size",
@@ -149,7 +149,9 @@ def test_a_model_that_the_provider_cannot_build_ahead_goes_to_cuda(
     pretend_gpu, tmp_path, cache, graph, reason
 ):
     pretend_gpu(tensorrt=None, providers=True)
-    prepared = prepare(release_of(tmp_path / "r", parse(graph)), cache=cache)
+    model = parse(graph)  # whose syntax, in older versions, has no way to write a colon
+    model.ParseFromString(model.SerializeToString().replace(b"x_0", b"x:0"))
+    prepared = prepare(release_of(tmp_path / "r", model), cache=cache)
     assert prepared.runtime == "cuda"
     assert re.search(reason, prepared.skipped[-1].reason)
 
