@@ -11,9 +11,8 @@ HeadName = Literal["yolov8", "yolov5", "yolox", "boxes", "detr"]
 MeasureName = Literal["kl", "detection", "segmentation", "relative", "custom"]
 Scores = Literal["logits", "probabilities"]
 Precision = Literal["fp32", "fp16"]
-Int8Form = Literal[
-    "cpu", "tensorrt"
-]  # ONNX Runtime's CPU provider and TensorRT fuse different graphs
+# ONNX Runtime's CPU provider and TensorRT fuse different graphs.
+Int8Form = Literal["cpu", "tensorrt"]
 # "corner" is a letterbox with all its padding on the right and below. "line" is for a line of
 # text: it fills the height, and is padded on the right or else squeezed.
 Resize = Literal["crop", "stretch", "letterbox", "corner", "line"]

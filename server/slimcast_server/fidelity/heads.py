@@ -98,9 +98,13 @@ class Sighting:
             return "puts most boxes outside the image"
         return "finds objects nearly everywhere" if head.overlap and crowding > 0.5 else None
 
+    def rows(self, head: Head) -> int:
+        """Count the head's candidates in the first image."""
+        return len(next(Reader(head, self.size, self.batch)(self.outputs[0]))[head.boxes])
+
     def has_yolo_grid(self, head: Head) -> bool:
         """Say whether the head has a row, or three, for each place in a YOLO's grids."""
-        rows = len(next(Reader(head, self.size, self.batch)(self.outputs[0]))[head.boxes])
+        rows = self.rows(head)
         return any(rows / len(grid_cells(self.size, s)) in (1, 3) for s in YOLOX_STRIDES)
 
     def _tables(self, columns_first: bool) -> Iterator[_Table]:

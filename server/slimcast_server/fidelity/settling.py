@@ -203,10 +203,7 @@ class _Settler:
         if None not in faults and not (faults[:1] == [NO_BOX] and seen.has_yolo_grid(heads[0])):
             return None
         head = sensible_head(seen, heads)
-        if (
-            len(next(Reader(head, seen.size, seen.batch)(seen.outputs[0]))[head.boxes])
-            < FEWEST_ROWS
-        ):
+        if seen.rows(head) < FEWEST_ROWS:
             return None
         log.info("The outputs are those of a %s detector.", head.kind)
         return self.detector(head)

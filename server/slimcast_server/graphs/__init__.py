@@ -12,7 +12,7 @@ from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.half.conversion import to_half
 from slimcast_server.graphs.half.emulation import computes_in_half, emulate_half
-from slimcast_server.graphs.index import FLOAT_TYPES, attributes, is_quantised, reads
+from slimcast_server.graphs.index import FLOAT_TYPES, Graph, attributes, is_quantised
 from slimcast_server.graphs.int8.conversion import Scale, ready_for_int8, to_int8
 from slimcast_server.graphs.int8.equalising import channel_gains, weight_units
 from slimcast_server.graphs.int8.operations import (
@@ -44,6 +44,7 @@ __all__ = [
     "Backward",
     "Editor",
     "Floats",
+    "Graph",
     "Layer",
     "Notes",
     "OnnxFile",
@@ -79,7 +80,6 @@ __all__ = [
     "parameters",
     "read_notes",
     "read_onnx",
-    "reads",
     "ready_for_int8",
     "scale_groups",
     "selected_tensors",

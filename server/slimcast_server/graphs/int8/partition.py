@@ -18,7 +18,8 @@ from slimcast_codec.description import Int8Form
 from slimcast_server.graphs.index import Graph
 from slimcast_server.graphs.int8.operations import MOVING, Operation, Shapes
 
-# Nanoseconds for a unit of work in floats and in integers, as benchmarks/int8_rule.py fits them.
+# Nanoseconds for a unit of work in floats and in integers. They were set from ONNX Runtime's
+# profiles, and benchmarks/int8_rule.py checks them.
 COSTS = {
     "product": (0.0095, 0.002),  # these four count multiply-accumulates
     "convolution": (0.009, 0.0022),

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from slimcast_codec import limits
 from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
-from slimcast_server.graphs import Editor, Runner, Tensors, array_of, attributes, mark_int8, reads
+from slimcast_server.graphs import Editor, Graph, Runner, Tensors, array_of, attributes, mark_int8
 
 
 def tidied(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -37,8 +35,7 @@ def tidied(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def quantised_weights(model: onnx.ModelProto, feed: Tensors) -> dict[str, Quantised]:
     """Return, for each weight that only a Q reads, a form that gives the same integers."""
-    uses = Counter(name for node in model.graph.node for name in reads(node))
-    uses.update(value.name for value in model.graph.output)
+    graph = Graph(model)
     weights = {
         t.name for t in model.graph.initializer if len(t.dims) > 1 and t.data_type == t.FLOAT
     }
@@ -47,7 +44,7 @@ def quantised_weights(model: onnx.ModelProto, feed: Tensors) -> dict[str, Quanti
         for node in model.graph.node
         if node.op_type == "QuantizeLinear"
         and node.input[0] in weights
-        and uses[node.input[0]] == 1
+        and graph.only_reader(node.input[0]) is not None
     ]
     if not nodes:
         return {}

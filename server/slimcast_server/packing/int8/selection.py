@@ -45,7 +45,6 @@ IN_FLOATS = "It stays in floats, and so does a release based on it unless given 
 class Int8Options:
     """All that the samples show about a model's INT8, before any of it is chosen."""
 
-    form: Int8Form
     partition: Partition
     quantisers: Mapping[Layer, Quantiser]
     gains: Mapping[str, Floats]
@@ -78,7 +77,7 @@ class Int8Options:
             error = IntegerLayer(quantiser, 1).error(gains)
             losses[quantiser.layer.name] = allocation.sensitivities[quantiser] * error
         return Int8Options(
-            form, Partition(model, form, operations, shapes), quantisers, gains, ranges, losses
+            Partition(model, form, operations, shapes), quantisers, gains, ranges, losses
         )
 
     def fastest_within(
@@ -107,8 +106,8 @@ class Int8Options:
         return self.partition.time(()) / self.partition.time(chosen)
 
     def shipped(self, chosen: Sequence[Operation]) -> Int8Shipped:
-        scales = self.ranges.scales
-        graph, names = to_int8(self.partition.model, self.form, chosen, scales)
+        scales, form = self.ranges.scales, self.partition.form
+        graph, names = to_int8(self.partition.model, form, chosen, scales)
         layers = {
             layer: IntegerLayer(self.quantisers[layer], scales[layer.nodes[0].input[0]].step, name)
             for layer, name in names.items()
@@ -117,7 +116,7 @@ class Int8Options:
             layer: {layer.nodes[0].input[0], layer.nodes[0].output[0]} for layer in self.quantisers
         }
         rescaled = frozenset(layer for layer in ends if ends[layer] & self.gains.keys())
-        return Int8Shipped(graph, {}, self.form, layers, rescaled, self.gains)
+        return Int8Shipped(graph, {}, form, layers, rescaled, self.gains)
 
 
 def in_int8(

@@ -13,7 +13,7 @@ from slimcast_codec.description import Int8Form
 from slimcast_codec.quantised import LARGEST_INT8, Quantised
 from slimcast_server.graphs import Floats, Layer, weight_units
 from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
-from slimcast_server.packing.quantiser.rounding import Quantiser, keep_bits
+from slimcast_server.packing.quantiser.rounding import Quantiser, coarsened, keep_bits
 
 STEP_BITS = 4  # of mantissa: a step is stored in under a byte, and is 3% too large on average
 LARGEST_BIAS = 2**30  # in steps, which leaves int32 room for the products
@@ -98,8 +98,7 @@ class Int8Shipped(Shipped):
         """The CPU takes a layer's own bias in steps. A float needs no finer digits either."""
         if self.form == "cpu" and layer.nodes[0].op_type != "MatMul":
             return np.asarray(np.rint(bias / steps.astype(float)))
-        grid = np.exp2(np.floor(np.log2(8 * steps.astype(float))))
-        return np.asarray(np.rint(bias / grid) * grid + 0.0)
+        return coarsened(bias, 8 * steps.astype(float))
 
 
 def _stored(layer: Layer, form: Quantised | None = None) -> Floats:

@@ -122,12 +122,15 @@ class Quantiser:
         bias = (
             self.layer.bias + np.einsum("goit,git->go", self._missed(quantised), self.mean).ravel()
         )
-        # Rounding to a power of two leaves zeros in the low bits, which cost nothing to store.
-        # It adds less error than one coefficient does.
-        grid = np.exp2(
-            np.floor(np.log2(0.5 * step * self.output_scales.ravel().astype(np.float64)))
-        )
-        return np.asarray(np.rint(bias / grid) * grid + 0.0, np.float32)
+        # This adds less error than one coefficient does.
+        most = 0.5 * step * self.output_scales.ravel().astype(np.float64)
+        return coarsened(bias, most).astype(np.float32)
+
+
+def coarsened(values: Floats, most: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Round to steps that are powers of two, of `most` or less. Their zero bits cost no bytes."""
+    grid = np.exp2(np.floor(np.log2(most)))
+    return np.asarray(np.rint(values / grid) * grid + 0.0)
 
 
 def keep_bits(factors: NDArray[Any], bits: int) -> Floats:
