@@ -1,8 +1,9 @@
 """The drills whose results are in docs/benchmarks.md: real processes, and MinIO on loopback.
 
-    python -m benchmarks.updates kills|faults|cuts|agents|fleet
+    python -m benchmarks.updates kills|faults|storm|cuts|agents|fleet
 
-It needs `minio` on PATH, and `faults` needs `strace`. It exits with 1 if a target is missed.
+It needs `minio` on PATH, and `faults` needs `strace`. `storm` needs a small file system
+of its own to fill, such as a tmpfs of 8 MB. It exits with 1 if a target is missed.
 """
 
 import json
@@ -25,12 +26,14 @@ from slimcast_client.agent.report import Report
 from slimcast_client.stores.layout import report_key
 from slimcast_client.terminal import echo_table, human_bytes
 from slimcast_server.publishing.stores import open_writable
-from tests.support import drills
+from tests.support import drills, fault_drill
+from tests.support.relay import relay_to
 from tests.support.s3 import SAFE_AWS, s3_server
 from tests.support.site import NAME, Site
 
 RESNET_WIDTH = 1130  # makes a test model of ResNet-18's size
-DISK_CALLS = "/^(write|fsync|rename.*|mkdir.*)$"
+MAX_DISK_BYTES = 100_000_000
+DISK_CALLS = "/^(write|fsync|rename.*|mkdir.*|symlink.*)$"
 
 
 @contextmanager
@@ -86,11 +89,31 @@ def faults():
     sys.exit(broken > 0)
 
 
+@main.command()
+@click.option("--count", default=10_000)
+@click.option("--seed", default=0)
+@click.option("--disk", required=True, type=click.Path(exists=True, path_type=Path))
+def storm(count, seed, disk):
+    """Strike plain, bundled and encrypted updates with kills, full disks, cuts and bad bytes."""
+    if any(disk.iterdir()) or shutil.disk_usage(disk).total > MAX_DISK_BYTES:
+        raise click.ClickException("--disk is filled up, so give an empty one of under 100 MB.")
+    faults, rows, problems = (*fault_drill.FAULTS, fault_drill.FULL_DISK), [], []
+    for form in fault_drill.FORMS:
+        with new_site() as (site, s3), relay_to(s3.port) as relay:
+            drill = fault_drill.FaultDrill(site, relay, form, seed, disk)
+            drill.run(count // len(fault_drill.FORMS), faults)
+        rows.append((form, *(drill.landed[fault] for fault in faults), len(drill.problems)))
+        problems += drill.problems
+        click.echo("\n".join([f"{form}: done", *drill.problems]), err=True)
+    echo_table([("release", *faults, "problems"), *rows])
+    sys.exit(bool(problems))
+
+
 def traced_update(site, *options):
     """Update a fresh copy of the device "before" under strace, and return the trace."""
     trace = site.folder / "trace"
     shutil.rmtree(site.folder / "device", ignore_errors=True)
-    shutil.copytree(site.folder / "before", site.folder / "device")
+    shutil.copytree(site.folder / "before", site.folder / "device", symlinks=True)
     subprocess.run(
         ["strace", "-o", trace, "-e", f"trace={DISK_CALLS}", *options, *site.update_command()],
         env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},

@@ -12,18 +12,31 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from slimcast_client.device import Device, Status
     from slimcast_client.install.health import HealthCheck
+    from slimcast_client.install.on_switch import OnSwitch
     from slimcast_client.install.updater import Update
-    from slimcast_client.live import LiveModel
+    from slimcast_client.live import LiveBundle, LiveModel
     from slimcast_client.stores import Link
     from slimcast_codec.errors import SlimcastError
 
-__all__ = ["Device", "HealthCheck", "Link", "LiveModel", "SlimcastError", "Status", "Update"]
+__all__ = [
+    "Device",
+    "HealthCheck",
+    "Link",
+    "LiveBundle",
+    "LiveModel",
+    "OnSwitch",
+    "SlimcastError",
+    "Status",
+    "Update",
+]
 
 _HOMES = {
     "Device": "slimcast_client.device",
     "HealthCheck": "slimcast_client.install.health",
     "Link": "slimcast_client.stores",
+    "LiveBundle": "slimcast_client.live",
     "LiveModel": "slimcast_client.live",
+    "OnSwitch": "slimcast_client.install.on_switch",
     "SlimcastError": "slimcast_codec.errors",
     "Status": "slimcast_client.device",
     "Update": "slimcast_client.install.updater",

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Optional
+from typing import TYPE_CHECKING, Literal, Mapping, Optional, Sequence
 
 from slimcast_client.errors import DamagedError, NotInstalledError
 from slimcast_client.install.folder import CACHE, ModelFolder
 from slimcast_client.install.state import Failure, Installed, State
 from slimcast_client.paths import local_path
-from slimcast_client.release_files import MODEL_FILE
-from slimcast_client.runtimes import Skipped
+from slimcast_client.runtimes import Prepared, Skipped
 from slimcast_client.stores import Link, open_store
-from slimcast_codec.records import check_name, short
+from slimcast_codec.records import check_name
 from slimcast_codec.redaction import refuse_secret
 
 if TYPE_CHECKING:
     from slimcast_client.install.health import HealthCheck
+    from slimcast_client.install.on_switch import OnSwitch
     from slimcast_client.install.updater import Update
     from slimcast_client.keyfiles import KeyFiles
-    from slimcast_client.live import LiveModel
+    from slimcast_client.live import LiveBundle, LiveModel
     from slimcast_client.stores.download import Progress
 
 Standing = Literal["current", "pending", "held", "failed", "damaged"]
@@ -42,6 +42,12 @@ class Status:
     error: Optional[str]
     failures: tuple[Failure, ...]
     saved_bytes: int
+    label: Optional[str] = None
+    note: Optional[str] = None
+    previous_label: Optional[str] = None
+    wanted_label: Optional[str] = None
+    parts: Mapping[str, Prepared] = field(default_factory=dict)  # a bundle's models
+    files: tuple[str, ...] = ()  # a bundle's plain files
 
 
 class Device:
@@ -52,18 +58,64 @@ class Device:
         self.cache = self.directory / CACHE
 
     def load(self, name: str, runtime: str = "auto") -> LiveModel:
-        """The active release, ready to call. "auto" is the runtime that its update prepared."""
+        """The active release, ready to call. "auto" is the runtime that its update prepared.
+
+        NAME/PART is one model of a bundle. A program that uses several calls `load_bundle`.
+        """
         from slimcast_client.live import LiveModel
 
         refuse_secret(runtime)
-        return LiveModel(self.folder(name), runtime)
+        folder, part = self._folder_and_part(name)
+        return LiveModel(folder, runtime, part)
 
-    def path(self, name: str) -> Path:
-        """The active release's ONNX file, verified. It stays until the second update from now."""
+    def load_bundle(
+        self, name: str, runtime: str = "auto", *, parts: Optional[Sequence[str]] = None
+    ) -> LiveBundle:
+        """Load the active bundle's files, and its models or just these `parts`."""
+        from slimcast_client.live import LiveBundle
+
+        refuse_secret(runtime)
+        return LiveBundle(self.folder(name), runtime, parts)
+
+    def path(self, name: str, *, engine: bool = False) -> Path:
+        """The active release's ONNX file, verified. It stays until the second update from now.
+
+        For a bundle it is the folder of its files, or with NAME/PART or NAME/FILE, one of them.
+        `engine` gives the model's TensorRT engine in place of the ONNX file.
+        """
+        from slimcast_client.install.contents import find_slot
+
+        if engine:
+            from slimcast_client.runtimes.engine_file import engine_file
+
+            return engine_file(self.package_folder(name), self.cache)
+        folder, part = self._folder_and_part(name)
+        active = self._verified(folder)
+        if not part:
+            return folder.served_path(active)
+        return find_slot(folder, active, part, model=False).served
+
+    def package_folder(self, name: str) -> Path:
+        """Return the verified folder of NAME's package, or NAME/PART's, as the runtimes take it."""
+        from slimcast_client.install.contents import find_slot
+
+        folder, part = self._folder_and_part(name)
+        return find_slot(folder, self._verified(folder), part, model=True).place
+
+    def _folder_and_part(self, name: str) -> tuple[ModelFolder, str]:
+        refuse_secret(name)
+        model, _, part = name.partition("/")
+        return self.folder(model), part
+
+    def _verified(self, folder: ModelFolder) -> Installed:
+        """Return the active release, and run the on-switch command if it had to be repaired."""
         from slimcast_client.install.contents import verified_active
+        from slimcast_client.install.on_switch import Announcer
 
-        folder = self.folder(name)
-        return folder.release(verified_active(folder).id) / MODEL_FILE
+        switches, active = folder.state().switches, verified_active(folder)
+        if folder.state().switches != switches:
+            Announcer(folder).announce()
+        return active
 
     def update(
         self,
@@ -79,34 +131,48 @@ class Device:
         link: Optional[Link] = None,
         retry: bool = False,
         progress: Optional[Progress] = None,
+        secrets: KeyFiles = (),
+        on_switch: Optional[OnSwitch] = None,
     ) -> Update:
         """Move to the release that the channel names for this device.
 
         `trust` is the publishers' `.pub` files, and `root` that of the key which may replace them.
         `channel` and `device_id` are remembered, and at first are "stable" and the serial number.
-        `retry` takes a release that was rolled back or has failed here. If this raises, the
-        model that was being served still is.
+        `on_switch` is remembered too. `secrets` is the `.secret` files for encrypted releases.
+        `retry` takes a release that was rolled back or has failed here. If this raises anything
+        but `OnSwitchError`, the model that was being served still is.
         """
         from slimcast_client.install.channel import Subscription
         from slimcast_client.install.updater import Updater
+        from slimcast_client.keyfiles import read_secrets
 
         refuse_secret(runtime)
         if device_id is not None:
             check_name(device_id, "device id")
-        link = link or Link()
+        link = (link or Link()).with_environment()
         subscription = Subscription(
             open_store(store, link), name, channel, trust=trust, root=root, link=link
         )
-        updater = Updater(self.folder(name), subscription, device_id, runtime, health, progress)
+        updater = Updater(
+            self.folder(name),
+            subscription,
+            device_id,
+            runtime,
+            health,
+            progress,
+            secrets=read_secrets(secrets),
+            on_switch=on_switch,
+        )
         return updater.update(retry=retry)
 
     def rollback(self, name: str) -> Status:
         """Go back to the previous release, offline, and stay until the channel names a new one."""
         from slimcast_client.install.contents import mend
+        from slimcast_client.install.on_switch import Announcer
 
         folder = self.folder(name)
         previous = self._rollback_target(name, folder.state())
-        if not mend(folder, previous.id, previous.model):
+        if not mend(folder, previous):
             raise DamagedError(
                 f"The previous release of {name} is damaged; use `slimcast rollback` to roll back "
                 "the channel."
@@ -121,12 +187,15 @@ class Device:
             return state.rolled_back()
 
         folder.change(go_back)
+        announcer = Announcer(folder)
+        announcer.announce()
+        announcer.require_success()
         return self.status(name, verify=False)
 
     def _rollback_target(self, name: str, state: State) -> Installed:
         if state.previous and not state.fallback:
             raise NotInstalledError(
-                f"The previous release of {name}, {short(state.previous.id)}, was withdrawn by its "
+                f"The previous release of {name}, {state.previous.title}, was withdrawn by its "
                 "channel; use `slimcast rollback` to roll back the channel."
             )
         if state.fallback is None or state.fallback.id == state.held:
@@ -141,7 +210,7 @@ class Device:
 
     def status(self, name: str, *, verify: bool = True) -> Status:
         """Nothing is changed. `verify` hashes the active release, to notice damage."""
-        from slimcast_client.install.contents import has_model, has_package
+        from slimcast_client.install.contents import slots_of
 
         folder = self.folder(name)
         if not folder.path.is_dir():
@@ -150,8 +219,8 @@ class Device:
         active, seen = state.active, state.seen.get(state.channel or "")
         standing, failure = _standing(state), state.failure_of(state.wanted)
         if verify and active:
-            place = folder.release(active.id)
-            if not (has_model(place, active.model) and has_package(place, active.model)):
+            slots = slots_of(folder, active)
+            if not all(slot.has_served() and slot.has_content() for slot in slots):
                 standing = "damaged"
         return Status(
             name=name,
@@ -159,8 +228,8 @@ class Device:
             channel=state.channel,
             sequence=seen.sequence if seen else None,
             release=active.id if active else None,
-            model_sha256=active.model.sha256 if active else None,
-            path=folder.release(active.id) / MODEL_FILE if active else None,
+            model_sha256=active.model.sha256 if active and not active.bundled else None,
+            path=folder.served_path(active) if active else None,
             runtime=active.prepared.runtime if active else None,
             skipped=active.prepared.skipped if active else (),
             previous=state.fallback.id if state.fallback else None,
@@ -168,6 +237,12 @@ class Device:
             error=state.error or (failure.cause if failure and standing == "failed" else None),
             failures=state.failures,
             saved_bytes=state.saved_bytes,
+            label=active.label if active else None,
+            note=active.note if active else None,
+            previous_label=state.fallback.label if state.fallback else None,
+            wanted_label=state.wanted_label,
+            parts=active.parts if active else {},
+            files=tuple(m.name for m in active.bundled if not m.model) if active else (),
         )
 
     def folder(self, name: str) -> ModelFolder:

@@ -24,13 +24,13 @@ def make_folder(folder: Path) -> None:
         sync_folder(folder.parent)
 
 
-def replace_or_overwrite(path: Path, text: bytes, spare: int) -> None:
+def replace_or_overwrite(path: Path, text: bytes, spare: int, mode: int = 0o666) -> None:
     """Replace a file with `text` and `spare` spaces, or on a full disk, write over it in place.
 
     That can be torn, so the file needs a checksum and a second copy.
     """
     try:
-        with atomic_write(path) as out:
+        with atomic_write(path, mode) as out:
             out.write(text + b" " * spare)
     except OSError as error:
         if error.errno not in NO_ROOM or not path.is_file():
@@ -53,3 +53,15 @@ def locked(path: Path, waiting: Optional[str] = None) -> Iterator[None]:
                 log.info(waiting)
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+@contextmanager
+def locked_if_free(path: Path) -> Iterator[bool]:
+    """Take a lock file without waiting, and yield whether that worked."""
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            taken = True
+        except BlockingIOError:
+            taken = False
+        yield taken

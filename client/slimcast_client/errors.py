@@ -55,5 +55,9 @@ class UnhealthyError(SlimcastError):
     """The user's health command failed, and the release was taken back."""
 
 
+class OnSwitchError(SlimcastError):
+    """The user's on-switch command failed. The switch stands, and the command is still due."""
+
+
 class FailedBeforeError(SlimcastError):
     """The channel's release has failed on this device, and is not tried again unasked."""

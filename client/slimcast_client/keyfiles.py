@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import FrozenSet, Iterable, Union
+from typing import FrozenSet, Iterable, Tuple, Union
 
 from slimcast_client.paths import local_path
-from slimcast_codec.signing import MAX_KEY_BYTES, BadKeyError, public_key_from_pem
+from slimcast_codec.encryption import Secret
+from slimcast_codec.errors import BadKeyError
+from slimcast_codec.signing import MAX_KEY_BYTES, public_key_from_pem
 
 KeyFiles = Union[str, Path, Iterable[Union[str, Path]]]
 
-_KEY_SUFFIXES = (".key", ".pub", ".pem")
+_KEY_SUFFIXES = (".key", ".pub", ".pem", ".secret")
 
 
 def read_pem(given: Union[str, Path]) -> bytes:
@@ -31,5 +33,13 @@ def read_pem(given: Union[str, Path]) -> bytes:
 
 def read_public_keys(files: KeyFiles) -> FrozenSet[str]:
     """The keys in one `.pub` file, or in several."""
-    paths = [files] if isinstance(files, (str, os.PathLike)) else files
-    return frozenset(public_key_from_pem(read_pem(path), str(path)) for path in paths)
+    return frozenset(public_key_from_pem(read_pem(path), str(path)) for path in _each(files))
+
+
+def read_secrets(files: KeyFiles) -> Tuple[Secret, ...]:
+    """Read the secrets in one `.secret` file, or in several."""
+    return tuple(Secret.from_text(read_pem(path), str(path)) for path in _each(files))
+
+
+def _each(files: KeyFiles) -> Iterable[Union[str, Path]]:
+    return [files] if isinstance(files, (str, os.PathLike)) else files

@@ -108,7 +108,7 @@ def _load_or_rebuild(runtime: str, source: Source) -> Session:
         return load(runtime, source)
     except StaleEngineError as reason:
         log.warning("%s Building one, which can take minutes.", reason)
-    release = source.onnx.parent
+    release = source.release
     with writable_folders(release, source.cache) as (engines, cache):
         if engines != source.engines:
             log.warning(

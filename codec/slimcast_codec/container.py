@@ -1,4 +1,4 @@
-"""The envelope of a package or a patch: a header, frames, and a checksum over both."""
+"""The envelope of a package, a patch or a bundle: a header, frames, and a checksum over both."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import hashlib
 import os
 import struct
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import BinaryIO, Iterator, Sequence, Type, TypeVar
+from typing import BinaryIO, Iterable, Iterator, Sequence, Type, TypeVar
 
 import msgspec
 
@@ -25,7 +25,7 @@ from slimcast_codec.errors import (
 from slimcast_codec.files import READ_BYTES
 
 FORMAT_VERSION = 2  # the newest; every older one is read too
-MAGIC = {"package": b"SLIM", "patch": b"SLIP"}
+MAGIC = {"package": b"SLIM", "patch": b"SLIP", "bundle": b"SLIB"}
 _HEADER = struct.Struct("<4sHI")  # magic, version, number of frames
 _CHECKSUM_BYTES = 32
 
@@ -35,10 +35,23 @@ T = TypeVar("T")
 def write(
     out: BinaryIO, kind: str, version: int, manifest: msgspec.Struct, blocks: Sequence[bytes]
 ) -> None:
-    parts = [frames.compress([msgspec.json.encode(manifest)], level=19), *blocks]
-    header = _HEADER.pack(MAGIC[kind], version, len(parts))
+    stream(out, kind, version, manifest, list(map(len, blocks)), blocks)
+
+
+def stream(
+    out: BinaryIO,
+    kind: str,
+    version: int,
+    manifest: msgspec.Struct,
+    lengths: Sequence[int],
+    blocks: Iterable[bytes],
+) -> None:
+    """Write blocks whose `lengths` are known ahead, holding one at a time."""
+    first = frames.compress([msgspec.json.encode(manifest)], level=19)
+    header = _HEADER.pack(MAGIC[kind], version, 1 + len(lengths))
+    table = struct.pack(f"<{1 + len(lengths)}I", len(first), *lengths)
     digest = hashlib.sha256()
-    for part in (header, struct.pack(f"<{len(parts)}I", *map(len, parts)), *parts):
+    for part in chain((header, table, first), blocks):
         digest.update(part)
         out.write(part)
     out.write(digest.digest())
@@ -84,6 +97,8 @@ class Container:
 
     def _read_header(self) -> tuple[int, ...]:
         header = self._file.read(_HEADER.size)
+        if self._kind == "package" and header.startswith(MAGIC["bundle"]):
+            raise NotAPackageError("it is a bundle, and one model's package is needed")
         if not MAGIC[self._kind].startswith(header[:4]):
             raise NotAPackageError(f"it is not a Slimcast {self._kind}")
         if len(header) < _HEADER.size:

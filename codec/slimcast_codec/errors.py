@@ -37,5 +37,9 @@ class WrongBaseError(PackageError):
     """A patch was made for another package."""
 
 
+class BadKeyError(SlimcastError):
+    """A file is not the kind of key that was asked for."""
+
+
 class SelfTestError(SlimcastError):
     """A model's answers are not the ones recorded when it was packed."""

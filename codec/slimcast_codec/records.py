@@ -6,7 +6,7 @@ import hashlib
 import re
 from typing import Optional, Tuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slimcast_codec.documents import Document
 from slimcast_codec.errors import SlimcastError
@@ -15,7 +15,9 @@ from slimcast_codec.redaction import refuse_secret
 DEFAULT_CHANNEL = "stable"
 MAX_RECORD_BYTES = 64_000  # a record with a rollout, its patches and a key list is under 4 kB
 MAX_WITHDRAWN = 100  # ids in a record, at 67 bytes each
+MAX_LABEL, MAX_NOTE = 64, 1000  # characters
 MAX_SEQUENCE = 2**63 - 1
+SOLE = ""  # the name of the one member of a release that is no bundle
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -40,6 +42,11 @@ def short(digest: str) -> str:
     return digest[:12]
 
 
+def title(release: str, label: Optional[str]) -> str:
+    """Return a release as people are shown it: its label, if it has one, and its short id."""
+    return f"{label} ({short(release)})" if label else short(release)
+
+
 class Blob(Struct, frozen=True):
     sha256: str
     size: int
@@ -49,21 +56,67 @@ class Blob(Struct, frozen=True):
             raise ValueError("a blob needs a SHA-256 and a size")
 
 
+class Member(Struct, frozen=True, omit_defaults=True):
+    """One thing in a release: a package, which in a bundle is called a part, or a plain file."""
+
+    name: str
+    content: Blob  # the package or the file
+    model: Optional[Blob] = None  # what a package rebuilds to
+
+    @property
+    def served(self) -> Blob:
+        """The file that an application reads."""
+        return self.model or self.content
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}.onnx" if self.model else self.name
+
+
 class Patch(Struct, frozen=True):
-    base: str  # the id of the release that it applies to
+    base: str  # the SHA-256 of the package or the file that it applies to
     blob: Blob
 
 
-class Release(Struct, frozen=True):
-    package: Blob
+class Shipment(Struct, frozen=True, omit_defaults=True):
+    """Where to start on a bundle or an encrypted release, which is not stored as its one file."""
+
+    index: Blob  # for devices: the members, and their blobs
+    inventory: Blob  # for publishers: those blobs again, readable without the secret
+    secret: Optional[str] = None  # the id of the one that it is encrypted with
+    bundle: bool = False
+    patch_bytes: Tuple[Tuple[str, int], ...] = ()  # the download from each recent release
+
+
+class Release(Struct, frozen=True, omit_defaults=True):
+    package: Blob  # the file that was published
     package_format: int  # of its patches too
-    model: Blob  # the ONNX file that the package rebuilds to
-    patches: Tuple[Patch, ...] = ()
+    # The ONNX file that it rebuilds to. A shipment gives only its own id, and the size of all.
+    model: Blob
+    patches: Tuple[Patch, ...] = field(default_factory=lambda: ())  # written even when empty
+    label: Optional[str] = None
+    note: Optional[str] = None
+    shipment: Optional[Shipment] = None
 
     @property
     def id(self) -> str:
         """A release is known by its content, whichever channel or sequence names it."""
         return self.package.sha256
+
+    @property
+    def title(self) -> str:
+        return title(self.id, self.label)
+
+    @property
+    def secret(self) -> Optional[str]:
+        return self.shipment.secret if self.shipment else None
+
+    @property
+    def patch_bytes(self) -> dict[str, int]:
+        """What a device fetches, by the release that it has, where that is less than the whole."""
+        if self.shipment:
+            return dict(self.shipment.patch_bytes)
+        return {patch.base: patch.blob.size for patch in self.patches}
 
 
 class Rollout(Struct, frozen=True):
@@ -91,10 +144,17 @@ class Record(Document, frozen=True, kw_only=True, omit_defaults=True):
     history: Optional[Blob] = None  # for publishers; a device never fetches it
     withdrawn: Tuple[str, ...] = ()  # the newest releases that no device may go back to
     first_epoch: int = 0  # in which the channel began or was emptied: all before that is withdrawn
+    encrypted: bool = False  # for publishers: a plain release needs their consent
 
     def __post_init__(self) -> None:
         if not 0 <= self.sequence <= MAX_SEQUENCE:
             raise ValueError("the sequence is out of range")
+
+    @property
+    def offered(self) -> Tuple[Release, ...]:
+        """The candidate, if there is one, and the stable release."""
+        candidate = self.candidate.release if self.candidate else None
+        return tuple(release for release in (candidate, self.stable) if release)
 
     def release_for(self, device: Optional[str]) -> Optional[Release]:
         """A device without an identity takes part in no rollout."""

@@ -7,10 +7,13 @@ import re
 from slimcast_codec.errors import SlimcastError
 
 HIDDEN = "***"
+SECRET_PREFIX = "SLIMCAST-SECRET-"  # begins the text of a .secret file
 
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN[A-Z\s]*PRIVATE\s+KEY-----.*?(?:-----END[A-Z\s]*-----|\Z)"
     r"|MC4CAQAwBQYDK2VwBCIEI\S*"  # the middle line of every Ed25519 key's PEM file
+    rf"|{SECRET_PREFIX}\d+-\w+"
+    r"|U0xJTUNBU1QtU0VDUkVU[\w+/=\s]*"  # a .secret file in base64
     r"|LS0tLS1CRUdJTiBQUklWQVRF[\w+/=\s]*",  # a whole PEM file in base64, as CI systems hold it
     re.DOTALL,
 )
@@ -30,8 +33,12 @@ def redacted(text: str) -> str:
     return _QUERY.sub(rf"\1\2{HIDDEN}", text)
 
 
+def has_private_key(text: str) -> bool:
+    return bool(_PRIVATE_KEY.search(text))
+
+
 def refuse_private_key(text: str) -> None:
-    if _PRIVATE_KEY.search(text):
+    if has_private_key(text):
         raise SecretError(
             "The text of a private key was given in place of a path or a name; save the key in a "
             "file, and give that file's path."

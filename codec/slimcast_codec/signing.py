@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Optional, Type, TypeVar, Union
 
 import msgspec
@@ -10,7 +11,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from slimcast_codec.documents import Document, decode
-from slimcast_codec.errors import SlimcastError
+from slimcast_codec.encryption import Secret
+from slimcast_codec.errors import BadKeyError, SlimcastError
 from slimcast_codec.records import KeyList, Record
 
 MAX_KEY_BYTES = 10_000  # a PEM key has about 120
@@ -20,10 +22,6 @@ MAX_KEY_BYTES = 10_000  # a PEM key has about 120
 _CONTEXTS = {Record: b"slimcast record 1\n", KeyList: b"slimcast key list 1\n"}
 
 Signable = TypeVar("Signable", Record, KeyList)
-
-
-class BadKeyError(SlimcastError):
-    """A file is not the kind of key that was asked for."""
 
 
 class SignatureError(SlimcastError):
@@ -94,6 +92,11 @@ class SigningKey:
         return self._secret.public_key().public_bytes(
             serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
         )
+
+    def own_secret(self) -> Secret:
+        """Return a secret that only this key's holder has, for notes to its future self."""
+        seed = b"slimcast publisher's secret\n" + self._secret.private_bytes_raw()
+        return Secret(hashlib.sha256(seed).digest())
 
     def sign(self, document: Union[Record, KeyList]) -> Signed:
         contents = msgspec.json.encode(document)

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that counts what a server sends, and cuts the link at intervals."""
+"""A TCP relay on loopback that counts what a server sends, and can cut the link or flip a bit."""
 
 import select
 import socket
@@ -21,6 +21,9 @@ class _Connection(socketserver.BaseRequestHandler):
                     if source is client:
                         server.sendall(data)
                         continue
+                    if 0 <= (at := relay.flip_at - relay.sent) < len(data):
+                        data = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
+                        relay.flips += 1
                     relay.sent += len(data)
                     client.sendall(data)
                     if len(data) == room:
@@ -35,6 +38,7 @@ class Relay(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Connection)
         self.target, self.cut_every = target, cut_every
         self.sent = self.cuts = 0  # `sent` is every byte towards the device, headers included
+        self.flip_at, self.flips = -1, 0
         self.contacted = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
 

@@ -21,6 +21,17 @@ class Site:
         self._packages += 1
         return tiny_package(self.folder / f"{self._packages}.slim", seed, **options)
 
+    def bundle(self, files=None, **parts):
+        """Bundle packages, or new ones of these seeds, with `files`: their bytes by name."""
+        from slimcast_server import packing
+
+        parts = {name: self.package(p) if isinstance(p, int) else p for name, p in parts.items()}
+        self._packages += 1
+        (folder := self.folder / f"files-{self._packages}").mkdir()
+        for name, data in (files or {}).items():
+            (folder / name).write_bytes(data)
+        return packing.bundle(parts, folder.with_suffix(".slim"), files=folder.iterdir()).path
+
     def do(self, action, *arguments, **options):
         """Call one of the functions that take a store, a name and a key."""
         return action(self.store, NAME, *arguments, **{"key": self.pair.private, **options})

@@ -6,7 +6,7 @@ import datetime
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional, Tuple
+from typing import Dict, Optional, Tuple
 
 import msgspec
 from msgspec.structs import replace
@@ -53,6 +53,8 @@ class ModelConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     runtime: str = "auto"
     health: Tuple[str, ...] = ()
     health_timeout: float = 300
+    on_switch: Tuple[str, ...] = ()
+    on_switch_timeout: float = 300
 
     def __post_init__(self) -> None:
         if self.runtime not in RUNTIME_NAMES:
@@ -65,6 +67,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     models: Tuple[ModelConfig, ...]
     trust: Tuple[str, ...] = ()
     root: Tuple[str, ...] = ()
+    secrets: Tuple[str, ...] = ()
+    headers: Dict[str, str] = {}
+    ca: Optional[str] = None
+    client_cert: Optional[str] = None
+    client_key: Optional[str] = None
     device_id: Optional[str] = None
     interval: float = 300
     window: Optional[str] = None
@@ -85,6 +92,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             Window.parse(self.window)
         if self.report and scheme_of(self.report_store or self.store).startswith("http"):
             raise ValueError("reports cannot go to an HTTP store, so `report_store` is needed")
+        if self.headers and not scheme_of(self.store).startswith("http"):
+            raise ValueError("`headers` are only for an HTTP store")
+
+    def __repr__(self) -> str:
+        """Leave out the headers, and any token in a store's address."""
+        return redacted(f"Config(store={self.store!r}, dir={self.dir!r}, ...)")
 
 
 def load_config(path: str | Path) -> Config:
@@ -109,17 +122,25 @@ def load_config(path: str | Path) -> Config:
     def anchored_store(address: str) -> str:
         return anchored(address) if scheme_of(address) == "folder" else address
 
-    def with_anchored_health(model: ModelConfig) -> ModelConfig:
-        if model.health and "/" in model.health[0]:  # a bare name is looked up on PATH
-            return replace(model, health=(anchored(model.health[0]), *model.health[1:]))
-        return model
+    def anchored_command(words: Tuple[str, ...]) -> Tuple[str, ...]:
+        if words and "/" in words[0]:  # a bare name is looked up on PATH
+            return (anchored(words[0]), *words[1:])
+        return words
+
+    def anchored_model(model: ModelConfig) -> ModelConfig:
+        health, on_switch = map(anchored_command, (model.health, model.on_switch))
+        return replace(model, health=health, on_switch=on_switch)
 
     return replace(
         config,
-        models=tuple(map(with_anchored_health, config.models)),
+        models=tuple(map(anchored_model, config.models)),
         store=anchored_store(config.store),
         dir=anchored(config.dir),
         trust=tuple(map(anchored, config.trust)),
         root=tuple(map(anchored, config.root)),
+        secrets=tuple(map(anchored, config.secrets)),
+        ca=config.ca and anchored(config.ca),
+        client_cert=config.client_cert and anchored(config.client_cert),
+        client_key=config.client_key and anchored(config.client_key),
         report_store=config.report_store and anchored_store(config.report_store),
     )

@@ -7,6 +7,7 @@ import logging
 import math
 import random
 import time
+from dataclasses import replace
 from typing import NoReturn, Optional
 
 import msgspec
@@ -15,16 +16,18 @@ from slimcast_client.agent.config import Config, ModelConfig, Window
 from slimcast_client.agent.report import Report
 from slimcast_client.device import Device
 from slimcast_client.disk import make_folder
-from slimcast_client.errors import SettingError
+from slimcast_client.errors import LinkError, PortalError, SettingError
 from slimcast_client.identity import device_identity
 from slimcast_client.install.channel import Subscription
 from slimcast_client.install.health import HealthCheck
+from slimcast_client.install.on_switch import OnSwitch
 from slimcast_client.install.state import Failure
 from slimcast_client.install.updater import Updater
+from slimcast_client.keyfiles import read_secrets
 from slimcast_client.stores import Link, open_store
 from slimcast_client.stores.layout import report_key
 from slimcast_codec.errors import SlimcastError
-from slimcast_codec.records import short
+from slimcast_codec.records import title
 
 JITTER = 0.25  # of the interval, either way
 MAX_START_DELAY = 30  # seconds over which a site that regains power spreads its first polls
@@ -45,11 +48,20 @@ class Agent:
             raise SettingError(
                 "This device has no readable serial number to report under; set `device_id`."
             )
-        self.link = Link(config.stall, config.patience, config.max_rate)
+        self.link = Link(
+            config.stall,
+            config.patience,
+            config.max_rate,
+            config.headers,
+            config.ca,
+            config.client_cert,
+            config.client_key,
+        ).with_environment()
+        self.secrets = read_secrets(config.secrets)
         self.store = open_store(config.store, self.link)
-        self.report_store = (
-            open_store(config.report_store, self.link) if config.report_store else self.store
-        )
+        self.report_store = self.store
+        if config.report_store:  # for S3 a `ca` replaces the public ones, so this has its own
+            self.report_store = open_store(config.report_store, replace(self.link, ca=None))
         self.window = Window.parse(config.window) if config.window else None
         self._watches = [_Watch(self, model) for model in config.models]
 
@@ -85,10 +97,18 @@ class _Watch:
         )
         health = HealthCheck(model.health, model.health_timeout) if model.health else None
         self._updater = Updater(
-            folder, subscription, agent.id, model.runtime, health, allowed=self._allowed
+            folder,
+            subscription,
+            agent.id,
+            model.runtime,
+            health,
+            allowed=self._allowed,
+            secrets=agent.secrets,
+            on_switch=OnSwitch(model.on_switch, model.on_switch_timeout),
         )
         make_folder(agent.device.directory)
         self._error: Optional[str] = None
+        self._link_trouble = self._in_rollout = False
         self._sent: Optional[Report] = None
         self._verified_at = self._failed_at = self._sent_at = -math.inf
 
@@ -103,22 +123,26 @@ class _Watch:
             if str(error) != self._error:
                 log.error("%s: %s", self._name, error)
             self._error, self._failed_at = str(error), time.monotonic()
+            self._link_trouble = isinstance(error, (LinkError, PortalError))
             return
-        self._error = None
+        self._error, self._link_trouble, self._in_rollout = None, False, update.in_rollout
         if update.outcome == "installed":
-            log.info("%s is now release %s.", self._name, short(update.release or ""))
+            log.info("%s is now release %s.", self._name, title(update.release or "", update.label))
 
     def report(self) -> None:
-        """Send a report when it has changed, and now and then to show that the device lives."""
+        """Send a report when it has changed, and now and then to show that the device lives.
+
+        In a rollout that is at every poll, since `rollout --watch` waits to hear it again.
+        """
         agent = self._agent
         if not agent.config.report or agent.id is None:
             return
         try:
             begun = self._updater.folder.path.is_dir()
             status = agent.device.status(self._name, verify=False) if begun else None
-            report = Report.of(status, self._error)
+            report = Report.of(status, self._error, self._link_trouble)
             due = time.monotonic() - self._sent_at >= agent.config.report_interval
-            if due or report != self._sent:
+            if due or self._in_rollout or report != self._sent:
                 key = report_key(agent.id, self._name)
                 agent.report_store.write(key, msgspec.json.encode(report))
                 self._sent, self._sent_at = report, time.monotonic()

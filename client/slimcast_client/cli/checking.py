@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 def bench(
     name: Optional[str], directory: Path, runtimes: tuple[str, ...], runs: int, as_json: bool
 ) -> None:
-    """Time model NAME, or the only model, on each runtime that works."""
+    """Time model NAME, a bundle's NAME/PART, or the only model, on each runtime that works."""
     from slimcast_client.bench import bench
 
     device = Device(directory)
@@ -43,7 +43,7 @@ def bench(
         if len(device.names()) != 1:
             raise click.UsageError(f"This folder has {len(device.names())} models; name one.")
         (name,) = device.names()
-    release = device.path(name).parent
+    release = device.package_folder(name)
     result = bench(release, cache=device.cache, runtimes=runtimes or FASTEST_FIRST, runs=runs)
     if as_json:
         echo_json(result)

@@ -59,7 +59,7 @@ def run(
     threshold: float,
     as_json: bool,
 ) -> None:
-    """Run model NAME on images, or on tensors in .npy or .npz files.
+    """Run model NAME, or a bundle's NAME/PART, on images, or on tensors in .npy or .npz files.
 
     A file that cannot be used is named, the others are answered, and the exit code is 1.
     """

@@ -14,8 +14,8 @@ import click
 from slimcast_client.device import Device, Status
 from slimcast_client.runtimes import RUNTIME_NAMES
 from slimcast_client.stores import Link
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option
-from slimcast_codec.records import DEFAULT_CHANNEL, short
+from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_codec.records import DEFAULT_CHANNEL, title
 
 if TYPE_CHECKING:
     from slimcast_client.install.updater import Update
@@ -36,6 +36,13 @@ dir_option = click.option(
 @click.argument("name")
 @click.option("--trust", multiple=True, metavar="PUB", help="A key that may sign releases.")
 @click.option("--root", multiple=True, metavar="PUB", help="The key that may sign key lists.")
+@click.option(
+    "--secret",
+    "secrets",
+    multiple=True,
+    metavar="FILE",
+    help="Opens encrypted releases. May be repeated.",
+)
 @dir_option
 @click.option("--channel", help=f"Remembered.  [default at first: {DEFAULT_CHANNEL}]")
 @click.option("--runtime", type=click.Choice(RUNTIME_NAMES), default="auto", show_default=True)
@@ -49,6 +56,16 @@ dir_option = click.option(
     help="Run this after the switch, and go back if it fails.",
 )
 @click.option("--health-timeout", default=300.0, show_default=True, metavar="SECONDS")
+@click.option(
+    "--on-switch",
+    type=shlex.split,
+    metavar="COMMAND",
+    help="Run this after every switch, rollback and repair. Remembered; '' forgets it.",
+)
+@click.option("--on-switch-timeout", default=300.0, show_default=True, metavar="SECONDS")
+@click.option("--ca", metavar="PEM", help="A private certificate authority of the store.")
+@click.option("--client-cert", metavar="PEM", help="This device's TLS certificate.")
+@click.option("--client-key", metavar="PEM", help="Its key, if that is in another file.")
 @click.option("--max-rate", type=click.FloatRange(1), metavar="BYTES", help="Per second.")
 @click.option(
     "--stall",
@@ -70,32 +87,44 @@ def update(
     directory: Path,
     health: Optional[list[str]],
     health_timeout: float,
+    on_switch: Optional[list[str]],
+    on_switch_timeout: float,
+    ca: Optional[str],
+    client_cert: Optional[str],
+    client_key: Optional[str],
     max_rate: Optional[float],
     stall: float,
     patience: float,
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Move model NAME to the release that STORE has for this device."""
+    """Move model NAME to the release that STORE has for this device.
+
+    Headers for a private CDN go in SLIMCAST_HEADERS, one "Name: value" a line.
+    """
     from slimcast_client.install.health import HealthCheck
+    from slimcast_client.install.on_switch import OnSwitch
 
     if not options["trust"] and not options["root"]:
         raise click.UsageError("Give the publisher's public key with --trust.")
     with _progress_bar() as progress:
         result = Device(directory).update(
             health=None if health is None else HealthCheck(health, health_timeout),
-            link=Link(stall, patience, max_rate),
+            on_switch=None if on_switch is None else OnSwitch(on_switch, on_switch_timeout),
+            link=Link(
+                stall, patience, max_rate, ca=ca, client_cert=client_cert, client_key=client_key
+            ),
             progress=progress,
             **options,
         )
     if as_json:
         echo_json(result)
     else:
-        click.echo(_summary(result))
+        click.echo(printable(_summary(result)))
 
 
 def _summary(update: Update) -> str:
-    active = f"release {short(update.release or '')} on {update.runtime}"
+    active = f"release {title(update.release or '', update.label)} on {update.runtime}"
     if update.outcome == "installed":
         source = "a patch" if update.patched else "the package"
         fetched = f"{human_bytes(update.downloaded_bytes)} of {source}"
@@ -126,12 +155,16 @@ def _progress_bar() -> Iterator[Optional[Callable[[int, int], None]]]:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", metavar="NAME[/PART]")
+@click.option("--engine", is_flag=True, help="Print its TensorRT engine, built first if need be.")
 @dir_option
 @json_option
-def path(name: str, directory: Path, as_json: bool) -> None:
-    """Print the path of model NAME's active ONNX file, after verifying it."""
-    found = Device(directory).path(name)
+def path(name: str, engine: bool, directory: Path, as_json: bool) -> None:
+    """Print the path of model NAME's active ONNX file, after verifying it.
+
+    For a bundle it is the folder of its files, or one part or file.
+    """
+    found = Device(directory).path(name, engine=engine)
     if as_json:
         echo_json({"name": name, "path": found})
     else:
@@ -156,19 +189,25 @@ def status(name: Optional[str], directory: Path, as_json: bool) -> None:
 
 def _rows(status: Status) -> Iterator[tuple[str, object]]:
     yield status.name, status.standing
-    yield "  release", short(status.release or "none")
+    yield "  release", title(status.release or "none", status.label)
+    if status.note:
+        yield "  note", status.note
     if status.channel:
         yield "  channel", f"{status.channel}, sequence {status.sequence}"
     if status.wanted and status.wanted != status.release:
-        yield "  channel has", short(status.wanted)
+        yield "  channel has", title(status.wanted, status.wanted_label)
     if status.previous:
-        yield "  previous", short(status.previous)
+        yield "  previous", title(status.previous, status.previous_label)
     if status.release:
         yield "  path", status.path
         yield "  saved", human_bytes(status.saved_bytes)
+    for part, prepared in status.parts.items():
+        yield f"  part {part}", prepared.runtime
+        yield from ((f"    not {each.runtime}", each.reason) for each in prepared.skipped)
+    yield from (("  file", file) for file in status.files)
+    if status.release and not status.parts:
         yield "  runtime", status.runtime
-    for skipped in status.skipped:
-        yield f"  not {skipped.runtime}", skipped.reason
+        yield from ((f"  not {each.runtime}", each.reason) for each in status.skipped)
     if status.error:
         yield "  error", status.error
 
@@ -183,7 +222,8 @@ def rollback(name: str, directory: Path, as_json: bool) -> None:
     if as_json:
         echo_json(result)
     else:
-        click.echo(f"{name} is back at release {short(result.release or '')}.")
+        release = title(result.release or "", result.label)
+        click.echo(printable(f"{name} is back at release {release}."))
 
 
 @click.command()

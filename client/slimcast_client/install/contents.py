@@ -1,61 +1,93 @@
-"""The two files of a release: getting the package, and rebuilding the model from it."""
+"""A release's files on the device: where each lies, checking it, and rebuilding a model."""
 
 from __future__ import annotations
 
 import logging
-import shutil
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Optional
 
-from slimcast_client.disk import make_folder
-from slimcast_client.errors import (
-    AccessError,
-    AlteredError,
-    DamagedError,
-    DiskFullError,
-    MissingError,
-)
-from slimcast_client.install.folder import PARTIAL_SUFFIX, ModelFolder
-from slimcast_client.install.state import Installed
-from slimcast_client.release_files import MODEL_FILE, PACKAGE_FILE
+from slimcast_client.errors import DamagedError, NotInstalledError
+from slimcast_client.install.folder import ModelFolder
+from slimcast_client.install.state import Installed, State
+from slimcast_client.release_files import FILES, PACKAGE_FILE, PARTS, model_file
 from slimcast_client.spare_manifest import read_manifest, write_spare
 from slimcast_codec.errors import ChecksumError, PackageError
-from slimcast_codec.files import atomic_write, file_sha256, sync_folder
+from slimcast_codec.files import atomic_write, file_sha256
 from slimcast_codec.package import Package
-from slimcast_codec.patch import apply_patch
 from slimcast_codec.rebuild import rebuild
-from slimcast_codec.records import Blob, Patch, Release, short
-
-if TYPE_CHECKING:
-    from slimcast_client.stores.download import Downloader
-
-SPARE_BYTES = 1_000_000  # left free for the state, so that a failure can still be recorded
+from slimcast_codec.records import SOLE, Blob, Member
 
 log = logging.getLogger(__name__)
 
 
-def has_package(place: Path, model: Blob) -> bool:
-    try:
-        with Package(place / PACKAGE_FILE) as package:
-            return package.model_sha256 == model.sha256
-    except PermissionError:
-        raise
-    except (OSError, PackageError):
-        return False
+@dataclass(frozen=True)
+class Slot:
+    """The place of one member in a release's folder."""
+
+    release: Path
+    member: Member
+
+    @property
+    def place(self) -> Path:
+        """The folder of a model's package and engines."""
+        return self.release if self.member.name == SOLE else self.release / PARTS / self.member.name
+
+    @property
+    def served(self) -> Path:
+        """The file that applications read."""
+        if self.member.model:
+            return model_file(self.place)
+        return self.release / FILES / self.member.name
+
+    @property
+    def content(self) -> Path:
+        """The package or the plain file, from which repairs and patches start."""
+        return self.place / PACKAGE_FILE if self.member.model else self.served
+
+    def has_served(self) -> bool:
+        try:
+            return file_sha256(self.served) == self.member.served.sha256
+        except PermissionError:
+            raise
+        except OSError:
+            return False
+
+    def has_content(self) -> bool:
+        if not self.member.model:
+            return self.has_served()
+        try:
+            with Package(self.content) as package:
+                return package.model_sha256 == self.member.model.sha256
+        except PermissionError:
+            raise
+        except (OSError, PackageError):
+            return False
 
 
-def has_model(place: Path, model: Blob) -> bool:
-    try:
-        return file_sha256(place / MODEL_FILE) == model.sha256
-    except PermissionError:
-        raise
-    except OSError:
-        return False
+def slots_of(folder: ModelFolder, installed: Installed) -> list[Slot]:
+    return [Slot(folder.release(installed.id), member) for member in installed.members]
+
+
+def find_slot(folder: ModelFolder, installed: Installed, name: str, *, model: bool) -> Slot:
+    """Return the slot of a part, of a file unless a `model` is needed, or of a `SOLE` model."""
+    slots = [slot for slot in slots_of(folder, installed) if slot.member.model or not model]
+    for slot in slots:
+        if name in (slot.member.name, slot.member.file_name):
+            return slot
+    if not installed.bundled:
+        raise NotInstalledError(
+            f"{folder.name} is one model, and has no parts; give its name alone."
+        )
+    names = ", ".join(f"{folder.name}/{slot.member.name}" for slot in slots)
+    cause = f"has no part {name[:80]!r}" if name else "is a bundle, which `load_bundle` loads whole"
+    raise NotInstalledError(f"{folder.name} {cause}; name one of {names}.")
 
 
 def rebuild_model(place: Path, model: Blob, source: str = PACKAGE_FILE) -> None:
-    """Write `model.onnx`, or raise `PackageError` if it would not be the signed `model`."""
-    with Package(place / source) as package, atomic_write(place / MODEL_FILE) as out:
+    """Write the ONNX file, or raise `PackageError` if it would not be the signed `model`."""
+    model_file(place).parent.mkdir(exist_ok=True)
+    with Package(place / source) as package, atomic_write(model_file(place)) as out:
         if (package.model_sha256, package.model_bytes) != (model.sha256, model.size):
             raise ChecksumError(
                 "The package does not hold the model that its record names; publish it again."
@@ -64,18 +96,29 @@ def rebuild_model(place: Path, model: Blob, source: str = PACKAGE_FILE) -> None:
         write_spare(place, package.manifest)
 
 
-def mend(folder: ModelFolder, release: str, model: Blob) -> bool:
-    """Whether the release can be served, after rebuilding its model if that was damaged."""
-    place = folder.release(release)
-    if not has_package(place, model):
+def mend(folder: ModelFolder, installed: Installed) -> bool:
+    """Say whether the release can be served, after rebuilding any model that was damaged."""
+    return all(_mend(folder, installed, slot) for slot in slots_of(folder, installed))
+
+
+def _mend(folder: ModelFolder, installed: Installed, slot: Slot) -> bool:
+    model = slot.member.model
+    if model is None:
+        return slot.has_served()
+    if not slot.has_content():
         try:
-            return read_manifest(place).model_sha256 == model.sha256 and has_model(place, model)
+            return read_manifest(slot.place).model_sha256 == model.sha256 and slot.has_served()
         except (OSError, PackageError):
             return False
-    if not has_model(place, model):
+    if not slot.has_served():
+
+        def count(state: State) -> State:
+            return state.counting_a_switch() if state.active == installed else state
+
         try:
+            folder.change(count)  # first, so that a kill cannot hide the repair from on-switch
             with folder.changing():
-                rebuild_model(place, model)
+                rebuild_model(slot.place, model)
         except PermissionError:  # an application may be allowed only to read
             return False
         log.warning("The model of %s was damaged, and has been rebuilt.", folder.name)
@@ -88,76 +131,12 @@ def verified_active(folder: ModelFolder) -> Installed:
         active = folder.state().active
         if active is None:
             raise folder.not_installed()
-        if mend(folder, active.id, active.model):
+        if mend(folder, active):
+            if folder.current.resolve() != folder.served_folder(active).resolve():
+                with suppress(OSError):
+                    folder.settle_links()
             return active
         if folder.state().active == active:  # else it was cleaned up meanwhile
             raise DamagedError(
                 f"The active release of {folder.name} is damaged; run `slimcast-device update`."
             )
-
-
-def require_room(place: Path, release: Release, patch: Optional[Patch]) -> None:
-    make_folder(place)
-    needed = release.model.size + release.package.size + (patch.blob.size if patch else 0)
-    needed -= sum(file.stat().st_size for file in place.iterdir() if file.is_file())
-    free = shutil.disk_usage(place).free
-    if needed > 0 and free < needed + SPARE_BYTES:
-        raise DiskFullError(
-            f"The disk is too full for release {short(release.id)}, which needs "
-            f"{(needed + SPARE_BYTES) / 1e6:.1f} MB in {place.parent} where {free / 1e6:.1f} MB "
-            "are free; free some space and update again."
-        )
-
-
-def choose_patch(folder: ModelFolder, release: Release) -> Optional[Patch]:
-    """The smallest patch whose base is here, unless less than that is left of the package."""
-    started = _partial(folder.release(release.id), release.package)
-    left = release.package.size - (started.stat().st_size if started.exists() else 0)
-    bases = {kept.id for kept in folder.state().kept}
-    usable = [patch for patch in release.patches if patch.base in bases and patch.blob.size < left]
-    return min(usable, key=lambda patch: patch.blob.size, default=None)
-
-
-def obtain(
-    folder: ModelFolder, release: Release, patch: Optional[Patch], downloader: Downloader
-) -> Optional[Blob]:
-    """Leave the release's package and model in its folder, verified.
-
-    Returns the blob that they came from, or None if the package was there already.
-    """
-    place, source = folder.release(release.id), None
-    if not has_package(place, release.model):
-        if patch and _by_patch(folder, release, patch, downloader):
-            source = patch.blob
-        else:
-            source = release.package
-            downloader.fetch(source, _partial(place, source))
-            _partial(place, source).replace(place / PACKAGE_FILE)
-    for partial in place.glob(f"*{PARTIAL_SUFFIX}"):
-        partial.unlink()
-    if not has_model(place, release.model):
-        rebuild_model(place, release.model)
-    for parent in (place, place.parent):  # also for what a killed update named and never synced
-        sync_folder(parent)
-    return source
-
-
-def _by_patch(folder: ModelFolder, release: Release, patch: Patch, downloader: Downloader) -> bool:
-    """The package gets its name only once the model has been rebuilt from it."""
-    place = folder.release(release.id)
-    patched = place / f"patched{PARTIAL_SUFFIX}"
-    try:
-        with Package(folder.release(patch.base) / PACKAGE_FILE) as base:
-            downloader.fetch(patch.blob, _partial(place, patch.blob))
-            with atomic_write(patched) as out:
-                apply_patch(base, _partial(place, patch.blob), out)
-        rebuild_model(place, release.model, patched.name)
-    except (AccessError, AlteredError, FileNotFoundError, MissingError, PackageError) as error:
-        log.warning("The patch failed, so the whole package is fetched instead. %s", error)
-        return False
-    patched.replace(place / PACKAGE_FILE)
-    return True
-
-
-def _partial(place: Path, blob: Blob) -> Path:
-    return place / f"{blob.sha256}{PARTIAL_SUFFIX}"

@@ -1,7 +1,8 @@
 """One model's folder on a device. Replacing `state.json` is the switch; all else leads up to it.
 
-models/NAME/state.json, state.copy.json
+models/NAME/state.json, state.copy.json, current
 models/NAME/releases/ID/package.slim, manifest.json.zst, model.onnx, runtime/, and *.part
+models/NAME/releases/ID/parts/PART/ and files/, in a bundle
 """
 
 from __future__ import annotations
@@ -9,14 +10,17 @@ from __future__ import annotations
 import hashlib
 import logging
 import shutil
+from contextlib import suppress
 from pathlib import Path
-from typing import Callable, ContextManager, Optional
+from typing import Callable, ClassVar, ContextManager, Optional
 
 import msgspec
 
 from slimcast_client.disk import locked, replace_or_overwrite
 from slimcast_client.errors import NotInstalledError
-from slimcast_client.install.state import State
+from slimcast_client.install.links import CURRENT, point_links
+from slimcast_client.install.state import Installed, State
+from slimcast_client.release_files import FILES, MODEL_FILE
 from slimcast_codec.documents import Document, DocumentError, NewerDocumentError, decode
 from slimcast_codec.files import TEMPORARY_SUFFIX
 from slimcast_codec.records import NAME, SHA256, check_name
@@ -30,6 +34,8 @@ log = logging.getLogger(__name__)
 
 
 class StateFile(Document, frozen=True):
+    NEWEST_FORMAT: ClassVar[int] = 2  # when it names a bundle, which format 1's readers would drop
+
     state: msgspec.Raw
     sha256: str  # of `state`, since a flipped bit can leave valid JSON
 
@@ -41,6 +47,7 @@ class ModelFolder:
         self.device, self.name = device, name
         self.path = device / MODELS / check_name(name, "model name")
         self.cache = device / CACHE
+        self.current = self.path / CURRENT
         self._releases = self.path / "releases"
         self._copies = (self.path / "state.json", self.path / "state.copy.json")
 
@@ -51,6 +58,16 @@ class ModelFolder:
 
     def release(self, release: str) -> Path:
         return self._releases / release
+
+    def served_folder(self, installed: Installed) -> Path:
+        """Return the folder that `current` leads to while this release is active."""
+        place = self.release(installed.id)
+        return place / FILES if installed.bundled else place
+
+    def served_path(self, installed: Installed) -> Path:
+        """Return a release's ONNX file, or a bundle's folder of models and files."""
+        folder = self.served_folder(installed)
+        return folder if installed.bundled else folder / MODEL_FILE
 
     def not_installed(self) -> NotInstalledError:
         return NotInstalledError(
@@ -72,31 +89,52 @@ class ModelFolder:
     def change(self, transition: Callable[[State], State]) -> State:
         """Apply `transition` durably. Nothing is written if nothing changes, to spare the flash."""
         with self.changing():
-            state = transition(self.state())
+            before = self.state()
+            state = transition(before)
             self._save(state)
+            if state.switches != before.switches:
+                with suppress(OSError):  # the switch stands, and `settle_links` tells of this
+                    self._point_links(state)
             return state
+
+    def settle_links(self) -> None:
+        """Make `current` agree with the state, as it may not after a kill or in an older folder."""
+        with self.changing():
+            self._point_links(self.state())
 
     def clean_up(self) -> None:
         """Remove what no kept or wanted release needs. The caller holds `updating`."""
         with self.changing():
             state = self.state()
             self._save(state)  # or the copy could name a release that is about to go
+            with suppress(OSError):
+                self._point_links(state)
             needed = {release.id for release in state.kept}
             failure = state.failure_of(state.wanted)
             if state.wanted and not (failure and failure.fault == "release"):
                 needed.add(state.wanted)
+            linked = self.current.resolve().parts[-2:]  # in case it could not be moved
             for folder in self._releases.glob("*"):
-                if SHA256.fullmatch(folder.name) and folder.name not in needed:
+                if SHA256.fullmatch(folder.name) and folder.name not in (*needed, *linked):
                     shutil.rmtree(folder, ignore_errors=True)
-            for parent in (self.path, *map(self.release, needed)):
-                for leftover in parent.glob(f".*{TEMPORARY_SUFFIX}"):
+            leftovers = f".*{TEMPORARY_SUFFIX}"
+            for found in (self.path.glob(leftovers), self._releases.rglob(leftovers)):
+                for leftover in list(found):
                     leftover.unlink()
+
+    def _point_links(self, state: State) -> None:
+        active, previous = (
+            self.served_folder(each).relative_to(self.path) if each else None
+            for each in (state.active, state.previous)
+        )
+        point_links(self.path, active, previous)
 
     def _save(self, state: State) -> None:
         """Write the copies in turn, a damaged one first, so that one is always whole."""
         contents = msgspec.json.encode(state)
         digest = hashlib.sha256(contents).hexdigest()
-        file = StateFile(msgspec.Raw(contents), digest)
+        version = 2 if any(release.bundled for release in state.kept) else 1
+        file = StateFile(msgspec.Raw(contents), digest, format=version)
         stored = {path: _read_state(path) for path in self._copies}
         for path in sorted(stored, key=lambda path: stored[path] is not None):
             if stored[path] != state:

@@ -8,7 +8,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slimcast_client.runtimes import Prepared
-from slimcast_codec.records import SHA256, Blob, Endorsed, Record, Seen
+from slimcast_codec.records import (
+    SHA256,
+    SOLE,
+    Blob,
+    Endorsed,
+    Member,
+    Record,
+    Release,
+    Seen,
+    title,
+)
 
 MAX_TRIES = 5  # of a release for which memory or disk ran out
 FAILURES_KEPT = 20
@@ -16,16 +26,34 @@ FAILURES_KEPT = 20
 Fault = Literal["release", "resources", "store"]
 
 
-class Installed(Struct, frozen=True):
+class Installed(Struct, frozen=True, omit_defaults=True):
     """A release that has been rebuilt, verified and self-tested."""
 
     id: str
     model: Blob
-    prepared: Prepared
+    prepared: Prepared  # in a bundle, that of the first part
+    label: Optional[str] = None
+    note: Optional[str] = None
+    bundled: Tuple[Member, ...] = ()  # empty unless it is a bundle
+    parts: Dict[str, Prepared] = {}
 
     def __post_init__(self) -> None:
         if not SHA256.fullmatch(self.id):
             raise ValueError("a release's id is a SHA-256")
+
+    @property
+    def title(self) -> str:
+        return title(self.id, self.label)
+
+    @property
+    def members(self) -> Tuple[Member, ...]:
+        """What it consists of. The size of a sole package is not kept, and is given as 0."""
+        return self.bundled or (Member(SOLE, Blob(self.id, 0), self.model),)
+
+    @property
+    def runtimes(self) -> Dict[str, Prepared]:
+        """How each of its models was prepared, by the member's name."""
+        return self.parts or {SOLE: self.prepared}
 
 
 class Trial(Struct, frozen=True):
@@ -62,6 +90,8 @@ class State(Struct, frozen=True, kw_only=True):
     endorsed: Optional[Endorsed] = None
     error: Optional[str] = None  # why the last update failed, if it did
     saved_bytes: int = 0  # the installed models' sizes, less what was fetched for them
+    wanted_label: Optional[str] = None
+    switches: int = 0  # how often the served files have changed, repairs included
 
     @property
     def kept(self) -> Tuple[Installed, ...]:
@@ -85,12 +115,13 @@ class State(Struct, frozen=True, kw_only=True):
             withdrawn=tuple(sorted({r.id for r in self.kept if emptied or r.id in withdrawn})),
         )
 
-    def wanting(self, release: str) -> State:
-        """Note the release that the channel names for this device.
+    def wanting(self, named: Release) -> State:
+        """Note the release that the channel names for this device, and what it now calls it.
 
         A channel that sends the device back, as a narrowed rollout does, takes back what it left.
         A device is never held on a withdrawn release.
         """
+        release = named.id
         withdrawn, active = set(self.withdrawn), self.active.id if self.active else None
         goes_back = self.fallback and self.fallback.id == release != self.held
         if active and active == self.wanted and goes_back:
@@ -98,7 +129,9 @@ class State(Struct, frozen=True, kw_only=True):
         withdrawn.discard(release)
         return replace(
             self,
+            active=_relabelled(self.active, named),
             wanted=release,
+            wanted_label=named.label,
             withdrawn=tuple(sorted(withdrawn)),
             held=None if active in withdrawn else self.held,
         )
@@ -106,11 +139,14 @@ class State(Struct, frozen=True, kw_only=True):
     def failure_of(self, release: Optional[str]) -> Optional[Failure]:
         return next((failure for failure in self.failures if failure.release == release), None)
 
+    def counting_a_switch(self) -> State:
+        return replace(self, switches=self.switches + 1)
+
     def switched_to(self, new: Installed, *, on_trial: bool, saved_bytes: int) -> State:
         if self.active and self.active.id == new.id:  # repaired, or moved to another runtime
-            return replace(self.forgiving(new.id), active=new, damaged=False)
+            return replace(self.forgiving(new.id).counting_a_switch(), active=new, damaged=False)
         return replace(
-            self.forgiving(new.id),
+            self.forgiving(new.id).counting_a_switch(),
             active=new,
             damaged=False,
             previous=self.active,
@@ -124,13 +160,18 @@ class State(Struct, frozen=True, kw_only=True):
         displaced = self.trial.displaced if self.trial else None
         held = None if self.previous and self.previous.id == self.held else self.held
         return replace(
-            self, active=self.previous, previous=displaced, trial=None, held=held, damaged=False
+            self.counting_a_switch(),
+            active=self.previous,
+            previous=displaced,
+            trial=None,
+            held=held,
+            damaged=False,
         )
 
     def rolled_back(self) -> State:
         assert self.active and self.fallback
         return replace(
-            self,
+            self.counting_a_switch(),
             active=self.previous,
             previous=self.active,
             trial=None,
@@ -151,3 +192,9 @@ class State(Struct, frozen=True, kw_only=True):
             failures=tuple(failure for failure in self.failures if failure.release != release),
             held=None if self.held == release else self.held,
         )
+
+
+def _relabelled(installed: Optional[Installed], named: Release) -> Optional[Installed]:
+    if installed and installed.id == named.id:
+        return replace(installed, label=named.label, note=named.note)
+    return installed

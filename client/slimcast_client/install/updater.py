@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Literal, Optional
+from typing import Callable, Literal, Optional, Sequence
 
 from msgspec.structs import replace
 
-from slimcast_client.errors import (
-    FailedBeforeError,
-    MissingError,
-)
+from slimcast_client.errors import FailedBeforeError, MissingError, UnhealthyError
 from slimcast_client.identity import device_identity
 from slimcast_client.install import contents, failures
 from slimcast_client.install.channel import Subscription
+from slimcast_client.install.contents import Slot
+from slimcast_client.install.fetching import Fetcher
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.health import HealthCheck, judge_trial
+from slimcast_client.install.on_switch import Announcer, OnSwitch
 from slimcast_client.install.state import Failure, Installed, State
-from slimcast_client.release_files import MODEL_FILE
 from slimcast_client.runtimes import prepare
 from slimcast_client.stores.download import Downloader, Progress
+from slimcast_codec.encryption import Secret
 from slimcast_codec.errors import UnsupportedVersionError
 from slimcast_codec.package import FORMAT_VERSION
-from slimcast_codec.records import Blob, Record, Release, short
+from slimcast_codec.records import SOLE, Record, Release
 
 Outcome = Literal["installed", "current", "held", "postponed"]
 
@@ -44,6 +45,8 @@ class Update:
     path: Optional[Path]
     downloaded_bytes: int
     patched: bool
+    label: Optional[str] = None
+    in_rollout: bool = False  # the channel names a release that not every device has yet
 
 
 class _Postponed(Exception):
@@ -60,26 +63,37 @@ class Updater:
     progress: Optional[Progress] = None
     # Asked all through an install, with how the release has failed before, if it has.
     allowed: Callable[[Optional[Failure]], bool] = lambda failure: True
+    secrets: Sequence[Secret] = ()
+    on_switch: Optional[OnSwitch] = None  # by default the last one given
 
     def update(self, *, retry: bool = False, verify: bool = True) -> Update:
         """`retry` takes a held or failed release again; `verify` hashes the active model first."""
         if not self.folder.path.is_dir():  # so that a mistyped name leaves nothing behind
             self.subscription.require_published()
         with failures.noted_in(self.folder, self.subscription.channel), self.folder.updating():
+            announcer = Announcer(self.folder)
+            if self.on_switch:
+                announcer.remember(self.on_switch)
             serves = self._mend_active(verify)
-            judge_trial(self.folder, self.health)  # one that an earlier run left unfinished
+            self._follow_up(announcer)  # whatever an earlier run left unfinished
             record = self.subscription.verified_record(self.folder)
             release = self._choose_release(record, retry)
             self.folder.clean_up()
 
             failure = self.folder.state().failure_of(release.id)
             downloader = self._downloader(failure)
-            outcome, source = self._reason_to_stay(release, serves), None
+            fetcher = Fetcher(self.folder, release, downloader, self.secrets)
+            outcome = self._reason_to_stay(release, serves)
             if outcome is None:
                 try:
-                    outcome, source = "installed", self._install(release, failure, downloader)
+                    self._install(release, failure, fetcher)
+                    self._follow_up(announcer)
+                    self.folder.clean_up()
+                    outcome = "installed"
                 except _Postponed:
                     outcome = "postponed"
+            self.folder.settle_links()
+            announcer.require_success()
 
             active = self.folder.state().active
             return Update(
@@ -89,38 +103,47 @@ class Updater:
                 outcome=outcome,
                 release=active.id if active else None,
                 runtime=active.prepared.runtime if active else None,
-                path=self.folder.release(active.id) / MODEL_FILE if active else None,
+                path=self.folder.served_path(active) if active else None,
                 downloaded_bytes=downloader.received,
-                patched=source not in (None, release.package),
+                patched=outcome == "installed" and fetcher.patched,
+                label=active.label if active else None,
+                in_rollout=release != record.stable,
             )
 
-    def _install(
-        self, release: Release, failure: Optional[Failure], downloader: Downloader
-    ) -> Optional[Blob]:
+    def _install(self, release: Release, failure: Optional[Failure], fetcher: Fetcher) -> None:
         self._require_known_format(release)
         self._require_allowed(failure)
-        patch = contents.choose_patch(self.folder, release)
-        contents.require_room(self.folder.release(release.id), release, patch)
         with failures.counted_against(self.folder, release.id):
-            source = contents.obtain(self.folder, release, patch, downloader)
-            installed = self._self_test(release)
+            parcels = fetcher.parcels()
+        fetcher.require_room(parcels)
+        with failures.counted_against(self.folder, release.id):
+            installed = self._self_test(release, fetcher.obtain(parcels))
         self._require_allowed(failure)
-        self._switch(installed, source or release.package)
-        judge_trial(self.folder, self.health)
-        self.folder.clean_up()
-        return source
+        was_here = not (fetcher.cost or fetcher.patched)  # an earlier update paid for it
+        self._switch(installed, release.package.size if was_here else fetcher.cost)
+
+    def _follow_up(self, announcer: Announcer) -> None:
+        """Tell applications of a switch, then judge their health, and tell them if it is undone."""
+        with suppress(OSError):  # an update may be what frees the disk
+            self.folder.settle_links()
+        announcer.announce()
+        try:
+            judge_trial(self.folder, self.health)
+        except UnhealthyError:
+            announcer.announce()
+            raise
 
     def _mend_active(self, verify: bool) -> bool:
         """Whether what is active now can be served. If not, it gives way to the previous one."""
         state = self.folder.state()
         if not state.active or not (verify or state.damaged):
             return True
-        if contents.mend(self.folder, state.active.id, state.active.model):
-            whole = contents.has_package(self.folder.release(state.active.id), state.active.model)
+        if contents.mend(self.folder, state.active):
+            whole = all(s.has_content() for s in contents.slots_of(self.folder, state.active))
             self.folder.change(lambda now: replace(now, damaged=not whole))
             return True
         log.warning("The active release of %s is damaged beyond repair.", self.folder.name)
-        if state.fallback and contents.mend(self.folder, state.fallback.id, state.fallback.model):
+        if state.fallback and contents.mend(self.folder, state.fallback):
             self.folder.change(lambda now: now.without_active() if now == state else now)
             return True
         self.folder.change(lambda now: replace(now, damaged=True))
@@ -138,7 +161,7 @@ class Updater:
             log.warning("This device has no identity, so it takes no part in the rollout.")
 
         def want(state: State) -> State:
-            state = replace(state.wanting(release.id), device_id=given)
+            state = replace(state.wanting(release), device_id=given)
             return state.forgiving(release.id) if retry else state
 
         self.folder.change(want)
@@ -147,7 +170,8 @@ class Updater:
     def _reason_to_stay(self, release: Release, serves: bool) -> Optional[Outcome]:
         state = self.folder.state()
         if serves and state.active:
-            suits = self.runtime in ("auto", state.active.prepared.runtime)
+            runtimes = (prepared.runtime for prepared in state.active.runtimes.values())
+            suits = all(self.runtime in ("auto", runtime) for runtime in runtimes)
             if state.active.id == release.id and suits and not state.damaged:
                 return "current"
             if state.held == release.id:
@@ -155,7 +179,7 @@ class Updater:
         failure = state.failure_of(release.id)
         if failure and failure.final:
             raise FailedBeforeError(
-                f"Release {short(release.id)} failed on this device and is tried again only by "
+                f"Release {release.title} failed on this device and is tried again only by "
                 f"`update --retry`: {failure.cause}"
             )
         return None
@@ -163,7 +187,7 @@ class Updater:
     def _require_known_format(self, release: Release) -> None:
         if release.package_format > FORMAT_VERSION:
             raise UnsupportedVersionError(
-                f"Release {short(release.id)} is in package format {release.package_format} and "
+                f"Release {release.title} is in package format {release.package_format} and "
                 f"this client reads up to {FORMAT_VERSION}; upgrade Slimcast on the device."
             )
 
@@ -180,21 +204,32 @@ class Updater:
         source = self.subscription
         return Downloader(source.store, source.name, source.link, progress)
 
-    def _self_test(self, release: Release) -> Installed:
+    def _self_test(self, release: Release, slots: Sequence[Slot]) -> Installed:
+        """Prepare and test each model in turn, so that only one is in memory at a time."""
         active = self.folder.state().active
-        prepared = prepare(
-            self.folder.release(release.id),
-            runtime=self.runtime,
-            cache=self.folder.cache,
-            previous=active.prepared.runtime if active else None,
+        serving = active.runtimes if active else {}
+        parts = {
+            slot.member.name: prepare(
+                slot.place,
+                runtime=self.runtime,
+                cache=self.folder.cache,
+                previous=serving[slot.member.name].runtime if slot.member.name in serving else None,
+            )
+            for slot in slots
+            if slot.member.model
+        }
+        members, first = tuple(slot.member for slot in slots), next(iter(parts.values()))
+        if SOLE in parts:
+            return Installed(release.id, members[0].served, first, release.label, release.note)
+        return Installed(
+            release.id, release.model, first, release.label, release.note, members, parts
         )
-        return Installed(release.id, release.model, prepared)
 
-    def _switch(self, installed: Installed, source: Blob) -> None:
+    def _switch(self, installed: Installed, cost: int) -> None:
         def switch(state: State) -> State:
             if state.held == installed.id and not state.damaged:  # rolled back a moment ago
                 raise _Postponed
-            saved = max(0, installed.model.size - source.size)
+            saved = max(0, installed.model.size - cost)
             return state.switched_to(installed, on_trial=bool(self.health), saved_bytes=saved)
 
         self.folder.change(switch)

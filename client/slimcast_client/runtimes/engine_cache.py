@@ -37,17 +37,23 @@ class Compiler(Protocol):
         """Load what `build` left in `engine`. Raises `StaleEngineError` if TensorRT refuses it."""
 
 
+def engine_folder(compiler: Compiler) -> Path:
+    source = compiler.source
+    key = (source.sha256, compiler.platform(), compiler.options)
+    return source.engines / _named(compiler.name, *key)
+
+
 def open_engine(compiler: Compiler, *, may_build: bool) -> Session:
     """Load the model's engine. If there is no sound one, build it or raise `StaleEngineError`."""
     source, platform = compiler.source, compiler.platform()
-    engine = source.engines / _named(compiler.name, source.sha256, platform, compiler.options)
+    engine = engine_folder(compiler)
     if not may_build:
         return _load(compiler, engine)
     timings = source.cache / _named(f"{compiler.name}-timings", platform)
     with locked(source.cache / "build.lock"):  # a small device has memory for one build at most
         with suppress(StaleEngineError):
             return _load(compiler, engine)
-        if not _is_intact(timings):
+        if not is_intact(timings):
             _empty(timings)
         _empty(engine)
         compiler.build(engine, timings)
@@ -60,7 +66,7 @@ def open_engine(compiler: Compiler, *, may_build: bool) -> Session:
 
 
 def _load(compiler: Compiler, engine: Path) -> Session:
-    if not _is_intact(engine):
+    if not is_intact(engine):
         raise StaleEngineError("There is no sound engine for this TensorRT, GPU and options.")
     return compiler.load(engine)
 
@@ -74,7 +80,7 @@ def _checksums(folder: Path) -> bytes:
     return "".join(f"{file_sha256(path)}  {path.name}\n" for path in files).encode()
 
 
-def _is_intact(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
     try:
         return (folder / CHECKSUMS).read_bytes() == _checksums(folder)
     except OSError:

@@ -36,7 +36,7 @@ class EngineOptions:
 
     @classmethod
     def of(cls, source: Source) -> EngineOptions:
-        description, limits = source.description, read_limits(source.onnx.parent)
+        description, limits = source.description, read_limits(source.release)
         max_batch = limits.get(MAX_BATCH, DEFAULT_MAX_BATCH)
         dynamic = [port for port in description.inputs if _dynamic_axes(port)]
         return cls(

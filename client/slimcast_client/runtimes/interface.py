@@ -8,7 +8,7 @@ from typing import Any, Dict, Mapping, Protocol
 
 from numpy.typing import NDArray
 
-from slimcast_client.release_files import MODEL_FILE
+from slimcast_client.release_files import model_file
 from slimcast_client.spare_manifest import read_manifest
 from slimcast_codec.description import Description
 
@@ -19,7 +19,7 @@ Tensors = Dict[str, NDArray[Any]]
 class Source:
     """A model on disk, and the folders for what is derived from it."""
 
-    onnx: Path
+    release: Path  # the folder of its package
     sha256: str
     description: Description
     engines: Path  # this model's own
@@ -28,9 +28,11 @@ class Source:
     @classmethod
     def of(cls, release: Path, engines: Path, cache: Path) -> Source:
         manifest = read_manifest(release)
-        return cls(
-            release / MODEL_FILE, manifest.model_sha256, manifest.description, engines, cache
-        )
+        return cls(release, manifest.model_sha256, manifest.description, engines, cache)
+
+    @property
+    def onnx(self) -> Path:
+        return model_file(self.release)
 
 
 class Session(Protocol):

@@ -4,6 +4,7 @@ from slimcast_client.runtimes.errors import RuntimeUnavailableError
 
 FASTEST_FIRST = ("tensorrt", "ort-tensorrt", "cuda", "cpu")
 WITH_ENGINES = ("tensorrt", "ort-tensorrt")
+ENGINE_FILE = "model.engine"  # of the tensorrt runtime
 RUNTIME_NAMES = ("auto", *FASTEST_FIRST)
 
 

@@ -43,9 +43,7 @@ def _convolve(runtime: str) -> None:
     x = np.arange(4, dtype=np.float32).reshape(_SHAPE)
     with TemporaryDirectory(prefix="slimcast-") as name:
         folder = Path(name)
-        source = Source(
-            folder / "model.onnx", hashlib.sha256(MODEL).hexdigest(), _DESCRIPTION, folder, folder
-        )
+        source = Source(folder, hashlib.sha256(MODEL).hexdigest(), _DESCRIPTION, folder, folder)
         source.onnx.write_bytes(MODEL)
         with closing(open_session(runtime, source, may_build=True)) as session:
             y = session.run({"x": x})["y"]

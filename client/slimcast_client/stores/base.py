@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Callable, ContextManager, Optional, Protocol
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Callable, ContextManager, Mapping, Optional, Protocol, Union
 
 from slimcast_client.errors import SettingError, StoreError
+from slimcast_client.stores.headers import check_headers, parse_headers
 
 Read = Callable[[int], bytes]
 
@@ -18,6 +21,10 @@ class Link:
     stall: float = 15  # seconds of silence after which a connection is dropped and made again
     patience: float = 30  # seconds of failed tries, without a new byte, before giving up
     max_rate: Optional[float] = None  # bytes per second
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)  # for HTTP
+    ca: Union[str, Path, None] = None  # this and the next two are PEM files
+    client_cert: Union[str, Path, None] = None
+    client_key: Union[str, Path, None] = None  # unless it is in the certificate's file
 
     def __post_init__(self) -> None:
         rate = 1 if self.max_rate is None else self.max_rate
@@ -26,6 +33,18 @@ class Link:
                 "The stall time-out must be above 0 and at most 3600 seconds, the patience 0 or "
                 "more, and the rate at least 1 byte a second."
             )
+        check_headers(self.headers)
+
+    def with_environment(self) -> Link:
+        """Fill in what was not given from SLIMCAST_HEADERS, SLIMCAST_CA and SLIMCAST_CLIENT_*."""
+        headers = {**parse_headers(os.environ.get("SLIMCAST_HEADERS", "")), **self.headers}
+        return replace(
+            self,
+            headers={name.lower(): value for name, value in headers.items()},
+            ca=self.ca or os.environ.get("SLIMCAST_CA"),
+            client_cert=self.client_cert or os.environ.get("SLIMCAST_CLIENT_CERT"),
+            client_key=self.client_key or os.environ.get("SLIMCAST_CLIENT_KEY"),
+        )
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ def status_error(status: int, where: str, *, ranged: bool = False) -> StoreError
     if status in (401, 403):
         return AccessError(
             f"The web server, or a CDN or proxy before it, denied {where} (HTTP {status}); check "
-            "the name and channel, any password or token in the address, and its access rules."
+            "the name and channel, any password, token or header, and its access rules."
         )
     if status == 407:
         return AccessError(
@@ -136,12 +136,17 @@ def connection_error(error: Exception, where: str, *, at_proxy: bool = False) ->
         return link_error(where, f"the proxy answered with HTTP {tunnel[1]}")
     if at_proxy:
         where = f"the proxy for {where}"
+    if re.search(r"alert[ _](\w+[ _])?(certificate|unknown.ca)", text):  # the server's verdict
+        return AccessError(
+            f"The server of {where} wants a client certificate that it trusts; check that this "
+            "device's is given, and has not expired."
+        )
     if "certificate is not yet valid" in text or "certificate has expired" in text:
         return clock_error(f"The TLS certificate of {where} is not valid at this time")
     if "certificate" in text:
         return StoreError(
             f"The TLS certificate of {where} is not trusted; sign in to the network if it has a "
-            "captive portal, or install the certificate's authority."
+            "captive portal, or name the certificate's authority with --ca or `ca`."
         )
     causes = (cause for pattern, cause in _LINK_CAUSES if re.search(pattern, text))
     return link_error(where, next(causes, "the connection broke"))

@@ -24,6 +24,7 @@ from slimcast_client.stores.replies import (
     open_blob,
     status_error,
 )
+from slimcast_client.stores.tls import Tls
 from slimcast_codec.files import READ_BYTES
 from slimcast_codec.redaction import redacted
 
@@ -51,7 +52,9 @@ class S3Store:
                 "belong in the usual AWS settings."
             )
         self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
+        tls = Tls.of(link)
         config = Config(
+            client_cert=(tls.cert, tls.key) if tls.key else tls.cert,
             connect_timeout=link.stall,
             read_timeout=link.stall,
             retries={"mode": "standard", "total_max_attempts": self.attempts},
@@ -62,7 +65,7 @@ class S3Store:
         )
         try:
             with self._explaining(""):
-                self._client = boto3.Session().client("s3", config=config)
+                self._client = boto3.Session().client("s3", config=config, verify=tls.ca)
         except ValueError:
             raise SettingError("The S3 endpoint is not a URL; check AWS_ENDPOINT_URL.") from None
 

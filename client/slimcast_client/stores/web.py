@@ -12,13 +12,14 @@ from slimcast_client.errors import SettingError, StoreError
 from slimcast_client.stores.base import Body, Link, Version
 from slimcast_client.stores.proxies import Routes
 from slimcast_client.stores.replies import Reply, connection_error, open_blob, status_error
+from slimcast_client.stores.tls import Tls
 from slimcast_codec.redaction import redacted
 
 MAX_REDIRECTS = 5
 
 
 class WebStore:
-    """A user and password in the address, and its query, go with requests and into no message."""
+    """The address's password and query, and the link's headers, go to its host and nowhere else."""
 
     def __init__(self, address: str, link: Link) -> None:
         try:
@@ -31,8 +32,10 @@ class WebStore:
         credentials, _, host = url.netloc.rpartition("@")
         self._root = f"{url.scheme}://{host}{url.path.rstrip('/')}"
         self._query = f"?{url.query}" if url.query else ""
-        self._headers = urllib3.make_headers(basic_auth=unquote(credentials) or None)
-        self._routes, self._stall = Routes(), link.stall
+        password = urllib3.make_headers(basic_auth=unquote(credentials) or None)
+        given = (*password.items(), *link.headers.items())
+        self._headers = {name.title(): value for name, value in given}
+        self._routes, self._stall = Routes(Tls.of(link)), link.stall
 
     def __str__(self) -> str:
         return redacted(self._root)
@@ -78,10 +81,10 @@ class WebStore:
             raise connection_error(error, where, at_proxy=at_proxy) from None
 
     def _follow(self, url: str, headers: Dict[str, str]) -> urllib3.BaseHTTPResponse:
-        """Follow redirects, each by its own proxy. Only the store's own host gets the password."""
+        """Follow redirects, each by its own proxy. Only the store's own host gets its tokens."""
         for redirects_left in range(MAX_REDIRECTS, -1, -1):
             own = urlsplit(url)[:2] == urlsplit(self._root)[:2]
-            response = self._routes.pool_for(url).request(
+            response = self._routes.pool_for(url, own_host=own).request(
                 "GET",
                 url,
                 headers={**(self._headers if own else {}), **headers},

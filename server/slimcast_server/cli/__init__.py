@@ -5,7 +5,16 @@ from typing import Any
 import click
 
 from slimcast_client.terminal import Commands
-from slimcast_server.cli import demo, packing, pruning, publishing, reporting, training
+from slimcast_server.cli import (
+    bundles,
+    demo,
+    fleet,
+    packing,
+    pruning,
+    publishing,
+    reporting,
+    training,
+)
 
 # The extra that brings each package that a plain install lacks.
 EXTRAS = {
@@ -33,7 +42,9 @@ class ServerCommands(Commands):
     cls=ServerCommands,
     commands=[
         *packing.COMMANDS,
+        *bundles.COMMANDS,
         *publishing.COMMANDS,
+        *fleet.COMMANDS,
         *training.COMMANDS,
         *pruning.COMMANDS,
         *reporting.COMMANDS,

@@ -29,6 +29,7 @@ from slimcast_codec.description import (
     Resize,
     TaskName,
 )
+from slimcast_server.cli import bundles
 
 if TYPE_CHECKING:
     from slimcast_server.packing import Inspection, Packed
@@ -132,13 +133,18 @@ def pack(as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("package", type=PATH)
-@click.option("-o", "--output", type=PATH, required=True, help="The ONNX file to write.")
+@click.option(
+    "-o", "--output", type=PATH, required=True, help="The ONNX file; for a bundle, a folder."
+)
 @force_option
 @json_option
 def unpack(package: Path, output: Path, force: bool, as_json: bool) -> None:
-    """Rebuild a package's ONNX model, exactly as a device does."""
+    """Rebuild a package's ONNX model, or all of a bundle, exactly as a device does."""
     from slimcast_server import packing
 
+    if packing.is_bundle(package):
+        bundled = packing.unpack_bundle(package, output, force=force)
+        return echo_json(bundled) if as_json else bundles.echo_bundled(bundled)
     unpacked = packing.unpack(package, output, force=force)
     if as_json:
         echo_json(unpacked)
@@ -151,9 +157,12 @@ def unpack(package: Path, output: Path, force: bool, as_json: bool) -> None:
 @click.argument("package", type=PATH)
 @json_option
 def inspect(package: Path, as_json: bool) -> None:
-    """Show what a package holds and where its bytes go, without rebuilding it."""
+    """Show what a package or a bundle holds and where its bytes go, without rebuilding it."""
     from slimcast_server import packing
 
+    if packing.is_bundle(package):
+        found = packing.inspect_bundle(package)
+        return echo_json(found) if as_json else bundles.echo_bundle(found, echo_inspection)
     inspection = packing.inspect(package)
     echo_json(inspection) if as_json else echo_inspection(inspection)
 

@@ -1,27 +1,29 @@
-"""`keygen`, `keys`, `publish`, `promote`, `rollout`, `rollback`, `releases`, `gc` and `fleet`."""
+"""`keygen`, `keys`, `publish`, `promote`, `rollout`, `rollback`, `releases`, `gc` and `export`."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
-from slimcast_codec.records import DEFAULT_CHANNEL, short
+from slimcast_codec.records import DEFAULT_CHANNEL, short, title
 
 if TYPE_CHECKING:
-    from slimcast_server.publishing import Fleet, Published, Sighting
+    from slimcast_server.publishing import Published, Watched
 
 Command = Callable[..., None]
 
-NAMED_PER_PROBLEM = 5
-PROBLEMS_SHOWN = 20
+NOTE_SHOWN = 100  # characters in a table; --json has all
 WHEN = "%Y-%m-%d %H:%M UTC"
 
 key_option = click.option("--key", required=True, metavar="KEY", help="The key to sign with.")
 channel_option = click.option("--channel", default=DEFAULT_CHANNEL, show_default=True)
+plain_option = click.option(
+    "--allow-plain", is_flag=True, help="Let an encrypted channel offer a release that is not."
+)
 
 
 def store_and_name(command: Command) -> Command:
@@ -48,16 +50,28 @@ def release_options(command: Command) -> Command:
         is_flag=True,
         help="Accept other inputs, outputs, class names, task or preprocessing than the channel's.",
     )
-    return share(meant(signing_options(command)))
+    secrets = click.option(
+        "--secret",
+        "secrets",
+        multiple=True,
+        metavar="FILE",
+        help="Opens earlier encrypted releases, to patch from them. May be repeated.",
+    )
+    return share(meant(secrets(plain_option(signing_options(command)))))
 
 
 @click.command()
 @click.argument("prefix")
+@click.option("--secret", is_flag=True, help="Write PREFIX.secret instead, to encrypt releases.")
 @json_option
-def keygen(prefix: str, as_json: bool) -> None:
+def keygen(prefix: str, secret: bool, as_json: bool) -> None:
     """Write a signing key, PREFIX.key, and its public half for devices, PREFIX.pub."""
     from slimcast_server import publishing
 
+    if secret:
+        made = publishing.make_secret(prefix)
+        rows = [("secret", made.id), ("for publishers and devices only", made.secret)]
+        return echo_json(made) if as_json else echo_table(rows)
     pair = publishing.keygen(prefix)
     if as_json:
         echo_json(pair)
@@ -94,9 +108,12 @@ def keys(as_json: bool, **options: Any) -> None:
 @click.argument("package", type=click.Path(dir_okay=False))
 @store_and_name
 @channel_option
+@click.option("--label", help="Your own version for it, such as 1.4.2. It never names another.")
+@click.option("--note", metavar="TEXT", help="Signed with it, and never encrypted.")
+@click.option("--encrypt", metavar="FILE", help="Encrypt it with this .secret file.")
 @release_options
 def publish(as_json: bool, **options: Any) -> None:
-    """Sign PACKAGE and release it as model NAME, to a folder or to s3://bucket/prefix."""
+    """Sign PACKAGE, or a bundle, and release it as model NAME, to a folder or to s3://bucket/prefix."""
     from slimcast_server import publishing
 
     _echo_channel(publishing.publish(**options), as_json)
@@ -104,31 +121,88 @@ def publish(as_json: bool, **options: Any) -> None:
 
 @click.command()
 @store_and_name
-@click.option("--from", "source", required=True, metavar="CHANNEL")
+@click.option("--from", "source", metavar="CHANNEL")
+@click.option("--label", help="The release with this label or id, in any channel or in --from.")
 @click.option("--to", "channel", default=DEFAULT_CHANNEL, show_default=True, metavar="CHANNEL")
 @release_options
 def promote(as_json: bool, **options: Any) -> None:
     """Publish one channel's release to another."""
     from slimcast_server import publishing
 
+    if options["source"] is None and options["label"] is None:
+        raise click.UsageError("Say which release, with --from CHANNEL or --label LABEL.")
     _echo_channel(publishing.promote(**options), as_json)
 
 
+def percentages(text: str) -> tuple[float, ...]:
+    return tuple(map(float, text.replace(",", " ").replace("%", " ").split()))
+
+
 @click.command()
 @store_and_name
-@click.argument("percent", type=click.FloatRange(0, 100))
+@click.argument("percent", type=click.FloatRange(0, 100), required=False)
 @channel_option
+@click.option("--watch", is_flag=True, help="Widen it while devices are well; withdraw it if not.")
+@click.option("--steps", type=percentages, metavar="P,P,...", help="[default: 10,25,50,100]")
+@click.option(
+    "--min-healthy",
+    type=float,
+    metavar="PERCENT",
+    help="Of a step's devices, to widen.  [default: 90]",
+)
+@click.option(
+    "--max-failed", type=float, metavar="PERCENT", help="Withdraw above this.  [default: 5]"
+)
+@click.option("--min-devices", type=int, help="Healthy ones that a step needs.  [default: 1]")
+@click.option(
+    "--soak", type=float, metavar="SECONDS", help="How long each must stay well.  [default: 300]"
+)
+@click.option("--interval", type=float, metavar="SECONDS", help="Between looks.  [default: 30]")
+@click.option("--timeout", type=float, metavar="SECONDS", help="Stop watching, and change nothing.")
 @signing_options
-def rollout(as_json: bool, **options: Any) -> None:
-    """Move a rollout to PERCENT of the devices: 100 completes it and 0 withdraws it."""
+def rollout(percent: float | None, watch: bool, as_json: bool, **options: Any) -> None:
+    """Move a rollout to PERCENT of the devices: 100 completes it and 0 withdraws it.
+
+    With --watch, move it by the devices' reports, and exit with 1 unless it passes every step.
+    """
     from slimcast_server import publishing
 
-    _echo_channel(publishing.rollout(**options), as_json)
+    def given(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := options.pop(name)) is not None}
+
+    policy = given(*(field.name for field in fields(publishing.Policy)))
+    pace = given("interval", "timeout")
+    if watch == (percent is not None) or (not watch and (policy or pace)):
+        raise click.UsageError("Give either PERCENT, or --watch with its options.")
+    if percent is not None:
+        return _echo_channel(publishing.rollout(percent=percent, **options), as_json)
+    watched = publishing.watch(policy=publishing.Policy(**policy), **pace, **options)
+    echo_json(watched) if as_json else _echo_watched(watched)
+    if watched.outcome in ("withdrawn", "waiting"):
+        raise click.exceptions.Exit(1)
+
+
+def _echo_watched(watched: Watched) -> None:
+    ending = {
+        "complete": "is on offer to every device",
+        "withdrawn": "has been withdrawn",
+        "paused": f"has passed the last step, and stays at {watched.percent:g}%",
+        "waiting": f"is still at {watched.percent:g}%",
+    }[watched.outcome]
+    release = f"{title(watched.release, watched.label)} of {watched.name}/{watched.channel}"
+    tally = f" Last seen: {watched.tally}." if watched.tally else ""
+    click.echo(printable(f"Release {release} {ending}.{tally}"))
+    if watched.tally and watched.tally.cause:
+        click.echo(printable(f"  {watched.tally.cause}"))
 
 
 @click.command()
 @store_and_name
 @channel_option
+@click.option(
+    "--to", metavar="LABEL", help="Go back to this label or id, withdrawing all after it."
+)
+@plain_option
 @signing_options
 def rollback(as_json: bool, **options: Any) -> None:
     """Withdraw a channel's newest release, so that its devices return to the one before."""
@@ -150,13 +224,18 @@ def _echo_channel(channel: Published, as_json: bool) -> None:
     echo_table(
         (
             f"  {percent:g}%",
-            short(release.id),
+            release.title,
             human_bytes(release.package.size),
-            _patches({patch.base: patch.blob.size for patch in release.patches}),
+            _form(bool(release.shipment and release.shipment.bundle), release.secret),
+            _patches(release.patch_bytes),
         )
         for release, percent in offers
         if release
     )
+
+
+def _form(bundle: bool, secret: str | None) -> str:
+    return ", ".join(filter(None, ("bundle" * bundle, secret and f"secret {secret}")))
 
 
 def _patches(sizes: dict[str, int]) -> str:
@@ -178,14 +257,32 @@ def releases(as_json: bool, **options: Any) -> None:
         (
             each.channel,
             short(each.release),
+            each.label or "-",
             f"{each.role} {each.percent:g}%" if each.percent else each.role,
             f"{each.published:{WHEN}}",
             human_bytes(each.package_bytes) if each.stored else "removed",
+            _form(each.bundle, each.secret) or "plain",
             _patches(each.patch_bytes) if each.stored else "",
+            _shortened(each.note or ""),
         )
         for each in listing
     ]
-    echo_table([("channel", "release", "role", "published", "size", "patches"), *rows])
+    heading = (
+        "channel",
+        "release",
+        "label",
+        "role",
+        "published",
+        "size",
+        "form",
+        "patches",
+        "note",
+    )
+    echo_table([heading, *rows])
+
+
+def _shortened(note: str) -> str:
+    return note if len(note) <= NOTE_SHOWN else f"{note[:NOTE_SHOWN]}..."
 
 
 @click.command()
@@ -212,63 +309,19 @@ def gc(as_json: bool, **options: Any) -> None:
 
 @click.command()
 @store_and_name
-@click.option("--devices", "each", is_flag=True, help="List every device, not only the totals.")
+@click.option("-o", "--output", required=True, metavar="FOLDER", help="Such as a USB stick.")
+@channel_option
 @json_option
-def fleet(store: str, name: str, each: bool, as_json: bool) -> None:
-    """Show who runs what, what has failed, the bytes saved and the last contact."""
+def export(as_json: bool, **options: Any) -> None:
+    """Copy what a channel offers now into a folder that devices can update from. Needs no key."""
     from slimcast_server import publishing
 
-    found = publishing.fleet(store, name)
+    done = publishing.export(**options)
     if as_json:
-        return echo_json(found)
-    if not found.devices:
-        return click.echo(f"No device has reported on {name}; set `report = true` for the agents.")
-    click.echo(f"{len(found.devices):,} devices, {human_bytes(found.saved_bytes)} saved\n")
-    columns = ("channel", "release", "state", "runtime", "client")
-    if each or len(found.devices) <= PROBLEMS_SHOWN:
-        rows = [(s.device, *_kind(s), f"{s.last_contact:{WHEN}}") for s in found.devices]
-        echo_table([("device", *columns, "last contact"), *rows])
-    else:
-        echo_table([("devices", *columns, "last contact, oldest", "newest"), *_totals(found)])
-    _echo_problems(found, each)
+        return echo_json(done)
+    releases = " and ".join(release.title for release in done.releases)
+    size = human_bytes(done.bytes)
+    click.echo(printable(f"{done.folder} has {done.name}/{done.channel}: {releases}, {size}."))
 
 
-def _kind(sighting: Sighting) -> tuple[str, ...]:
-    """Cut short, since one device's long text would otherwise widen every row."""
-    report = sighting.report
-    if report is None:
-        return ("-", "-", "unreadable", "-", "-")
-    fields = (
-        report.channel,
-        short(report.release or ""),
-        report.standing,
-        report.runtime,
-        report.client,
-    )
-    return tuple(printable(field or "-")[:24] for field in fields)
-
-
-def _totals(found: Fleet) -> list[tuple[object, ...]]:
-    groups = defaultdict(list)
-    for sighting in found.devices:
-        groups[_kind(sighting)].append(sighting.last_contact)
-    return [
-        (f"{len(times):,}", *kind, f"{min(times):{WHEN}}", f"{max(times):{WHEN}}")
-        for kind, times in sorted(groups.items(), key=lambda group: -len(group[1]))
-    ]
-
-
-def _echo_problems(found: Fleet, everything: bool) -> None:
-    counts = Counter(sighting.problem for sighting in found.devices if sighting.problem)
-    devices = defaultdict(list)
-    for sighting in found.devices:
-        devices[sighting.problem].append(sighting.device)
-    for problem, count in counts.most_common(None if everything else PROBLEMS_SHOWN):
-        named = devices[problem] if everything else devices[problem][:NAMED_PER_PROBLEM]
-        more = f" and {count - len(named):,} more" if count > len(named) else ""
-        click.echo(f"\n{', '.join(named)}{more}:\n  {printable(problem)}")
-    if not everything and len(counts) > PROBLEMS_SHOWN:
-        click.echo(f"\n--devices shows {len(counts) - PROBLEMS_SHOWN:,} more causes.")
-
-
-COMMANDS = [keygen, keys, publish, promote, rollout, rollback, releases, gc, fleet]
+COMMANDS = [keygen, keys, publish, promote, rollout, rollback, releases, gc, export]

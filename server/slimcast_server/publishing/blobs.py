@@ -21,21 +21,25 @@ class Blobs:
         self._scratch = scratch
         self._uploaded: set[Blob] = set()
 
+    def local(self, blob: Blob) -> Path:
+        """Where a blob that has been sealed or fetched lies."""
+        return self._scratch / blob.sha256
+
     def get(self, blob: Blob) -> Path:
         """A verified local copy, which is downloaded at most once."""
-        path = self._scratch / blob.sha256
+        path = self.local(blob)
         Downloader(self.store, self.name, LINK).fetch(blob, path)
         return path
 
     def seal(self) -> Blob:
         blob = Blob(file_sha256(self.draft), self.draft.stat().st_size)
-        self.draft.replace(self._scratch / blob.sha256)
+        self.draft.replace(self.local(blob))
         return blob
 
     def put(self, blob: Blob) -> Blob:
         """Upload a sealed blob even if the store has one of its name, which mends a damaged one."""
         if blob not in self._uploaded:
-            self.store.upload(blobs_prefix(self.name) + blob.sha256, self._scratch / blob.sha256)
+            self.store.upload(blobs_prefix(self.name) + blob.sha256, self.local(blob))
             self._uploaded.add(blob)
         return blob
 

@@ -14,7 +14,7 @@ import msgspec
 from slimcast_client.errors import MissingError
 from slimcast_client.keyfiles import KeyFiles, read_pem, read_public_keys
 from slimcast_client.stores.base import Version
-from slimcast_client.stores.layout import KEY_LIST, channel_key, channels_prefix
+from slimcast_client.stores.layout import KEY_LIST, MODELS, channel_key, channels_prefix
 from slimcast_codec.documents import decode
 from slimcast_codec.records import (
     MAX_SEQUENCE,
@@ -80,8 +80,7 @@ class Snapshot:
 
     @classmethod
     def parse(cls, blobs: Blobs, channel: str, version: Version) -> Snapshot:
-        subject = f"{blobs.name}/{channel}"
-        signed = decode(version.data, ChannelFile, f"The record of {subject}").record
+        signed = _signed_record(version, blobs.name, channel)
         record = open_record(signed, blobs.name, channel)
         stored = read_history(blobs, record)
         return cls(signed.key, record, stored.history, stored.pages, stored.salvaged)
@@ -111,6 +110,11 @@ def channel_names(store: WritableStore, name: str) -> list[str]:
     )
 
 
+def model_names(store: WritableStore) -> list[str]:
+    keys = (entry.key for entry in store.entries(MODELS) if entry.key.count("/") > 1)
+    return sorted(filter(NAME.fullmatch, {key.split("/")[1] for key in keys}))
+
+
 def store_holding(address: str | Path, name: str) -> WritableStore:
     """Open a store that has the model, so that a mistyped name writes nothing, not even a lease."""
     store = open_writable(address)
@@ -120,12 +124,19 @@ def store_holding(address: str | Path, name: str) -> WritableStore:
 
 
 def read_channel(blobs: Blobs, channel: str) -> Snapshot:
-    version = read_if_there(blobs.store, channel_key(blobs.name, channel))
+    return Snapshot.parse(blobs, channel, read_record(blobs.store, blobs.name, channel)[0])
+
+
+def read_record(store: WritableStore, name: str, channel: str) -> tuple[Version, Record]:
+    """Read a channel's file and its record, which matches its signature, without the history."""
+    version = read_if_there(store, channel_key(name, channel))
     if version is None:
-        raise MissingError(
-            f"{blobs.store} has no channel {channel} of {blobs.name}; see `slimcast releases`."
-        )
-    return Snapshot.parse(blobs, channel, version)
+        raise MissingError(f"{store} has no channel {channel} of {name}; see `slimcast releases`.")
+    return version, open_record(_signed_record(version, name, channel), name, channel)
+
+
+def _signed_record(version: Version, name: str, channel: str) -> Signed:
+    return decode(version.data, ChannelFile, f"The record of {name}/{channel}").record
 
 
 def read_channels(blobs: Blobs) -> list[Snapshot]:
@@ -182,6 +193,7 @@ class Editor:
                 history=write_history(self.blobs, history, old.pages if old else ()),
                 withdrawn=withdrawn,
                 first_epoch=old.record.first_epoch if old else epoch,
+                encrypted=history.encrypted,
             )
             data = msgspec.json.encode(ChannelFile(self.signer.key.sign(record), signed_list))
             self.lease.require_held()

@@ -15,6 +15,14 @@ class InterfaceError(PublishError):
     """Applications written for the channel's release could not use the new one."""
 
 
+class LabelError(PublishError):
+    """A label is malformed, unknown, or names other contents."""
+
+
+class PlainError(PublishError):
+    """An encrypted channel was offered a release that is not."""
+
+
 class UnsafeStoreError(PublishError):
     """The store ignores conditional writes."""
 

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from slimcast_client.errors import MissingError
 from slimcast_client.stores.layout import blobs_prefix
 from slimcast_codec.files import TEMPORARY_SUFFIX
 from slimcast_codec.records import SHA256
-from slimcast_server.publishing.blobs import open_blobs
+from slimcast_server.publishing.blobs import Blobs, open_blobs
 from slimcast_server.publishing.channel import Snapshot, read_channels, store_holding
 from slimcast_server.publishing.errors import PublishError
+from slimcast_server.publishing.inventory import inventory_of
 from slimcast_server.publishing.leases import collecting
 
 DEFAULT_KEEP = 5
@@ -35,11 +37,13 @@ def gc(
         raise PublishError("The number of earlier releases to keep cannot be negative.")
     opened, prefix = store_holding(store, name), blobs_prefix(name)
     with collecting(opened, name) as lease, open_blobs(opened, name) as blobs:
-        needed = {sha256 for channel in read_channels(blobs) for sha256 in _needs(channel, keep)}
+        needed = {
+            sha256 for channel in read_channels(blobs) for sha256 in _needs(blobs, channel, keep)
+        }
         garbage = [
             entry
             for entry in opened.entries(prefix)
-            if _is_ours(file := entry.key.removeprefix(prefix)) and file not in needed
+            if is_ours(file := entry.key.removeprefix(prefix)) and file not in needed
         ]
         for entry in () if dry_run else garbage:
             lease.require_held()
@@ -49,7 +53,7 @@ def gc(
     )
 
 
-def _needs(channel: Snapshot, keep: int) -> Iterator[str]:
+def _needs(blobs: Blobs, channel: Snapshot, keep: int) -> Iterator[str]:
     if channel.salvaged:
         raise PublishError(
             f"The history of channel {channel.record.channel} is lost, so nothing is removed; "
@@ -59,12 +63,17 @@ def _needs(channel: Snapshot, keep: int) -> Iterator[str]:
     earlier = [item for item in history.items if item.role in ("superseded", "withdrawn")]
     roles = (history.first("stable"), history.first("candidate"), history.first("superseded"))
     for item in (*filter(None, roles), *earlier[:keep]):
-        yield item.release.id
-        yield from (patch.blob.sha256 for patch in item.release.patches)
+        try:
+            yield from (blob.sha256 for blob in inventory_of(blobs, item.release).blobs)
+        except MissingError:
+            if item.role in ("stable", "candidate"):  # an earlier one may have been collected
+                raise
+        if item.release.shipment:
+            yield item.release.shipment.inventory.sha256
     yield from (page.sha256 for page in channel.pages)
 
 
-def _is_ours(file: str) -> bool:
+def is_ours(file: str) -> bool:
     """A blob, or what a killed upload left in a folder. Anything else is someone's, and stays."""
     return bool(SHA256.fullmatch(file)) or (
         file.startswith(".") and file.endswith(TEMPORARY_SUFFIX)

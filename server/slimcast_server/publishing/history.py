@@ -7,26 +7,33 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from slimcast_codec.records import MAX_WITHDRAWN, Record, Release, Rollout
+from slimcast_codec.records import MAX_WITHDRAWN, Record, Release, Rollout, short
 
 Role = Literal["stable", "candidate", "superseded", "withdrawn"]
 
 
-class Item(Struct, frozen=True):
+class Item(Struct, frozen=True, omit_defaults=True):
     release: Release
     role: Role
     published: datetime  # by the publisher's clock, and for people only
-    percent: float = 0.0  # this and `salt` are a candidate's
-    salt: str = ""
+    # These two are a candidate's. With factories they are always written, as in format 1.
+    percent: float = field(default_factory=float)
+    salt: str = field(default_factory=str)
+    former_labels: tuple[str, ...] = ()
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.release.label, *self.former_labels) if self.release.label else ()
 
 
 class History(Struct, frozen=True):
     """One item for each release, newest first. At most one is stable, and one a candidate."""
 
     items: tuple[Item, ...] = ()
+    was_encrypted: bool = False  # before it was emptied
 
     @classmethod
     def salvaged(cls, record: Record, readable: Sequence[Item]) -> History:
@@ -45,6 +52,18 @@ class History(Struct, frozen=True):
     def find(self, release: str) -> Item | None:
         return next((item for item in self.items if item.release.id == release), None)
 
+    def called(self, label: str) -> Item | None:
+        """Find a release by a label that it has had here, or else by its id, short or whole."""
+        labelled = (item for item in self.items if label in item.labels)
+        ids = (item for item in self.items if label in (item.release.id, short(item.release.id)))
+        return next(labelled, None) or next(ids, None)
+
+    @property
+    def encrypted(self) -> bool:
+        """Whether the release that was offered last is encrypted, or any that is on offer."""
+        items = (*self.items[:1], self.first("stable"), self.first("candidate"))
+        return self.was_encrypted or any(item and item.release.secret for item in items)
+
     @property
     def stable(self) -> Release | None:
         item = self.first("stable")
@@ -61,23 +80,46 @@ class History(Struct, frozen=True):
         return (*own, *(each for each in earlier if not self.find(each)))[:MAX_WITHDRAWN]
 
     def offering(self, release: Release, percent: float) -> History:
-        """Give `release` to that share of the devices. Any other candidate is withdrawn."""
+        """Give `release` to that share of the devices. Any other candidate is withdrawn.
+
+        A release that the channel has had keeps its label and its note, unless it brings others.
+        """
         before = self.find(release.id)
+        if before:
+            label, note = release.label or before.release.label, release.note or before.release.note
+            release = replace(release, label=label, note=note)
+        former = tuple(each for each in (before.labels if before else ()) if each != release.label)
         on_offer = before is not None and before.role in ("stable", "candidate")
         published = before.published if before and on_offer else _now()
         changes: dict[Role, Role] = {"candidate": "withdrawn"}
         if percent == 100:
-            item = Item(release, "stable", published)
+            item = Item(release, "stable", published, former_labels=former)
             changes["stable"] = "superseded"
         else:
             salt = before.salt if before and before.salt else secrets.token_hex(8)
-            item = Item(release, "candidate", published, percent, salt)
+            item = Item(release, "candidate", published, percent, salt, former)
         others = (
             replace(other, role=changes.get(other.role, other.role))
             for other in self.items
             if other is not before
         )
         return History((item, *others))
+
+    def moving(self, candidate: Item, percent: float) -> History:
+        """Widen or narrow the rollout. 100 completes it, and 0 withdraws it."""
+        return self.offering(candidate.release, percent) if percent else self.withdrawing(candidate)
+
+    def returning_to(self, target: Item) -> History:
+        """Make a stable or superseded release the stable one, and withdraw all that came after."""
+        place = self.items.index(target)
+
+        def role(rank: int, item: Item) -> Role:
+            leaves = rank < place or item.role in ("candidate", "stable")
+            return "stable" if rank == place else "withdrawn" if leaves else item.role
+
+        return History(
+            tuple(replace(item, role=role(n, item)) for n, item in enumerate(self.items))
+        )
 
     def withdrawing(self, leaving: Item) -> History:
         """When the stable release leaves, the one that it superseded comes back."""

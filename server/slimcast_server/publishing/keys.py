@@ -14,10 +14,11 @@ from slimcast_client.errors import AlteredError, MissingError
 from slimcast_client.keyfiles import KeyFiles, read_public_keys
 from slimcast_client.paths import local_path
 from slimcast_client.stores.base import Version
-from slimcast_client.stores.layout import KEY_LIST, MODELS, channel_key
+from slimcast_client.stores.layout import KEY_LIST, channel_key
 from slimcast_codec.documents import DocumentError, NewerDocumentError, decode
+from slimcast_codec.encryption import Secret
 from slimcast_codec.files import sync_folder
-from slimcast_codec.records import NAME, KeyList, short
+from slimcast_codec.records import KeyList, short
 from slimcast_codec.signing import KeyListFile, SignatureError, SigningKey
 from slimcast_codec.trust import TrustError
 from slimcast_server.publishing.channel import (
@@ -26,9 +27,12 @@ from slimcast_server.publishing.channel import (
     Snapshot,
     channel_names,
     editing,
+    model_names,
     open_key_list,
+    read_record,
 )
 from slimcast_server.publishing.errors import BusyError, PublishError, UnverifiedError
+from slimcast_server.publishing.history import History
 from slimcast_server.publishing.stores import (
     WritableStore,
     open_writable,
@@ -49,6 +53,12 @@ class KeyPair:
 
 
 @dataclass(frozen=True)
+class SecretFile:
+    secret: Path
+    id: str
+
+
+@dataclass(frozen=True)
 class KeyChange:
     epoch: int
     keys: tuple[str, ...]
@@ -61,12 +71,22 @@ def keygen(prefix: str | Path) -> KeyPair:
     """Write PREFIX.key, which only its owner can read, and PREFIX.pub. Neither may exist."""
     key = SigningKey.generate()
     pair = KeyPair(local_path(f"{prefix}.key"), local_path(f"{prefix}.pub"), short(key.public))
-    pair.private.parent.mkdir(parents=True, exist_ok=True)
+    _create((pair.private, key.private_pem(), 0o600), (pair.public, key.public_pem(), 0o644))
+    return pair
+
+
+def make_secret(prefix: str | Path) -> SecretFile:
+    """Write PREFIX.secret, which only its owner can read. It may not exist."""
+    secret, path = Secret.generate(), local_path(f"{prefix}.secret")
+    _create((path, secret.text(), 0o600))
+    return SecretFile(path, secret.id)
+
+
+def _create(*files: tuple[Path, bytes, int]) -> None:
+    """Write all of these new files, each with its mode, or none."""
     with ExitStack() as undo:
-        for path, pem, mode in (
-            (pair.private, key.private_pem(), 0o600),
-            (pair.public, key.public_pem(), 0o644),
-        ):
+        for path, data, mode in files:
+            path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
             except FileExistsError:
@@ -75,12 +95,11 @@ def keygen(prefix: str | Path) -> KeyPair:
                 ) from None
             undo.callback(path.unlink)
             with os.fdopen(descriptor, "wb") as out:
-                out.write(pem)
+                out.write(data)
                 out.flush()
                 os.fsync(out.fileno())
-        sync_folder(pair.private.parent)
+            sync_folder(path.parent)
         undo.pop_all()
-    return pair
 
 
 def set_keys(
@@ -112,10 +131,8 @@ def set_keys(
         )
     signer = Signer(listed.key, listed.trusted | retired)
     opened = open_writable(store, create=not (retired or discard))
-    folders = {
-        entry.key.split("/")[1] for entry in opened.entries(MODELS) if entry.key.count("/") > 1
-    }
-    if (retired or discard) and not folders and not _has_key_list(opened):
+    names = model_names(opened)
+    if (retired or discard) and not names and not _has_key_list(opened):
         raise MissingError(
             f"{opened} has no models and no key list, so no key to revoke; check the address."
         )
@@ -123,7 +140,7 @@ def set_keys(
     with ExitStack() as stack:
         channels = [
             _Resigning(editor, channel, discard)
-            for name in sorted(filter(NAME.fullmatch, folders))
+            for name in names
             for editor in [stack.enter_context(editing(opened, name, signer))]
             for channel in channel_names(opened, name)
         ]
@@ -185,7 +202,16 @@ class _Resigning:
             self._build_on(self._channel, version)
 
     def sign(self) -> None:
-        self._editor.edit(self._channel, lambda history: history, self._build_on)
+        self._editor.edit(self._channel, self._change, self._build_on)
+
+    def _change(self, history: History) -> History:
+        """Leave an emptied channel encrypted if it was, so that no plain release slips in."""
+        if self.emptied:
+            with suppress(*_FORGED):
+                blobs = self._editor.blobs
+                record = read_record(blobs.store, blobs.name, self._channel)[1]
+                return History(was_encrypted=record.encrypted)
+        return history
 
     def _build_on(self, channel: str, version: Version) -> Snapshot | None:
         self.emptied = False

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from slimcast_client.stores.layout import blobs_prefix
+from slimcast_codec.records import Blob, Release
 from slimcast_server.publishing.blobs import open_blobs
 from slimcast_server.publishing.channel import read_channel, read_channels, store_holding
 from slimcast_server.publishing.history import Role
@@ -22,9 +23,13 @@ class Listed:
     percent: float  # of the channel's devices
     published: datetime
     package_bytes: int
-    model_sha256: str
+    model_sha256: str | None  # None for a bundle or an encrypted release
     patch_bytes: dict[str, int]  # by base release
     stored: bool  # False once `gc` has removed it
+    label: str | None
+    note: str | None
+    bundle: bool
+    secret: str | None  # the id of the one that it is encrypted with
 
 
 def releases(store: str | Path, name: str, *, channel: str | None = None) -> list[Listed]:
@@ -47,10 +52,18 @@ def releases(store: str | Path, name: str, *, channel: str | None = None) -> lis
                 percent={"stable": 100 - share, "candidate": share}.get(item.role, 0),
                 published=item.published,
                 package_bytes=item.release.package.size,
-                model_sha256=item.release.model.sha256,
-                patch_bytes={patch.base: patch.blob.size for patch in item.release.patches},
-                stored=blobs_prefix(name) + item.release.id in stored,
+                model_sha256=None if item.release.shipment else item.release.model.sha256,
+                patch_bytes=item.release.patch_bytes,
+                stored=blobs_prefix(name) + _first_blob(item.release).sha256 in stored,
+                label=item.release.label,
+                note=item.release.note,
+                bundle=bool(item.release.shipment and item.release.shipment.bundle),
+                secret=item.release.secret,
             )
             for item in snapshot.history.items
         ]
     return listing
+
+
+def _first_blob(release: Release) -> Blob:
+    return release.shipment.inventory if release.shipment else release.package

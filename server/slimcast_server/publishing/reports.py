@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
-from functools import partial
 from pathlib import Path
 
 from slimcast_client.agent.report import MAX_REPORT_BYTES, Report
@@ -14,8 +17,13 @@ from slimcast_client.errors import LinkError, StoreError
 from slimcast_client.stores.layout import REPORTS
 from slimcast_client.stores.s3 import CONNECTIONS
 from slimcast_codec.documents import DocumentError, decode
+from slimcast_codec.errors import SlimcastError
 from slimcast_codec.records import NAME, check_name
+from slimcast_server.publishing.blobs import open_blobs
+from slimcast_server.publishing.channel import model_names, read_channels
 from slimcast_server.publishing.stores import Entry, WritableStore, open_writable
+
+_REPORT_KEY = re.compile(rf"{REPORTS}{NAME.pattern}/({NAME.pattern})\.json")
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Sighting:
     last_contact: datetime  # by the store's clock, since a device's may be decades out
     report: Report | None  # None when it cannot be read
     problem: str | None  # the device's own error, or why its report cannot be read
+    label: str | None = None  # of the release that it runs
 
 
 @dataclass(frozen=True)
@@ -35,28 +44,78 @@ class Fleet:
 
 def fleet(store: str | Path, name: str) -> Fleet:
     """The last report of each device on model `name`. One bad report never hides the others."""
-    opened, file = open_writable(store), f"{check_name(name, 'model name')}.json"
-    entries = (
-        entry
-        for entry in opened.entries(REPORTS)
-        if entry.key.split("/")[2:] == [file] and NAME.fullmatch(entry.key.split("/")[1])
+    opened = open_writable(store)
+    return _fleet(opened, name, ReportReader(opened).read(check_name(name, "model name")))
+
+
+def fleets(store: str | Path) -> list[Fleet]:
+    """Return the fleet of every model that the store has, or that any device has reported on."""
+    opened = open_writable(store)
+    reader, listed = ReportReader(opened), _listed(opened)
+    names = sorted({*listed, *model_names(opened)})
+    return [_fleet(opened, name, reader.sight(listed.get(name, []))) for name in names]
+
+
+class ReportReader:
+    """Reads reports, and on later calls only those that have changed."""
+
+    def __init__(self, store: WritableStore) -> None:
+        self._store = store
+        self._by_md5: dict[str, bytes] = {}
+
+    def read(
+        self, name: str, wanted: Callable[[str], bool] = lambda device: True
+    ) -> list[Sighting]:
+        entries = _listed(self._store).get(name, [])
+        return self.sight([entry for entry in entries if wanted(_device(entry))])
+
+    def sight(self, entries: Sequence[Entry]) -> list[Sighting]:
+        known = self._by_md5
+        self._by_md5 = {entry.etag: known[entry.etag] for entry in entries if entry.etag in known}
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            return sorted(pool.map(self._sight, entries), key=lambda sighting: sighting.device)
+
+    def _sight(self, entry: Entry) -> Sighting:
+        """Read one report. Where ETags are MD5s, bytes that many devices wrote are read once."""
+        device, when = _device(entry), datetime.fromtimestamp(int(entry.modified), timezone.utc)
+        try:
+            data = (
+                self._by_md5.get(entry.etag) or self._store.read(entry.key, MAX_REPORT_BYTES).data
+            )
+            self._by_md5[hashlib.md5(data, usedforsecurity=False).hexdigest()] = data
+            report = decode(data, Report, "The report")
+        except LinkError:
+            raise
+        except (DocumentError, StoreError, OSError) as error:
+            return Sighting(device, when, None, f"Unreadable report: {error}")
+        return Sighting(device, when, report, report.error, report.label)
+
+
+def _listed(store: WritableStore) -> dict[str, list[Entry]]:
+    """List the reports by model, leaving out any file that no agent would write."""
+    listed = defaultdict(list)
+    for entry in store.entries(REPORTS):
+        if found := _REPORT_KEY.fullmatch(entry.key):
+            listed[found[1]].append(entry)
+    return listed
+
+
+def _device(entry: Entry) -> str:
+    return entry.key.split("/")[1]
+
+
+def _fleet(store: WritableStore, name: str, sightings: Sequence[Sighting]) -> Fleet:
+    """Sum a model's reports up. A client that predates labels gets its label from the store."""
+    labels = _labels(store, name) if any(s.report and not s.label for s in sightings) else {}
+    labelled = tuple(
+        replace(each, label=each.label or labels.get(each.report.release)) if each.report else each
+        for each in sightings
     )
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
-        sightings = sorted(pool.map(partial(_sight, opened, {}), entries), key=lambda s: s.device)
-    saved = sum(sighting.report.saved_bytes for sighting in sightings if sighting.report)
-    return Fleet(name, saved, tuple(sightings))
+    return Fleet(name, sum(each.report.saved_bytes for each in sightings if each.report), labelled)
 
 
-def _sight(store: WritableStore, by_md5: dict[str, bytes], entry: Entry) -> Sighting:
-    """Devices in one state write the same bytes, and where ETags are MD5s, those are read once."""
-    device = entry.key.split("/")[1]
-    when = datetime.fromtimestamp(int(entry.modified), timezone.utc)
-    try:
-        data = by_md5.get(entry.etag) or store.read(entry.key, MAX_REPORT_BYTES).data
-        by_md5[hashlib.md5(data, usedforsecurity=False).hexdigest()] = data
-        report = decode(data, Report, "The report")
-    except LinkError:
-        raise
-    except (DocumentError, StoreError, OSError) as error:
-        return Sighting(device, when, None, f"Unreadable report: {error}")
-    return Sighting(device, when, report, report.error)
+def _labels(store: WritableStore, name: str) -> dict[str | None, str]:
+    with suppress(SlimcastError), open_blobs(store, name) as blobs:
+        releases = [item.release for each in read_channels(blobs) for item in each.history.items]
+        return {release.id: release.label for release in releases if release.label}
+    return {}

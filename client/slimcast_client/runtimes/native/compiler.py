@@ -8,11 +8,11 @@ from typing import Any
 from slimcast_client.runtimes.engine_options import EngineOptions
 from slimcast_client.runtimes.errors import ReleaseRejectedError, explain
 from slimcast_client.runtimes.interface import Session, Source
+from slimcast_client.runtimes.names import ENGINE_FILE
 from slimcast_client.runtimes.native.bindings import LOGGER, VERSION, trt
 from slimcast_client.runtimes.native.memory import describe_gpu
 from slimcast_client.runtimes.native.session import TensorRtSession
 
-PLAN = "model.engine"
 TIMINGS = "timing.cache"
 _STRONGLY_TYPED = VERSION >= (10, 0)
 _LIGHT_LAYERS = (
@@ -53,11 +53,13 @@ class NativeCompiler:
         plan = builder.build_serialized_network(network, config)
         if plan is None:
             raise LOGGER.failure(ReleaseRejectedError, "cannot build the engine", _ADVICE)
-        (engine / PLAN).write_bytes(plan)
+        (engine / ENGINE_FILE).write_bytes(plan)
         (timings / TIMINGS).write_bytes(timing_cache.serialize())
 
     def load(self, engine: Path) -> Session:
-        return TensorRtSession((engine / PLAN).read_bytes(), self.source.description, self.options)
+        return TensorRtSession(
+            (engine / ENGINE_FILE).read_bytes(), self.source.description, self.options
+        )
 
     def _configure(self, builder: Any) -> Any:
         config = builder.create_builder_config()

@@ -1,0 +1,100 @@
+"""`fleet`."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING
+
+import click
+
+from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_codec.records import MAX_LABEL, short
+from slimcast_server.cli.publishing import WHEN
+
+if TYPE_CHECKING:
+    from slimcast_server.publishing import Fleet, Sighting
+
+NAMED_PER_PROBLEM = 5
+PROBLEMS_SHOWN = 20
+
+
+@click.command()
+@click.argument("store")
+@click.argument("name", required=False)
+@click.option("--devices", "each", is_flag=True, help="List every device, not only the totals.")
+@json_option
+def fleet(store: str, name: str | None, each: bool, as_json: bool) -> None:
+    """Show who runs what, what has failed, the bytes saved and the last contact.
+
+    With no NAME, show every model.
+    """
+    from slimcast_server import publishing
+
+    if name is not None:
+        found = publishing.fleet(store, name)
+        return echo_json(found) if as_json else _echo_fleet(found, each)
+    models = publishing.fleets(store)
+    if as_json:
+        return echo_json({"models": models})
+    if not models:
+        click.echo("This store has no models and no reports; check the address.")
+    for place, found in enumerate(models):
+        click.echo("\n" * bool(place) + f"== {found.name} ==")
+        _echo_fleet(found, each)
+
+
+def _echo_fleet(found: Fleet, each: bool) -> None:
+    if not found.devices:
+        return click.echo(
+            f"No device has reported on {found.name}; set `report = true` for the agents."
+        )
+    click.echo(f"{len(found.devices):,} devices, {human_bytes(found.saved_bytes)} saved\n")
+    columns = ("channel", "release", "state", "runtime", "client", "label")
+    if each or len(found.devices) <= PROBLEMS_SHOWN:
+        rows = [(s.device, *_kind(s), f"{s.last_contact:{WHEN}}") for s in found.devices]
+        echo_table([("device", *columns, "last contact"), *rows])
+    else:
+        echo_table([("devices", *columns, "last contact, oldest", "newest"), *_totals(found)])
+    _echo_problems(found, each)
+
+
+def _kind(sighting: Sighting) -> tuple[str, ...]:
+    """Cut short, since one device's long text would otherwise widen every row."""
+    report = sighting.report
+    if report is None:
+        return ("-", "-", "unreadable", "-", "-", "-")
+    fields = (
+        report.channel,
+        short(report.release or ""),
+        report.standing,
+        report.runtime,
+        report.client,
+    )
+    label = printable(sighting.label or "-")[:MAX_LABEL]
+    return (*(printable(field or "-")[:24] for field in fields), label)
+
+
+def _totals(found: Fleet) -> list[tuple[object, ...]]:
+    groups = defaultdict(list)
+    for sighting in found.devices:
+        groups[_kind(sighting)].append(sighting.last_contact)
+    return [
+        (f"{len(times):,}", *kind, f"{min(times):{WHEN}}", f"{max(times):{WHEN}}")
+        for kind, times in sorted(groups.items(), key=lambda group: -len(group[1]))
+    ]
+
+
+def _echo_problems(found: Fleet, everything: bool) -> None:
+    counts = Counter(sighting.problem for sighting in found.devices if sighting.problem)
+    devices = defaultdict(list)
+    for sighting in found.devices:
+        devices[sighting.problem].append(sighting.device)
+    for problem, count in counts.most_common(None if everything else PROBLEMS_SHOWN):
+        named = devices[problem] if everything else devices[problem][:NAMED_PER_PROBLEM]
+        more = f" and {count - len(named):,} more" if count > len(named) else ""
+        click.echo(f"\n{', '.join(named)}{more}:\n  {printable(problem)}")
+    if not everything and len(counts) > PROBLEMS_SHOWN:
+        click.echo(f"\n--devices shows {len(counts) - PROBLEMS_SHOWN:,} more causes.")
+
+
+COMMANDS = [fleet]

@@ -1,0 +1,100 @@
+"""Copying what one channel offers into a folder, such as a USB stick."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from slimcast_client.disk import locked, make_folder
+from slimcast_client.errors import MissingError
+from slimcast_client.stores.layout import blobs_prefix, channel_key
+from slimcast_codec.records import DEFAULT_CHANNEL, Blob, Record, Release
+from slimcast_server.publishing.blobs import Blobs, open_blobs
+from slimcast_server.publishing.channel import channel_names, read_record, store_holding
+from slimcast_server.publishing.errors import PublishError
+from slimcast_server.publishing.garbage import is_ours
+from slimcast_server.publishing.inventory import inventory_of
+from slimcast_server.publishing.stores import WritableFolder, open_writable
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    name: str
+    channel: str
+    sequence: int
+    releases: tuple[Release, ...]  # during a rollout, the candidate and the stable one
+    bytes: int
+
+
+def export(
+    store: str | Path, name: str, output: str | Path, *, channel: str = DEFAULT_CHANNEL
+) -> Exported:
+    """Make `output` a store from which devices can update to what the channel offers now.
+
+    The record is copied as it was signed, and last, so no key or secret is needed, and an
+    interrupted export leaves the one before. One folder can hold several models and channels.
+    """
+    source = store_holding(store, name)
+    version, record = read_record(source, name, channel)
+    if not record.offered:
+        raise MissingError(f"Channel {channel} of {name} has no release at present; publish one.")
+    if not isinstance(target := open_writable(output), WritableFolder):
+        raise PublishError("An export goes to a folder; give a folder's path.")
+    if not target.root.absolute().parent.is_dir():
+        raise PublishError(f"{target.root.parent} is not a folder; check that it is mounted.")
+    with open_blobs(source, name) as blobs:
+        needed = _needs(blobs, record)
+        make_folder(target.root.absolute())
+        with locked(target.root / ".lock"):
+            others = _other_exports(target, name, channel)
+            _require_room(target, name, needed)
+            for blob in needed:
+                target.upload(blobs_prefix(name) + blob.sha256, blobs.get(blob))
+            target.write(channel_key(name, channel), version.data)
+            _remove_all_but(target, name, needed | others)
+    size = sum(blob.size for blob in needed)
+    return Exported(target.root, name, channel, record.sequence, record.offered, size)
+
+
+def _needs(blobs: Blobs, record: Record) -> set[Blob]:
+    needed = {release.shipment.inventory for release in record.offered if release.shipment}
+    return needed.union(*(inventory_of(blobs, release).blobs for release in record.offered))
+
+
+def _other_exports(target: WritableFolder, name: str, channel: str) -> set[Blob]:
+    """Return what the folder's other channels need. A store that is published to is refused."""
+    needed: set[Blob] = set()
+    with open_blobs(target, name) as blobs:
+        for each in channel_names(target, name):
+            record = read_record(target, name, each)[1]
+            if record.history and _path(target, name, record.history).exists():
+                raise PublishError(
+                    f"{target} is a store that {name} is published to, and would lose its history; "
+                    "export to another folder."
+                )
+            if each != channel:
+                needed |= _needs(blobs, record)
+    return needed
+
+
+def _require_room(target: WritableFolder, name: str, needed: set[Blob]) -> None:
+    size = sum(blob.size for blob in needed if not _path(target, name, blob).exists())
+    if size > (free := shutil.disk_usage(target.root).free):
+        raise PublishError(
+            f"The export needs {size / 1e6:.1f} MB in {target}, where {free / 1e6:.1f} MB are "
+            "free; free some space."
+        )
+
+
+def _remove_all_but(target: WritableFolder, name: str, needed: set[Blob]) -> None:
+    """Remove earlier exports' blobs, which may be plain where the new ones are encrypted."""
+    prefix, kept = blobs_prefix(name), {blob.sha256 for blob in needed}
+    for entry in list(target.entries(prefix)):
+        if is_ours(file := entry.key.removeprefix(prefix)) and file not in kept:
+            target.delete(entry.key)
+
+
+def _path(target: WritableFolder, name: str, blob: Blob) -> Path:
+    return target.root / blobs_prefix(name) / blob.sha256
