@@ -7,6 +7,7 @@ of its own to fill, such as a tmpfs of 8 MB. It exits with 1 if a target is miss
 """
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -97,6 +98,7 @@ def storm(count, seed, disk):
     """Strike plain, bundled and encrypted updates with kills, full disks, cuts and bad bytes."""
     if any(disk.iterdir()) or shutil.disk_usage(disk).total > MAX_DISK_BYTES:
         raise click.ClickException("--disk is filled up, so give an empty one of under 100 MB.")
+    logging.disable(logging.WARNING)
     faults, rows, problems = (*fault_drill.FAULTS, fault_drill.FULL_DISK), [], []
     for form in fault_drill.FORMS:
         with new_site() as (site, s3), relay_to(s3.port) as relay:

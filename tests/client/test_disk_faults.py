@@ -107,11 +107,12 @@ def test_a_failure_at_every_step_leaves_a_whole_model_and_the_next_update_ends(
 def full_disk(repo, monkeypatch):
     """The device has two releases, and no file can be made."""
 
-    def refuse(path):
+    def refuse(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     repo.update()
     monkeypatch.setattr("slimcast_client.disk.atomic_write", refuse)
+    monkeypatch.setattr(Path, "symlink_to", refuse)
 
 
 @pytest.mark.usefixtures("full_disk")
@@ -119,6 +120,7 @@ def test_a_rollback_needs_no_free_space(repo):
     sizes = [path.stat().st_size for path in repo.files()]
     repo.device.rollback("model")
     assert repo.serves(repo.old)
+    assert repo.device.folder("model").current.resolve().name == repo.old.id
     assert repo.update().outcome == "held"
     assert [path.stat().st_size for path in repo.files()] == sizes
 
@@ -162,5 +164,5 @@ def test_nothing_is_unsynced_when_a_file_gets_its_name_or_the_state_changes(repo
         watch(patch, step)
         repo.update()
     assert not unsynced
-    assert {"package.slim", "model.onnx"} < set(named[:-2])
-    assert named[-2:] == ["state.json", "state.copy.json"]
+    assert {"package.slim", "model.onnx"} < set(named[:-3])
+    assert named[-3:] == ["state.json", "state.copy.json", "current"]

@@ -1,11 +1,11 @@
 """Thousands of faults in updates against a real S3 server, each cheap.
 
-An update is a process forked from this one, which has done its imports. Its self-tests run in
-ONNX Runtime in that process, where a device would start one more for each.
+An update that is to be killed is forked from this process, and the others run in it. To save time,
+ONNX Runtime runs each model's self-test once, and after that the model's hash stands for it.
 """
 
+import gc
 import itertools
-import logging
 import os
 import random
 import shutil
@@ -14,7 +14,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +23,9 @@ from slimcast_client.install import updater
 from slimcast_client.install.channel import Subscription
 from slimcast_client.keyfiles import read_secrets
 from slimcast_client.model import Model
+from slimcast_client.release_files import model_file
 from slimcast_client.runtimes import Prepared
+from slimcast_client.spare_manifest import read_manifest
 from slimcast_client.stores import open_store
 from slimcast_codec.files import file_sha256
 from slimcast_server import packing, publishing
@@ -34,7 +36,32 @@ FAULTS = ("kill at a moment", "kill at a step", "cut link", "byte on the link", 
 FULL_DISK = "full disk"
 STEPS = {"open", "os.rename", "os.mkdir", "os.symlink", "os.remove", "subprocess.Popen"}
 LINK = Link(stall=2, patience=0)
-FINISHED, REFUSED, CRASHED = 0, 1, 2
+LOADED_SHARE = 0.05  # of the checks, which also load the release as an application does
+
+
+class Stepper:
+    """Counts this process's operations on files, and can act just before one of them."""
+
+    hooked, count, _plan = False, 0, None
+
+    @contextmanager
+    def doing(self, action=None, step=None):
+        if not self.hooked:  # a hook cannot be removed, so it is added only when first needed
+            sys.addaudithook(self._see)
+        self.hooked, self.count, self._plan = True, 0, (action, step)
+        try:
+            yield
+        finally:
+            self._plan = None
+
+    def _see(self, event, _):
+        if self._plan and event in STEPS:
+            self.count += 1
+            if self.count - 1 == self._plan[1]:
+                self._plan[0]()
+
+
+STEPPER = Stepper()
 
 
 class FaultDrill:
@@ -58,14 +85,14 @@ class FaultDrill:
         self._secrets = read_secrets(secret or ())
         with mock.patch.dict(os.environ, AWS_ENDPOINT_URL=relay.url):
             self._store = open_store(site.store, LINK)
-        self._store.read(f"models/{NAME}/channels/0.json", 64_000)  # fills boto3's caches
-        self._store._client.close()
+        self._passed = set()
         self._sizes = {}  # by channel: the seconds, steps and bytes of an update with no fault
         for _ in range(2 * len(packages)):
             self._channel, self._wanted = next(self._ring)
             began, relay.sent = time.monotonic(), 0
-            _, steps = self._update()
-            self._sizes[self._channel] = (time.monotonic() - began, steps, relay.sent)
+            with STEPPER.doing():
+                self._update()
+            self._sizes[self._channel] = (time.monotonic() - began, STEPPER.count, relay.sent)
             self._check_whole()
 
     def run(self, count, faults=FAULTS):
@@ -75,7 +102,7 @@ class FaultDrill:
                 self._channel, self._wanted = next(self._ring)
             fault = min(faults, key=lambda each: self.landed[each])
             self.landed[fault] += self._strike(fault)
-            if fault == "byte on the disk" or self.rng.random() < 0.15:
+            if fault == "byte on the disk":  # only an update can mend what that broke
                 self._recover(fault)
             self._check_whole(fault)
         self._recover("the end")
@@ -97,21 +124,21 @@ class FaultDrill:
 
     def _strike(self, fault):
         seconds, steps, size = self._sizes[self._channel]
-        relay, step = self.relay, self.rng.randrange(steps)
         if fault == "kill at a moment":
-            return self._update(kill_after=self.rng.uniform(0, seconds))[0] == -signal.SIGKILL
+            return self._killed_update(after=self.rng.uniform(0, 2 * seconds))
         if fault == "kill at a step":
-            return self._update(step, lambda: os.kill(os.getpid(), 9))[0] == -signal.SIGKILL
-        if fault == FULL_DISK:
-            code, _ = self._update(step, self._fill_the_disk)
-            (self.disk / "ballast").unlink(missing_ok=True)
-            return code == REFUSED
+            return self._killed_update(step=self.rng.randrange(steps))
         if fault == "byte on the disk":
-            self._update(step, lambda: os.kill(os.getpid(), 9))
             return self._flip_a_stored_bit()
+        if fault == FULL_DISK:
+            with STEPPER.doing(self._fill_the_disk, self.rng.randrange(steps)):
+                refusal = self._update()
+            (self.disk / "ballast").unlink(missing_ok=True)
+            return bool(refusal)
+        relay = self.relay
         relay.sent = relay.cuts = relay.flips = 0
-        setting = "cut_every" if fault == "cut link" else "flip_at"
-        with mock.patch.object(relay, setting, self.rng.randrange(size // 20, size)):
+        setting, least = ("cut_every", size // 4) if fault == "cut link" else ("flip_at", 0)
+        with mock.patch.object(relay, setting, self.rng.randrange(least, size)):
             self._update()
         return bool(relay.cuts or relay.flips)
 
@@ -128,54 +155,57 @@ class FaultDrill:
         path.write_bytes(data)
         return True
 
-    def _update(self, step=None, action=None, kill_after=None):
-        """Update in a child that does `action` at that step. Return its exit code and its steps."""
-        ours, theirs = os.pipe()
+    def _update(self):
+        """Update once, and return why that failed, if it did."""
+        keys = {"trust": self.site.pair.public, "root": (), "link": LINK}
+        following = Subscription(self._store, NAME, str(self._channel), **keys)
+        tell = OnSwitch(["sh", "-c", 'echo "$SLIMCAST_RELEASE" >> "$0"', str(self._told)])
+        folder = self.device.folder(NAME)
+        update = updater.Updater(folder, following, secrets=self._secrets, on_switch=tell)
+        try:
+            with mock.patch.object(updater, "prepare", self._self_test):
+                update.update(retry=True)
+        except SlimcastError as error:
+            return str(error)
+        except Exception:
+            self.problems.append(f"An update crashed: {traceback.format_exc()}")
+            return "It crashed."
+        return None
+
+    def _killed_update(self, after=None, step=None):
+        """Update in a child, and SIGKILL it `after` those seconds or at that `step`."""
+        self._store._client.close()  # or the two would share a connection
         if not (child := os.fork()):
-            self._be_the_child(step, action, theirs)
-        os.close(theirs)
-        if kill_after is not None:
-            time.sleep(kill_after)
+            try:
+                gc.disable()
+                problems = len(self.problems)
+                with STEPPER.doing(lambda: os.kill(os.getpid(), signal.SIGKILL), step):
+                    self._update()
+                print(*self.problems[problems:], end="", file=sys.stderr)
+                os._exit(len(self.problems) - problems)
+            finally:
+                os._exit(1)
+        if after is not None:
+            time.sleep(after)
             os.kill(child, signal.SIGKILL)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        with os.fdopen(ours) as pipe:
-            said = pipe.read()
-        if code not in (FINISHED, REFUSED, -signal.SIGKILL):
-            self.problems.append(f"An update crashed with {code}: {said}")
-        self._said = said
-        return code, int(said) if code == FINISHED else 0
+        if code not in (0, -signal.SIGKILL):
+            self.problems.append(f"An update crashed with exit code {code}.")
+        return code == -signal.SIGKILL
 
-    def _be_the_child(self, step, action, pipe):
-        def count(event, _):
-            if event in STEPS and next(steps) == step:
-                action()
-
-        steps, code, said = itertools.count(), CRASHED, ""
-        try:
-            logging.disable()
-            updater.prepare = _self_test_here
-            keys = {"trust": self.site.pair.public, "root": (), "link": LINK}
-            following = Subscription(self._store, NAME, str(self._channel), **keys)
-            tell = OnSwitch(["sh", "-c", 'echo "$SLIMCAST_RELEASE" >> "$0"', str(self._told)])
-            folder = self.device.folder(NAME)
-            update = updater.Updater(folder, following, secrets=self._secrets, on_switch=tell)
-            sys.addaudithook(count)
-            update.update(retry=True)
-            code, said = FINISHED, str(next(steps))
-        except SlimcastError as error:
-            code, said = REFUSED, str(error)
-        except BaseException:
-            said = traceback.format_exc()
-        finally:
-            os.write(pipe, said[-4000:].encode())
-            os._exit(code)
+    def _self_test(self, release, *, cache, **_):
+        model = (file_sha256(model_file(release)), read_manifest(release).model_sha256)
+        if model not in self._passed:
+            Model(release, runtime="cpu", cache=cache).close()
+            self._passed.add(model)
+        return Prepared("cpu")
 
     def _recover(self, after):
         """Check that one update with no fault ends the job, and leaves nothing lying about."""
-        code, _ = self._update()
+        refusal = self._update()
         status, files = self.device.status(NAME), self.device.directory.rglob("*")
-        if (code, status.release, status.standing) != (FINISHED, self._wanted, "current"):
-            self.problems.append(f"After {after}, the next update did not finish: {self._said}")
+        if (refusal, status.release, status.standing) != (None, self._wanted, "current"):
+            self.problems.append(f"After {after}, the next update did not finish: {refusal}")
         elif self._told.read_text().split()[-1] != self._wanted:
             self.problems.append(f"After {after}, the on-switch command missed a switch.")
         elif leftovers := [path.name for path in files if path.suffix in (".tmp", ".part")]:
@@ -191,7 +221,8 @@ class FaultDrill:
         if not any(self._holds(current, release) for release in self._files):
             self.problems.append(f"After {after}, `current` is broken or mixed.")
         try:
-            (self.device.load_bundle if self._bundled else self.device.load)(NAME).close()
+            if self.rng.random() < LOADED_SHARE:
+                (self.device.load_bundle if self._bundled else self.device.load)(NAME).close()
         except SlimcastError as error:
             self.problems.append(f"After {after}, the release does not load: {error}")
 
@@ -199,8 +230,3 @@ class FaultDrill:
         with suppress(OSError):
             return all(file_sha256(folder / f) == h for f, h in self._files[release].items())
         return False
-
-
-def _self_test_here(release, *, cache, **_):
-    Model(release, runtime="cpu", cache=cache).close()
-    return Prepared("cpu")

@@ -20,7 +20,7 @@ from slimcast_client.disk import locked, replace_or_overwrite
 from slimcast_client.errors import NotInstalledError
 from slimcast_client.install.links import CURRENT, point_links
 from slimcast_client.install.state import Installed, State
-from slimcast_client.release_files import FILES, MODEL_FILE
+from slimcast_client.release_files import FILES, MODEL_FILE, PARTS
 from slimcast_codec.documents import Document, DocumentError, NewerDocumentError, decode
 from slimcast_codec.files import TEMPORARY_SUFFIX
 from slimcast_codec.records import NAME, SHA256, check_name
@@ -84,7 +84,7 @@ class ModelFolder:
         return locked(self.path / "state.lock")
 
     def state(self) -> State:
-        return _read_state(self._copies[0]) or _read_state(self._copies[1]) or State()
+        return self._read(self._copies[0]) or self._read(self._copies[1]) or State()
 
     def change(self, transition: Callable[[State], State]) -> State:
         """Apply `transition` durably. Nothing is written if nothing changes, to spare the flash."""
@@ -117,9 +117,8 @@ class ModelFolder:
             for folder in self._releases.glob("*"):
                 if SHA256.fullmatch(folder.name) and folder.name not in (*needed, *linked):
                     shutil.rmtree(folder, ignore_errors=True)
-            leftovers = f".*{TEMPORARY_SUFFIX}"
-            for found in (self.path.glob(leftovers), self._releases.rglob(leftovers)):
-                for leftover in list(found):
+            for parent in (".", "releases/*", f"releases/*/{FILES}", f"releases/*/{PARTS}/*"):
+                for leftover in list(self.path.glob(f"{parent}/.*{TEMPORARY_SUFFIX}")):
                     leftover.unlink()
 
     def _point_links(self, state: State) -> None:
@@ -129,18 +128,32 @@ class ModelFolder:
         )
         point_links(self.path, active, previous)
 
+    def _read(self, path: Path) -> Optional[State]:
+        """Read one copy. A newer format that only this one states, of the same state, is damage."""
+        try:
+            return _read_state(path)
+        except NewerDocumentError:
+            (other,) = set(self._copies) - {path}
+            if _read_state(other) and len({_after_format(each) for each in self._copies}) == 1:
+                return None
+            raise
+
     def _save(self, state: State) -> None:
         """Write the copies in turn, a damaged one first, so that one is always whole."""
         contents = msgspec.json.encode(state)
         digest = hashlib.sha256(contents).hexdigest()
         version = 2 if any(release.bundled for release in state.kept) else 1
         file = StateFile(msgspec.Raw(contents), digest, format=version)
-        stored = {path: _read_state(path) for path in self._copies}
+        stored = {path: self._read(path) for path in self._copies}
         for path in sorted(stored, key=lambda path: stored[path] is not None):
             if stored[path] != state:
                 if stored[path] is None and path.exists():
                     log.warning("%s was damaged, and is being written again.", path)
                 replace_or_overwrite(path, msgspec.json.encode(file), SPARE_STATE_BYTES)
+
+
+def _after_format(path: Path) -> bytes:
+    return path.read_bytes().partition(b",")[2].rstrip()
 
 
 def _read_state(path: Path) -> Optional[State]:

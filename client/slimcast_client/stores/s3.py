@@ -13,6 +13,7 @@ import boto3
 import urllib3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.parsers import ResponseParserError
 
 from slimcast_client.errors import AccessError, LinkError, NoStoreError, SettingError, StoreError
 from slimcast_client.stores.base import Body, Link, Version
@@ -39,6 +40,8 @@ _BROKEN_CONNECTION = (
     exceptions.IncompleteReadError,
     urllib3.exceptions.HTTPError,
 )
+# What botocore lets through when a date or a number in a reply does not parse.
+_GARBLED_HEADER = (ValueError, OverflowError, RuntimeError, ResponseParserError)
 
 
 class S3Store:
@@ -121,7 +124,10 @@ class S3Store:
 
     @contextmanager
     def _get(self, key: str, **options: str) -> Iterator[Reply]:
-        response = self._client.get_object(**self._object(key), **options)
+        try:
+            response = self._client.get_object(**self._object(key), **options)
+        except _GARBLED_HEADER:
+            raise link_error(f"{self}/{key}", "the reply's headers were damaged") from None
         with closing(response["Body"]) as body:
             yield Reply(f"{self}/{key}", response["ResponseMetadata"]["HTTPHeaders"], body.read)
 
