@@ -140,7 +140,7 @@ def cuts(package):
 @main.command()
 @click.option("--count", default=50)
 def agents(count):
-    """Take agents through a staged rollout and a rollback."""
+    """Take agents through a staged rollout, a rollback, and a good and a bad watched rollout."""
     with new_site() as (site, _):
         for stage, takers in drills.follow_a_rollout(site, count, [10, 50, 100], interval=10):
             click.echo(f"{stage}: all {count} where they should be, {takers} on the new release")

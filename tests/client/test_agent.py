@@ -289,8 +289,8 @@ def test_the_golden_state_and_report(tmp_path):
     assert (state.seen["stable"].sequence, state.endorsed.key_list) == (7, KEY_LIST)
 
     report = Report.of(Device(tmp_path).status("model", verify=False), None)
-    encoded = msgspec.json.encode(msgspec.structs.replace(report, client="0.1.0"))
-    assert encoded == (GOLDEN / "store/report.json").read_bytes()
+    golden = decode((GOLDEN / "store/report.json").read_bytes(), Report, "It")
+    assert msgspec.structs.replace(report, client="0.1.0") == golden
 
 
 def test_the_golden_state_with_a_withdrawal(tmp_path):
@@ -302,7 +302,10 @@ def test_the_golden_state_with_a_withdrawal(tmp_path):
     state = folder.change(
         lambda state: msgspec.structs.replace(state, withdrawn=(NEW.id,), device_id="unit-7")
     )
-    assert (folder.path / "state.json").read_bytes().rstrip() == golden
+    written = json.loads((folder.path / "state.json").read_bytes())
+    assert (
+        written["format"] == 1 and json.loads(golden)["state"].items() <= written["state"].items()
+    )
     (folder.path / "state.copy.json").unlink()
     (folder.path / "state.json").write_bytes(golden)
     assert folder.state() == state
@@ -315,6 +318,14 @@ def test_the_state_of_a_newer_client_is_not_taken_for_damage(repo):
     with pytest.raises(NewerDocumentError):
         repo.update()
     assert path.read_bytes() == b'{"format": 99}'
+
+
+@pytest.mark.parametrize("file", ["state.json", "state.copy.json"])
+def test_a_flipped_bit_is_not_taken_for_a_newer_client(repo, file):
+    repo.install()
+    (path,) = repo.files(file)
+    path.write_bytes(path.read_bytes().replace(b'"format":1', b'"format":9'))
+    assert repo.update().outcome == "current"
 
 
 def test_the_longest_report_is_within_the_readers_limit(repo):

@@ -3,8 +3,6 @@
 import base64
 import datetime
 import gzip
-import ipaddress
-import ssl
 import subprocess
 import sys
 import zlib
@@ -12,15 +10,12 @@ from http.server import SimpleHTTPRequestHandler
 from types import SimpleNamespace
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from slimcast_client import Link, errors
 from slimcast_client.stores import download, open_store
 from tests.support.repository import IMPATIENT, Repository
 from tests.support.s3 import free_port, wait_for
-from tests.support.web import Answer, portal, web_server
+from tests.support.web import Answer, certificate, portal, web_server
 
 pytestmark = pytest.mark.usefixtures("no_child")
 CUT = 4 * download.CHUNK_BYTES
@@ -394,24 +389,6 @@ def test_credentials_in_the_address_are_sent_and_never_shown(repo, web, caplog):
 def test_addresses_that_are_none(address):
     with pytest.raises(errors.SettingError):
         open_store(address, IMPATIENT)
-
-
-def certificate(folder, starts_in_days):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "store")])
-    start = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(starts_in_days)
-    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    builder = x509.CertificateBuilder(
-        name, name, key.public_key(), 1, start, start + datetime.timedelta(90)
-    ).add_extension(loopback, critical=False)
-    pem, path = serialization.Encoding.PEM, folder / "tls.pem"
-    path.write_bytes(
-        builder.sign(key, hashes.SHA256()).public_bytes(pem)
-        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(path)
-    return context
 
 
 @pytest.mark.parametrize("scheme", ["https", "s3"])

@@ -3,6 +3,8 @@
 import pytest
 
 from tests.support import drills
+from tests.support.fault_drill import FAULTS, FaultDrill
+from tests.support.relay import relay_to
 from tests.support.site import Site
 
 
@@ -17,6 +19,13 @@ def test_killed_updates_leave_a_working_model(site, s3):
     assert broken == 0
 
 
+def test_an_encrypted_bundle_is_never_broken_or_mixed(site, s3):
+    with relay_to(s3.port) as relay:
+        drill = FaultDrill(site, relay, "bundled and encrypted", seed=0)
+        drill.run(2 * len(FAULTS))
+    assert drill.problems == []
+
+
 def test_a_link_cut_every_200_kb_costs_at_most_a_tenth_more(site, s3):
     package = site.package(width=700)
     relay = drills.update_over_a_cut_link(site, s3, package, every=200_000)
@@ -24,6 +33,6 @@ def test_a_link_cut_every_200_kb_costs_at_most_a_tenth_more(site, s3):
     assert relay.sent <= 1.1 * package.stat().st_size
 
 
-def test_agents_follow_a_rollout_and_a_rollback(site):
+def test_agents_follow_a_rollout_a_rollback_and_watched_rollouts(site):
     counts = [count for _, count in drills.follow_a_rollout(site, 3, [50, 100], interval=1)]
-    assert (counts[0], counts[2:]) == (0, [3, 0])
+    assert (counts[0], counts[2:]) == (0, [3, 0, 3, 3])

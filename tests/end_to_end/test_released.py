@@ -15,6 +15,7 @@ from slimcast_server import packing, publishing
 from slimcast_server.training import load_run
 from tests.server.training.toys import COLOURS, write_classes
 from tests.support.graphs import classifier
+from tests.support.packages import tiny_package
 from tests.support.photos import photo_folder
 
 RELEASED = "9e90595"
@@ -86,6 +87,24 @@ def test_its_site_opens_and_its_client_serves_on_when_it_meets_a_newer_format(re
     assert released(RUN)["results"] == answer
     upgraded = Device("device").update("store", "net", trust="team.pub", runtime="cpu")
     assert upgraded.release == file_sha256(Path("c.slim"))
+
+
+def test_its_client_takes_a_labelled_release_and_names_a_bundle_or_a_secret(released, tmp_path):
+    def publish(package, **options):
+        publishing.publish(package, "store", "net", key="team.key", **options)
+
+    publishing.keygen("team")
+    publish(package := tiny_package(Path("a.slim")), label="1.0", note="Plain")
+    first = released(UPDATE)
+    packing.bundle({"a": package}, "b.slim")
+    secret = publishing.make_secret("team").secret
+    for new, options in (("b.slim", {}), (tiny_package(Path("c.slim"), 1), {"encrypt": secret})):
+        publish(new, allow_interface_change=True, **options)
+        refused = released(UPDATE, check=False)
+        assert refused.returncode and "format 2" in refused.stderr and "upgrade" in refused.stderr
+    assert released("slimcast-device path net --dir device")["path"] == first["path"]
+    upgraded = Device("device").update("store", "net", trust="team.pub", secrets=secret)
+    assert Path("device/models/net/current/model.onnx").samefile(upgraded.path)
 
 
 def test_its_run_folder_opens_and_packs(released, tmp_path):

@@ -14,15 +14,15 @@ from slimcast_client.cli import main as device_main
 from slimcast_codec.redaction import redacted
 from slimcast_server import publishing
 from slimcast_server.cli import main as server_main
-from tests.support.golden import KEY
+from tests.support.golden import KEY, SECRET
 from tests.support.packages import tiny_package
 
 PEM = KEY.private_pem().decode()
 BODY = PEM.splitlines()[1]
 ENCODED = base64.b64encode(PEM.encode()).decode()
-KEYS = [PEM, PEM.replace("\n", "\\n"), BODY, ENCODED]
+KEYS = [PEM, PEM.replace("\n", "\\n"), BODY, ENCODED, SECRET.text().decode()]
 URLS = ["ftp://me:hunter2@127.0.0.1/a", "s3://me:a/hunter2@bucket", "ftp://127.0.0.1/?t=hunter2"]
-TELLTALES = (BODY[-30:], ENCODED[70:110], "hunter2")
+TELLTALES = (BODY[-30:], ENCODED[70:110], SECRET.text()[-30:-1].decode(), "hunter2")
 COMMANDS = [(main, name) for main in (device_main, server_main) for name in main.commands]
 
 
@@ -81,11 +81,19 @@ def test_no_python_call_quotes_a_secret(secret):
         Device(directory).update(link=Link(patience=0), health=HealthCheck([health]), **options)
 
     place = {"store": "store", "name": "m", "trust": "k.pub", "channel": "stable"}
-    device = {"directory": "d", "root": (), "device_id": "a", "runtime": "cpu", "health": "true"}
+    device = {
+        "directory": "d",
+        "root": (),
+        "secrets": (),
+        "device_id": "a",
+        "runtime": "cpu",
+        "health": "true",
+    }
     for call, usual in (
         (update, {**place, **device}),
-        (publishing.publish, {**place, "package": "m.slim", "key": "k.key"}),
         (publishing.promote, {**place, "source": "stable", "key": "k.key"}),
+        (publishing.publish, {**place, "package": "m.slim", "key": "k.key", "encrypt": None}),
+        (publishing.export, {"store": "store", "name": "m", "output": "stick"}),
         (publishing.fleet, {"store": "store", "name": "m"}),
         (publishing.keygen, {"prefix": "new"}),
         (load_config, {"path": "agent.toml"}),

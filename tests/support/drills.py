@@ -16,6 +16,8 @@ from slimcast_client import cli
 from slimcast_codec.files import file_sha256
 from slimcast_codec.package import Package
 from slimcast_server import publishing
+from slimcast_server.publishing.channel import read_record
+from slimcast_server.publishing.stores import open_writable
 from tests.support.relay import relay_to
 from tests.support.s3 import wait_for
 from tests.support.site import DEVICE_COMMAND, NAME
@@ -114,10 +116,13 @@ def update_over_a_cut_link(site, s3, package, every):
 def follow_a_rollout(site, agents, steps, interval):
     """Take agents through a first release, a rollout in `steps`, and a rollback.
 
+    Then `rollout --watch` gets a good release, and is killed once on the way, and then a bad one.
+
     Yields each stage, with how many devices run the new release, once every device's report and
     its folder both show the release that it should have.
     """
     ids = [f"unit-{number:02}" for number in range(agents)]
+    bad = site.package(width=100, tweak=2, failing_self_test=True)
     old, new = site.package(width=100), site.package(width=100, tweak=1)
 
     def settle(channel):
@@ -143,6 +148,15 @@ def follow_a_rollout(site, agents, steps, interval):
     def publish(package, **options):
         return publishing.publish(package, site.store, NAME, key=site.pair.private, **options)
 
+    def channel_now():
+        return read_record(open_writable(site.store), NAME, "stable")[1]
+
+    def start_rollout(package):
+        """Start at the first step, or as little above it as includes an agent."""
+        percent = steps[0]
+        while not any(map(publish(package, rollout=percent).candidate.includes, ids)):
+            percent = (percent + 100) / 2
+
     with ExitStack() as stack:
         first = publish(old)
         processes = [_start_agent(stack, site, each, interval) for each in ids]
@@ -151,7 +165,35 @@ def follow_a_rollout(site, agents, steps, interval):
         for percent in steps[1:]:
             yield f"rollout to {percent}%", settle(site.do(publishing.rollout, percent))
         yield "rollback", settle(site.do(publishing.rollback))
+
+        watch = _watch_command(site, steps, interval)
+        start_rollout(new)
+        with subprocess.Popen(watch, stderr=subprocess.PIPE, text=True) as killed:
+            moment = "Widened" if len(steps) > 2 else "%"
+            assert any(moment in line for line in killed.stderr)
+            killed.kill()
+        subprocess.run(watch, check=True, capture_output=True)
+        yield "watched rollout of a good release", settle(channel_now())
+        start_rollout(bad)
+        ended = subprocess.run(watch, capture_output=True, text=True)
+        assert ended.returncode == 1 and "self-test" in ended.stdout, ended
+        assert site.roles()[file_sha256(bad)] == "withdrawn"
+        yield "watched rollout of a bad release", settle(channel_now())
     assert [process.returncode for process in processes] == [0] * agents
+
+
+def _watch_command(site, steps, interval):
+    options = {"key": site.pair.private, "steps": ",".join(map(str, steps)), "soak": interval}
+    options.update(interval=interval / 4, timeout=900)
+    program = [sys.executable, "-c", "from slimcast_server.cli import main; main()"]
+    return [
+        *program,
+        "rollout",
+        site.store,
+        NAME,
+        "--watch",
+        *(f"--{k}={v}" for k, v in options.items()),
+    ]
 
 
 def _start_agent(stack, site, device, interval):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from slimcast_codec.encryption import Secret
 from slimcast_codec.records import Blob, KeyList, Patch, Record, Release, Rollout
 from slimcast_codec.signing import SigningKey
 
@@ -12,6 +13,7 @@ GOLDEN = Path(__file__).parent.parent / "golden"
 ROOT, KEY, OTHER = (
     SigningKey(Ed25519PrivateKey.from_private_bytes(bytes([n]) * 32)) for n in (1, 2, 3)
 )
+SECRET = Secret(bytes([4]) * 32)
 OLD = Release(Blob("a" * 64, 3000), 1, Blob("b" * 64, 45000))
 NEW = Release(Blob("c" * 64, 3100), 1, Blob("d" * 64, 45000), (Patch(OLD.id, Blob("e" * 64, 90)),))
 KEY_LIST = KeyList(1700000000, (KEY.public,))

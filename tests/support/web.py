@@ -1,13 +1,20 @@
 """A static web server on loopback, with the faults that real ones have."""
 
+import datetime
 import hashlib
+import ipaddress
 import re
+import ssl
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Optional
 from urllib.parse import urlsplit
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 PORTAL = b"\r\n<!DOCTYPE html><html><body>Please sign in to use the Wi-Fi.</body></html>"
 
@@ -98,3 +105,22 @@ def web_server(root, tls=None, handler=Handler):
             yield server
         finally:
             server.shutdown()
+
+
+def certificate(folder, starts_in_days=-1):
+    """Write a self-signed tls.pem, with its key, and return a server's context that uses it."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "store")])
+    start = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(starts_in_days)
+    loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(
+        name, name, key.public_key(), 1, start, start + datetime.timedelta(90)
+    ).add_extension(loopback, critical=False)
+    pem, path = serialization.Encoding.PEM, folder / "tls.pem"
+    path.write_bytes(
+        builder.sign(key, hashes.SHA256()).public_bytes(pem)
+        + key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context

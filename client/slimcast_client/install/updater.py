@@ -20,10 +20,10 @@ from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.health import HealthCheck, judge_trial
 from slimcast_client.install.on_switch import Announcer, OnSwitch
 from slimcast_client.install.state import Failure, Installed, State
-from slimcast_client.runtimes import prepare
+from slimcast_client.runtimes import Prepared, prepare
 from slimcast_client.stores.download import Downloader, Progress
 from slimcast_codec.encryption import Secret
-from slimcast_codec.errors import UnsupportedVersionError
+from slimcast_codec.errors import SlimcastError, UnsupportedVersionError
 from slimcast_codec.package import FORMAT_VERSION
 from slimcast_codec.records import SOLE, Record, Release
 
@@ -209,12 +209,7 @@ class Updater:
         active = self.folder.state().active
         serving = active.runtimes if active else {}
         parts = {
-            slot.member.name: prepare(
-                slot.place,
-                runtime=self.runtime,
-                cache=self.folder.cache,
-                previous=serving[slot.member.name].runtime if slot.member.name in serving else None,
-            )
+            slot.member.name: self._prepare(slot, serving.get(slot.member.name))
             for slot in slots
             if slot.member.model
         }
@@ -224,6 +219,17 @@ class Updater:
         return Installed(
             release.id, release.model, first, release.label, release.note, members, parts
         )
+
+    def _prepare(self, slot: Slot, serving: Optional[Prepared]) -> Prepared:
+        previous = serving.runtime if serving else None
+        try:
+            return prepare(
+                slot.place, runtime=self.runtime, cache=self.folder.cache, previous=previous
+            )
+        except SlimcastError as error:
+            if slot.member.name == SOLE:
+                raise
+            raise type(error)(f"Part {slot.member.name}: {error}") from error
 
     def _switch(self, installed: Installed, cost: int) -> None:
         def switch(state: State) -> State:

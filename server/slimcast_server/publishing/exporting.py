@@ -8,6 +8,7 @@ from pathlib import Path
 
 from slimcast_client.disk import locked, make_folder
 from slimcast_client.errors import MissingError
+from slimcast_client.stores import scheme_of
 from slimcast_client.stores.layout import blobs_prefix, channel_key
 from slimcast_codec.records import DEFAULT_CHANNEL, Blob, Record, Release
 from slimcast_server.publishing.blobs import Blobs, open_blobs
@@ -15,7 +16,7 @@ from slimcast_server.publishing.channel import channel_names, read_record, store
 from slimcast_server.publishing.errors import PublishError
 from slimcast_server.publishing.garbage import is_ours
 from slimcast_server.publishing.inventory import inventory_of
-from slimcast_server.publishing.stores import WritableFolder, open_writable
+from slimcast_server.publishing.stores import WritableFolder
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ def export(
     version, record = read_record(source, name, channel)
     if not record.offered:
         raise MissingError(f"Channel {channel} of {name} has no release at present; publish one.")
-    if not isinstance(target := open_writable(output), WritableFolder):
+    if scheme_of(output) != "folder":
         raise PublishError("An export goes to a folder; give a folder's path.")
+    target = WritableFolder(output)
     if not target.root.absolute().parent.is_dir():
         raise PublishError(f"{target.root.parent} is not a folder; check that it is mounted.")
     with open_blobs(source, name) as blobs:
