@@ -97,7 +97,7 @@ def ocr(wheel):
         parts["cls"] = pack_ocr(with_last_layer_tuned(models["cls"]), "cls")
         ship("the last layer of cls", bundle(edited))
     echo_table(rows)
-    sys.exit(together > 1.02 * alone or rows[4][-1] != TEXT)  # runs differ by about 2%
+    sys.exit(together > 1.02 * alone or rows[4][-1] != TEXT)  # each peak varies by 1%
 
 
 def ocr_models(wheel, folder):

@@ -12,5 +12,4 @@ set -eu
 [ -n "$SLIMCAST_RELEASE" ] || exit 0
 
 engine=$("${SLIMCAST_DEVICE:-/opt/slimcast/bin/slimcast-device}" path "$SLIMCAST_NAME${2:+/$2}" --engine)
-# Written in place, since a watch on the file would not outlive its replacement.
 printf '[primary-gie]\nenable=1\nmodel-engine-file=%s\n' "$engine" > "$1"

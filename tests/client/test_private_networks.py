@@ -1,5 +1,6 @@
 """Headers, a private certificate authority and client certificates, against real servers."""
 
+import json
 import ssl
 
 import pytest
@@ -96,3 +97,17 @@ def test_a_damaged_header_from_s3_is_a_bad_link(repo, monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         with pytest.raises(errors.LinkError, match="headers"):
             repo.update("s3://store")
+
+
+def test_s3_credentials_come_from_a_process(repo, monkeypatch):
+    keys, config = repo.folder / "keys.json", repo.folder / "aws.conf"
+    config.write_text(f"[default]\ncredential_process = cat {keys}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with web_server(repo.folder) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        with pytest.raises(errors.AccessError, match="credential_process"):
+            repo.update("s3://store")
+        keys.write_text(json.dumps({"Version": 1, "AccessKeyId": "thing", "SecretAccessKey": "x"}))
+        repo.update("s3://store")
+    assert "Credential=thing/" in server.log[-1].headers["Authorization"]

@@ -36,6 +36,7 @@ FAULTS = ("kill at a moment", "kill at a step", "cut link", "byte on the link", 
 FULL_DISK = "full disk"
 STEPS = {"open", "os.rename", "os.mkdir", "os.symlink", "os.remove", "subprocess.Popen"}
 LINK = Link(stall=2, patience=0)
+MAX_MISSES = 100  # in a row, which would mean that updates fail before the fault is due
 LOADED_SHARE = 0.05  # of the checks, which also load the release as an application does
 
 
@@ -97,11 +98,15 @@ class FaultDrill:
 
     def run(self, count, faults=FAULTS):
         """Go on until `count` faults have struck. One that comes too late is not counted."""
+        misses = 0
         while sum(self.landed.values()) < count:
             if self.device.status(NAME, verify=False).release == self._wanted:
                 self._channel, self._wanted = next(self._ring)
             fault = min(faults, key=lambda each: self.landed[each])
-            self.landed[fault] += self._strike(fault)
+            struck = self._strike(fault)
+            self.landed[fault] += struck
+            misses = 0 if struck else misses + 1
+            assert misses < MAX_MISSES, f"{fault} never strikes: {self._update()}"
             if fault == "byte on the disk":  # only an update can mend what that broke
                 self._recover(fault)
             self._check_whole(fault)
@@ -143,9 +148,9 @@ class FaultDrill:
         return bool(relay.cuts or relay.flips)
 
     def _fill_the_disk(self):
-        descriptor = os.open(self.disk / "ballast", os.O_WRONLY | os.O_CREAT)
         left = self.rng.choice((0, 0, 4096, 16_384, 65_536))
-        os.posix_fallocate(descriptor, 0, shutil.disk_usage(self.disk).free - left)
+        with (self.disk / "ballast").open("wb") as ballast:
+            os.posix_fallocate(ballast.fileno(), 0, shutil.disk_usage(self.disk).free - left)
 
     def _flip_a_stored_bit(self):
         walked = (Path(top, f) for top, _, files in os.walk(self.device.directory) for f in files)

@@ -27,7 +27,7 @@ from slimcast_codec.records import NAME, SHA256, check_name
 
 MODELS, CACHE = "models", "cache"
 PARTIAL_SUFFIX = ".part"
-MAX_STATE_BYTES = 1_000_000
+MAX_STATE_BYTES = 8_000_000  # three bundles of the most parts, with long reasons for each runtime
 SPARE_STATE_BYTES = 2_000  # of trailing spaces, into which the state can grow on a full disk
 
 log = logging.getLogger(__name__)

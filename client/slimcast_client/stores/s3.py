@@ -148,6 +148,11 @@ class S3Store:
                 f"No AWS credentials were found for {self}; set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or name a profile in AWS_PROFILE."
             ) from None
+        except exceptions.CredentialRetrievalError:  # its text may quote the program's output
+            raise AccessError(
+                f"No AWS credentials could be fetched for {self}; check the network, and run any "
+                "credential_process by hand to see why."
+            ) from None
         except exceptions.BotoCoreError as error:
             raise SettingError(
                 f"The AWS settings for {self} cannot be used ({type(error).__name__}); check the "
