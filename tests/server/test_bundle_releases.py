@@ -3,6 +3,8 @@
 import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -55,6 +57,8 @@ def test_only_what_changed_is_fetched_however_far_behind(site, secret, encrypted
     big = site.package(1, width=200)
     first = ship(0)
     assert site.update(secrets=secret).downloaded_bytes > big.stat().st_size
+    (engines := site.device().package_folder(f"{NAME}/big") / "runtime").mkdir()
+    (engines / "engine").write_text("built")
     second = ship(1)
     update = site.update(secrets=secret)
     assert update.patched and update.downloaded_bytes < 3000
@@ -62,8 +66,10 @@ def test_only_what_changed_is_fetched_however_far_behind(site, secret, encrypted
         file_sha256(first): update.downloaded_bytes
     }
     assert current(site) == unpacked(second)
+    assert (update.path.parent / "parts/big/runtime/engine").read_text() == "built"
     site.do(publishing.rollback)
-    assert site.update().downloaded_bytes == 0
+    with mock.patch("shutil.disk_usage", return_value=SimpleNamespace(free=0)):
+        assert site.update().downloaded_bytes == 0
     assert current(site) == unpacked(first)
     last = [ship(tweak) for tweak in range(2, 7)][-1]
     assert publishing.gc(site.store, NAME, keep=0).removed

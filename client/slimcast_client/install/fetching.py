@@ -159,6 +159,8 @@ class Fetcher:
 
     def _scratch_bytes(self, parcel: Parcel) -> int:
         """Return the room that a member's download needs for a while, beside the member itself."""
+        if Slot(self._place, parcel.member).content.exists():
+            return 0
         patch = self._choose_patch(parcel)
         unpacked = self._release.secret or not parcel.member.model
         return max(patch.blob.size if patch else 0, parcel.blob.size if unpacked else 0)

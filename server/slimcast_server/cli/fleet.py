@@ -49,7 +49,7 @@ def _echo_fleet(found: Fleet, each: bool) -> None:
             f"No device has reported on {found.name}; set `report = true` for the agents."
         )
     click.echo(f"{len(found.devices):,} devices, {human_bytes(found.saved_bytes)} saved\n")
-    columns = ("channel", "release", "state", "runtime", "client", "label")
+    columns = ("channel", "release", "label", "state", "runtime", "client")
     if each or len(found.devices) <= PROBLEMS_SHOWN:
         rows = [(s.device, *_kind(s), f"{s.last_contact:{WHEN}}") for s in found.devices]
         echo_table([("device", *columns, "last contact"), *rows])
@@ -62,7 +62,7 @@ def _kind(sighting: Sighting) -> tuple[str, ...]:
     """Cut short, since one device's long text would otherwise widen every row."""
     report = sighting.report
     if report is None:
-        return ("-", "-", "unreadable", "-", "-", "-")
+        return ("-", "-", "-", "unreadable", "-", "-")
     fields = (
         report.channel,
         short(report.release or ""),
@@ -70,8 +70,8 @@ def _kind(sighting: Sighting) -> tuple[str, ...]:
         report.runtime,
         report.client,
     )
-    label = printable(sighting.label or "-")[:MAX_LABEL]
-    return (*(printable(field or "-")[:24] for field in fields), label)
+    channel, release, *rest = (printable(field or "-")[:24] for field in fields)
+    return (channel, release, printable(sighting.label or "-")[:MAX_LABEL], *rest)
 
 
 def _totals(found: Fleet) -> list[tuple[object, ...]]:
