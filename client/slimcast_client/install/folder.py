@@ -134,7 +134,7 @@ class ModelFolder:
             return _read_state(path)
         except NewerDocumentError:
             (other,) = set(self._copies) - {path}
-            if _read_state(other) and len({_after_format(each) for each in self._copies}) == 1:
+            if _read_state(other) and len({_before_format(each) for each in self._copies}) == 1:
                 return None
             raise
 
@@ -152,8 +152,9 @@ class ModelFolder:
                 replace_or_overwrite(path, msgspec.json.encode(file), SPARE_STATE_BYTES)
 
 
-def _after_format(path: Path) -> bytes:
-    return path.read_bytes().partition(b",")[2].rstrip()
+def _before_format(path: Path) -> bytes:
+    """Return the state and its checksum, which come first in the file."""
+    return path.read_bytes().rpartition(b'"format"')[0]
 
 
 def _read_state(path: Path) -> Optional[State]:
