@@ -41,7 +41,8 @@ def top_classes(described: Description, scores: NDArray[Any], top: int) -> list[
     if not np.isfinite(probabilities).all():
         raise InferenceError("The model's scores are not numbers; check the input's range.")
     names = dict(enumerate(described.class_names))
-    best = np.argsort(-probabilities, kind="stable")[:top].tolist()
+    order = np.argsort(-probabilities, kind="stable")
+    best = order[_are_kept(described, order)][:top].tolist()
     return [Prediction(index, names.get(index), float(probabilities[index])) for index in best]
 
 
@@ -55,6 +56,7 @@ def detections_in(
         raise InputError(f"A threshold is from 0 to 1, not {threshold}.")
     batch = fixed_batch(described.inputs[0]) or 1
     boxes = Candidates(head, outputs, (how.width, how.height), 0, batch).boxes(threshold)
+    boxes = boxes[_are_kept(described, boxes.classes)]
     return detections(boxes, head, Placement.of(image, how), described.class_names)
 
 
@@ -65,6 +67,10 @@ def mask_in(described: Description, outputs: Tensors, image: tuple[int, int]) ->
     if np.isnan(outputs[maps.output]).any():
         raise InferenceError("The model's maps are not numbers; check the input's range.")
     return mask_in_image(masks_of(maps, outputs[maps.output])[0], Placement.of(image, how), how)
+
+
+def _are_kept(described: Description, classes: NDArray[Any]) -> Any:
+    return np.isin(classes, described.kept_classes) if described.kept_classes else slice(None)
 
 
 def _preprocessing(described: Description) -> Preprocessing:

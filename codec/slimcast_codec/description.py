@@ -120,6 +120,22 @@ class Drift(Struct, frozen=True):
     samples: int
 
 
+class Change(Struct, frozen=True, kw_only=True):
+    """What `prune` or `train` cost a model, on images that it was not trained on."""
+
+    step: str  # "pruning", "bases" or "training"
+    figure: str  # the task's own, such as "top-1", or with no labels the "agreement"
+    drop: float  # of that figure, in points
+    samples: int
+    macs: Optional[float] = None  # the share that is left
+    times_faster: Optional[float] = None  # in ONNX Runtime, on the CPU that trained it
+
+    def __str__(self) -> str:
+        work = f", {self.macs:.0%} of the MACs" if self.macs and self.step == "pruning" else ""
+        way = "down" if self.drop >= 0 else "up"
+        return f"{self.figure} {way} {abs(self.drop):.1f} points on {self.samples} images{work}"
+
+
 class Probe(Struct, frozen=True):
     """One synthetic input of the self-test, with values from `low` to `high`."""
 
@@ -164,6 +180,8 @@ class Description(Struct, frozen=True, kw_only=True):
     shape_ranges: Tuple[ShapeRange, ...] = ()  # empty when packed without samples
     drift: Optional[Drift] = None  # None when the package is lossless
     widths: Dict[str, Tuple[int, int]] = field(default_factory=dict)  # before and after pruning
+    kept_classes: Tuple[int, ...] = ()  # if any, the model has been silenced on all others
+    changes: Tuple[Change, ...] = ()  # made before it was packed, so not part of the drift
 
     @property
     def format_version(self) -> int:

@@ -6,6 +6,7 @@ import click
 
 from slimcast_client.terminal import Commands
 from slimcast_server.cli import demo, packing, pruning, publishing, reporting, training
+from slimcast_server.errors import UsageError
 
 # The extra that brings each package that a plain install lacks.
 EXTRAS = {
@@ -19,6 +20,10 @@ class ServerCommands(Commands):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.ClickException as error:
+            if isinstance(error.__cause__, UsageError):
+                raise click.UsageError(error.message) from error
+            raise
         except ModuleNotFoundError as error:
             package = (error.name or "").partition(".")[0]
             if package not in EXTRAS:

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from slimcast_client.terminal import echo_json, echo_table, json_option, printable
-from slimcast_server.cli.packing import PATH, echo_packed, progress_bar
+from slimcast_server.cli.model_options import PATH
+from slimcast_server.cli.packing import echo_packed, progress_bar
 
 POOR_WIFI_BITS = 2e6  # a second
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -19,21 +18,16 @@ from slimcast_client.terminal import (
     printable,
 )
 from slimcast_codec.description import (
-    Channels,
+    Change,
     Drift,
-    HeadName,
     Int8Form,
-    Interpolation,
-    Layout,
     Port,
-    Resize,
-    TaskName,
 )
+from slimcast_server.cli.model_options import PATH, choice, model_options, pop_image_options
 
 if TYPE_CHECKING:
     from slimcast_server.packing import Inspection, Packed
 
-PATH = click.Path(path_type=Path)
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 labels_option = click.option(
@@ -48,21 +42,6 @@ def byte_count(text: str) -> int:
     if not match:
         raise ValueError(f"{text!r} is not a size such as 2MB, 1.5MiB or 800kB.")
     return round(float(match[1]) * UNITS[match[2]])
-
-
-def image_size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)(?:[x,](\d+))?", text.strip().lower())
-    if not match:
-        raise ValueError(f"{text!r} is not a size such as 224 or 48x320.")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def numbers(text: str) -> tuple[float, ...]:
-    return tuple(map(float, text.replace(",", " ").split()))
-
-
-def choice(literal: Any) -> click.Choice[str]:
-    return click.Choice(get_args(literal), case_sensitive=False)
 
 
 def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
@@ -95,38 +74,15 @@ def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
     type=choice(Literal[Int8Form, "off"]),
     help="Compute in integers, in the form that this runtime is fast at.  [default: as the base]",
 )
-@click.option("--task", type=choice(TaskName), help="What the model is, if it does not show.")
-@click.option("--head", type=choice(HeadName), help="How a detector's outputs hold its boxes.")
-@click.option("--class-names", type=PATH, help="A text file of one name a line, or a JSON list.")
-@click.option(
-    "--preprocess",
-    "image_preset",
-    type=str.lower,
-    metavar="PRESET",
-    help="How images become inputs: imagenet, yolo, yolox, ... Leave it out to see them all.",
-)
-@click.option("--image-size", type=image_size, metavar="HxW", help="If the model takes any size.")
-@click.option("--resize", "image_resize", type=choice(Resize), help="How an image is made to fit.")
-@click.option("--crop-fraction", "image_crop_fraction", type=float, help="How much a crop keeps.")
-@click.option("--interpolation", "image_interpolation", type=choice(Interpolation))
-@click.option("--pixel-scale", "image_scale", type=float, help="Multiplies pixels of 0 to 255.")
-@click.option("--mean", "image_mean", type=numbers, metavar="A,B,C", help="Subtracted next.")
-@click.option("--std", "image_std", type=numbers, metavar="A,B,C", help="Divides last.")
-@click.option("--channels", "image_channels", type=choice(Channels))
-@click.option("--layout", "image_layout", type=choice(Layout))
+@model_options
 @force_option
 @json_option
 def pack(as_json: bool, **options: Any) -> None:
     """Compress an ONNX model into a package, and measure what that costs."""
     from slimcast_server import packing
 
-    images = {f.name: options.pop(f"image_{f.name}") for f in fields(packing.ImageOptions)}
-    try:
-        packed = packing.pack(
-            **options, preprocess=packing.ImageOptions(**images), progress=progress_bar
-        )
-    except packing.UsageError as error:
-        raise click.UsageError(printable(str(error))) from error
+    images = pop_image_options(options)
+    packed = packing.pack(**options, preprocess=images, progress=progress_bar)
     echo_json(packed) if as_json else echo_packed(packed)
 
 
@@ -163,6 +119,7 @@ def echo_packed(packed: Packed) -> None:
         ("package", packed.path),
         ("size", _savings(packed)),
         ("task", packed.task),
+        *change_rows(packed.changes),
         ("drift", _drift(packed.drift)),
     ]
     if packed.int8:
@@ -195,9 +152,11 @@ def echo_inspection(found: Inspection) -> None:
     int8 = " and INT8" * any(layer.precision == "int8" for layer in found.layers)
     int8 += f" for {found.int8}" if found.int8 else ""
     names = f", {len(found.class_names)} class names" if found.class_names else ""
+    names += f", {len(found.kept_classes)} of the classes kept" if found.kept_classes else ""
     echo_table(
         [
             ("size", _savings(found)),
+            *change_rows(found.changes),
             ("drift", _drift(found.drift)),
             ("model", f"{human_bytes(found.model_bytes)}, {found.precision}{int8}"),
             ("SHA-256", found.model_sha256),
@@ -221,6 +180,11 @@ def echo_inspection(found: Inspection) -> None:
     pruned = any(layer.widths for layer in found.layers)
     click.echo()
     echo_table(rows if pruned else [(*row[:2], *row[3:]) for row in rows])
+
+
+def change_rows(changes: Iterable[Change]) -> list[tuple[str, str]]:
+    """Show what a model lost before it was packed, which its drift leaves out."""
+    return [(f"cost of {change.step}", str(change)) for change in changes]
 
 
 def _savings(result: Packed | Inspection) -> str:

@@ -55,10 +55,11 @@ def prune(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Cut an image classifier's channels, so that it runs faster, into RUN/model.onnx.
+    """Cut a model's channels, so that it runs faster, into RUN/model.onnx.
 
-    MODEL is as for train: a built-in name, timm:NAME, torchvision:NAME, module:factory, or an
-    earlier RUN. With curl, a trained model needs no labels, and any other is trained first.
+    MODEL is an ONNX classifier, detector or segmenter, which needs only unlabelled frames. Or it is
+    a torch classifier, as for train: with curl, a trained one needs no labels, and any other is
+    trained first.
     """
     chosen = {}
     for owner, flags in METHODS.items():

@@ -12,7 +12,8 @@ from slimcast_client.terminal import (
     json_option,
     printable,
 )
-from slimcast_server.cli.packing import PATH, labels_option, progress_bar
+from slimcast_server.cli.model_options import PATH
+from slimcast_server.cli.packing import labels_option, progress_bar
 
 if TYPE_CHECKING:
     from slimcast_server.reporting import Report

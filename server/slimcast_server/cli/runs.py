@@ -3,22 +3,17 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from slimcast_client.terminal import json_option
+from slimcast_server.cli.model_options import model_options, pop_image_options
 
 if TYPE_CHECKING:
     from slimcast_server.training import Result, Settings
-
-
-def _numbers(_: click.Context, __: click.Parameter, text: str | None) -> tuple[float, ...] | None:
-    try:
-        return None if text is None else tuple(map(float, text.split(",")))
-    except ValueError:
-        raise click.BadParameter("give one number, or three joined by commas.") from None
 
 
 _OPTIONS = [
@@ -27,7 +22,7 @@ _OPTIONS = [
         "--data",
         required=True,
         metavar="DIR",
-        help="A folder of images, cifar10, cifar100 or svhn.",
+        help="A folder of images; for a torch model, also cifar10, cifar100 or svhn.",
     ),
     click.option(
         "-o",
@@ -38,11 +33,27 @@ _OPTIONS = [
         help="A new folder, or an unfinished run to resume.",
     ),
     click.option("--epochs", type=click.IntRange(min=0), help="[default: 30, or 10 if trained]"),
-    click.option("--batch-size", type=click.IntRange(min=2), default=128, show_default=True),
+    click.option(
+        "--minutes",
+        type=click.FloatRange(min=0, min_open=True),
+        help="ONNX: the time for the whole run.  [default: 30, unless there are --epochs]",
+    ),
+    click.option(
+        "--classes", metavar="A,B", help="ONNX: the only classes to keep, by name or number."
+    ),
+    click.option(
+        "--max-drop",
+        type=click.FloatRange(0, 100),
+        metavar="POINTS",
+        help="Fail if top-1, mAP or mIoU falls by more; with no labels, the agreement.",
+    ),
+    click.option(
+        "--batch-size", type=click.IntRange(min=2), help="[default: 128; ONNX: by its input]"
+    ),
     click.option(
         "--learning-rate",
         type=click.FloatRange(min=0, min_open=True),
-        help="At its peak.  [default: 0.2 with SGD, or 0.002 with AdamW if trained]",
+        help="At its peak.  [default: 0.2 with SGD, 0.002 with AdamW if trained, 0.01 for ONNX]",
     ),
     click.option(
         "--weights",
@@ -51,11 +62,7 @@ _OPTIONS = [
     ),
     click.option("--from-scratch", is_flag=True, help="Skip timm's or torchvision's weights."),
     click.option("--size", type=click.IntRange(1, 4096), help="The input's side, in pixels."),
-    click.option("--resize", type=click.Choice(["crop", "stretch", "letterbox"])),
-    click.option("--crop-fraction", type=click.FloatRange(0, 1, min_open=True)),
-    click.option("--mean", callback=_numbers, metavar="R,G,B", help="Of pixels from 0 to 1."),
-    click.option("--std", callback=_numbers, metavar="R,G,B", help="Of pixels from 0 to 1."),
-    click.option("--channels", type=click.Choice(["rgb", "bgr", "grey"])),
+    model_options,
     click.option(
         "--no-flip", is_flag=True, help="Never mirror an image: for text, digits or arrows."
     ),
@@ -71,11 +78,24 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def settings_from(*, no_flip: bool, fp32: bool, **options: Any) -> "Settings":
+def settings_from(
+    *, no_flip: bool, fp32: bool, classes: str | None, size: int | None, **options: Any
+) -> "Settings":
     from slimcast_server.training import Input, Settings
 
-    changes = {name: options.pop(name) for name in Input.__struct_fields__}
-    return Settings(input=Input(**changes), flip=not no_flip, mixed_precision=not fp32, **options)
+    images = pop_image_options(options)
+    shared = {name: getattr(images, name) for name in Input.__struct_fields__ if name != "size"}
+    kept = [name.strip() for name in (classes or "").split(",") if name.strip()]
+    if classes is not None and not kept:
+        raise click.UsageError("--classes names no class.")
+    return Settings(
+        input=Input(size, **shared),
+        preprocess=replace(images, **dict.fromkeys(shared)),
+        classes=kept,
+        flip=not no_flip,
+        mixed_precision=not fp32,
+        **options,
+    )
 
 
 def speaks_for_all() -> bool:
@@ -92,8 +112,16 @@ def accuracy_rows(result: "Result") -> list[tuple[str, str]]:
         "original's top-1": result.original_top1,
         "agreement with it": result.agreement,
     }
+    change = result.change
+    faster = change.times_faster if change and change.step == "pruning" else None
     return [
+        *(
+            [("speed", f"{faster:.2f} times the original's, in ONNX Runtime on this CPU")]
+            if faster
+            else []
+        ),
         ("best epoch", f"{result.best_epoch} of {result.epochs}"),
         ("test images", f"{result.test_images:,}"),
         *((name, f"{share:.2%}") for name, share in shares.items() if share is not None),
+        *([("cost", str(change))] if change else []),
     ]

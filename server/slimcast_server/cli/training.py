@@ -51,11 +51,12 @@ def train(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Train an image classifier, with a few basis filters a layer, into RUN/model.onnx.
+    """Train a model, with a few basis filters a layer, into RUN/model.onnx.
 
-    MODEL is vgg16, resnet18, resnet20, resnet32, resnet56, resnet110 or mobilenet-v1 (all for
-    32x32 images), timm:NAME, torchvision:NAME, module:factory, or an earlier RUN. A trained model
-    that is given bases recovers by distillation, and needs no labels for that.
+    MODEL is an ONNX classifier, detector or segmenter, or a torch classifier: vgg16, resnet18,
+    resnet20, resnet32, resnet56, resnet110 or mobilenet-v1 (all for 32x32 images), timm:NAME,
+    torchvision:NAME or module:factory. An earlier RUN will do too. A trained model that is given
+    bases recovers by distillation, and needs no labels for that.
     """
     if kinds and count is None:
         raise click.UsageError("--kind needs --bases.")

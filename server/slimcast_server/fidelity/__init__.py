@@ -1,26 +1,39 @@
 """What a model is for, and how far another model is from it. Start reading at `task.Task`."""
 
+from slimcast_server.fidelity.chances import LEAST_CHANCE
 from slimcast_server.fidelity.classifier import kind_of_scores
+from slimcast_server.fidelity.describing import Told, describe
+from slimcast_server.fidelity.detector import Detector
 from slimcast_server.fidelity.evaluator import Evaluator
+from slimcast_server.fidelity.feeding import load_feeds
 from slimcast_server.fidelity.figures import Fidelity
-from slimcast_server.fidelity.measures import MEASURES, Measure, UserMeasure
+from slimcast_server.fidelity.measures import MEASURES, Measure, Odds, UserMeasure
+from slimcast_server.fidelity.narrowing import chosen_classes, narrowed
 from slimcast_server.fidelity.recording import NotFiniteError, Recording, record
 from slimcast_server.fidelity.settling import Stated, settle_task
 from slimcast_server.fidelity.spread import Spread
 from slimcast_server.fidelity.task import Task
 
 __all__ = [
+    "LEAST_CHANCE",
     "MEASURES",
+    "Detector",
     "Evaluator",
     "Fidelity",
     "Measure",
     "NotFiniteError",
+    "Odds",
     "Recording",
     "Spread",
     "Stated",
     "Task",
+    "Told",
     "UserMeasure",
+    "chosen_classes",
+    "describe",
     "kind_of_scores",
+    "load_feeds",
+    "narrowed",
     "record",
     "settle_task",
 ]

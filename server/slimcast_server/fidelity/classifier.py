@@ -10,10 +10,10 @@ import numpy as np
 
 from slimcast_codec.description import Scores
 from slimcast_server.errors import SamplesError
-from slimcast_server.fidelity.chances import categorical_kl, log_softmax, sums_to_one
+from slimcast_server.fidelity.chances import categorical_kl, doubt, log_softmax, sums_to_one
 from slimcast_server.fidelity.figures import Accuracy, Fidelity
 from slimcast_server.fidelity.intervals import change, share
-from slimcast_server.fidelity.measures import Array, Errors, Measure
+from slimcast_server.fidelity.measures import Array, Errors, Measure, Odds
 from slimcast_server.fidelity.task import Task, class_name
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Origin, class_indices
@@ -87,9 +87,10 @@ def kl(name: str, scores: Scores, temperature: float = 1.0) -> Measure:
 
     def weights(original: Tensors) -> Tensors:
         chances = np.exp(log_probabilities(original[name], scores, temperature))
-        return {name: (chances * (1 - chances) / (2 * len(chances))).reshape(original[name].shape)}
+        return {name: (doubt(chances) / (2 * len(chances))).reshape(original[name].shape)}
 
-    return Measure("kl", errors, [name], DEFAULT_KL, weights=weights)
+    odds = {name: [Odds(scores, 1, temperature=temperature)]}
+    return Measure("kl", errors, [name], DEFAULT_KL, weights=weights, odds=odds)
 
 
 def rows_of(output: Array) -> Array:
@@ -132,10 +133,15 @@ def softening(logs: Errors) -> float:
 
 
 def true_classes(
-    labels: Mapping[str, str], names: Sequence[str], answers: Mapping[str, int], classes: int
+    labels: Mapping[str, str],
+    names: Sequence[str],
+    answers: Mapping[str, int],
+    classes: int,
+    kept: Sequence[int] = (),
 ) -> dict[str, int]:
     """Say which class each label means. The original's `answers` show if they count from 1.
 
+    If any classes are `kept`, the labels of all others are left out.
     Raises `SamplesError` if the original is no better than chance on them.
     """
     meaning = class_indices(set(labels.values()), names, classes)
@@ -148,6 +154,9 @@ def true_classes(
     ):
         log.info("The labels count from 1, so label 1 is taken for the model's first class.")
         truth, wanted = {name: index - 1 for name, index in truth.items()}, wanted - 1
+    if kept:
+        truth = {name: index for name, index in truth.items() if index in kept}
+        said, wanted = said[np.isin(wanted, kept)], wanted[np.isin(wanted, kept)]
     if _at_chance(said, wanted):
         raise SamplesError(
             f"The original model gets {np.mean(said == wanted):.0%} of the labelled samples right, "

@@ -9,13 +9,13 @@ import numpy as np
 
 from slimcast_client.boxes import MOST_BOXES, THRESHOLD, Boxes, Candidates, areas, grid_cells
 from slimcast_client.preprocessing import Placement
-from slimcast_codec.description import Head, Preprocessing
+from slimcast_codec.description import Head, Preprocessing, Scores
 from slimcast_server.errors import SamplesError
 from slimcast_server.fidelity.chances import bernoulli_kl, doubt
 from slimcast_server.fidelity.classifier import TELLING_LABELS
 from slimcast_server.fidelity.figures import BoxCounts, Fidelity
 from slimcast_server.fidelity.intervals import bootstrapped, class_means, resamplings
-from slimcast_server.fidelity.measures import Array, Errors, Measure
+from slimcast_server.fidelity.measures import Array, Errors, Measure, Odds
 from slimcast_server.fidelity.precision import Matches, average_precisions, match
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.spread import Spread
@@ -108,6 +108,9 @@ class Detector(Task):
         score = scored("mAP50-95", len(pairs), wanted, was, now, self.class_names)
         return replace(fidelity, score=score if wanted.any() else None)
 
+    def finds_any(self, seen: Recording) -> bool:
+        return any(len(each.boxes().scores) for t in seen.outputs for each in self.read(t))
+
     def require_useful(self, seen: Recording) -> None:
         """Refuse labels on which the original finds nothing."""
         candidates = (each for outputs in seen.outputs for each in self.read(outputs))
@@ -145,12 +148,26 @@ def detection(read: Reader, originals: Sequence[Tensors]) -> Measure:
         return np.array([sum(_loss(*pair, spreads) for pair in pairs) / total])
 
     def weights(original: Tensors) -> Tensors:
+        """Take several of the model's batches at once, too."""
         found = {name: np.zeros(original[name].shape, np.float32) for name in read.outputs}
-        for candidates, out in zip(read(original), read(found), strict=True):
+        batches = found[head.boxes.output].size / originals[0][head.boxes.output].size
+        each = replace(read, batch=round(read.batch * batches))
+        for candidates, out in zip(each(original), each(found), strict=True):
             _fill_weights(candidates, out, spreads)
-        return {name: weight / total for name, weight in found.items()}
+        return {name: weight / (total * batches) for name, weight in found.items()}
 
-    return Measure("detection", errors, read.outputs, DEFAULT_DETECTION, weights=weights)
+    return Measure("detection", errors, read.outputs, DEFAULT_DETECTION, 1, weights, _odds(head))
+
+
+def _odds(head: Head) -> dict[str, list[Odds]]:
+    found: dict[str, list[Odds]] = {}
+    axis = -1 - head.columns_first
+    for part in filter(None, (head.objectness, head.scores)):
+        where = (..., slice(part.start, part.stop), *[slice(None)] * head.columns_first)
+        holds: Scores = "probabilities" if head.activation == "none" else "logits"
+        odds = Odds(holds, axis if head.activation == "softmax" else None, where)
+        found.setdefault(part.output, []).append(odds)
+    return found
 
 
 def _loss(original: Candidates, other: Candidates, spreads: Array) -> float:

@@ -13,7 +13,7 @@ from typing import Literal
 import numpy as np
 
 from slimcast_server.fidelity.chances import bernoulli_kl, categorical_kl, doubt, log_softmax
-from slimcast_server.fidelity.measures import Array, Errors
+from slimcast_server.fidelity.measures import Array, Errors, Odds
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Logits:
         """Measure the typical doubt, on samples with their gates."""
         means = [np.mean(gate * doubt(self.chances(each))) for each, gate in samples if each.size]
         return replace(self, typical=float(np.mean(means)) if means else 1.0)
+
+    @property
+    def odds(self) -> list[Odds]:
+        return [Odds(self.holds, self.axis)]
 
     def chances(self, values: Array) -> Array:
         if self.holds == "probabilities":

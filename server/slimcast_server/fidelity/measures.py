@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_codec.description import MeasureName
+from slimcast_codec.description import MeasureName, Scores
 from slimcast_server.graphs import Tensors
 
 Array = NDArray[Any]
@@ -27,6 +27,19 @@ MEASURES: dict[MeasureName, str] = {
 
 
 @dataclass(frozen=True)
+class Odds:
+    """Some of a tensor's values are probabilities, or their logits, so their loss is a KL.
+
+    The weights describe that loss only for small errors. Training needs it for large ones too.
+    """
+
+    holds: Scores
+    axis: int | None = None  # of a softmax; None for sigmoids
+    where: tuple[Any, ...] = (...,)  # an index into the tensor
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
 class Measure:
     """Drift is the greatest mean, over the samples, of any of `errors`' entries, or its root."""
 
@@ -38,6 +51,7 @@ class Measure:
     # For each tensor that it reads, how much each value's squared error counts, broadcast.
     # A tensor that comes from a softmax has the weights of that softmax's logits.
     weights: Callable[[Tensors], Tensors] = lambda _: {}
+    odds: Mapping[str, Sequence[Odds]] = field(default_factory=dict)  # by the tensor's name
 
     def drift(self, errors: Errors, margin: float = 0.0) -> float:
         """Sum up errors of shape (samples, entries), plus `margin` standard errors."""
@@ -57,6 +71,7 @@ class Measure:
                 **{name: rate * weight for name, weight in other.weights(tensors).items()},
                 **self.weights(tensors),
             },
+            odds={**other.odds, **self.odds},
         )
 
 

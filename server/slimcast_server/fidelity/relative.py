@@ -70,7 +70,8 @@ def relative(parts: Sequence[Part], originals: Sequence[Tensors]) -> Measure:
     def weights(original: Tensors) -> Tensors:
         return {n: s.weights(original[n], gates[n](n, original)) for n, s in scales.items()}
 
-    return Measure("relative", errors, list(scales), DEFAULT_RELATIVE, 2, weights)
+    odds = {name: scale.odds for name, scale in scales.items() if isinstance(scale, Logits)}
+    return Measure("relative", errors, list(scales), DEFAULT_RELATIVE, 2, weights, odds)
 
 
 @dataclass(frozen=True)

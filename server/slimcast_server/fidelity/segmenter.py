@@ -18,7 +18,7 @@ from slimcast_server.fidelity.chances import are_chances, sums_to_one
 from slimcast_server.fidelity.figures import Fidelity
 from slimcast_server.fidelity.intervals import bootstrapped, class_means, resamplings
 from slimcast_server.fidelity.logits import Logits
-from slimcast_server.fidelity.measures import Array, Errors, Measure
+from slimcast_server.fidelity.measures import Array, Errors, Measure, Odds
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.task import Task, class_name, scored
 from slimcast_server.graphs import Tensors
@@ -46,6 +46,7 @@ class Segmenter(Task):
     how: Preprocessing | None
     class_names: Sequence[str]
     truth: Mapping[str, Path]  # by the sample's name
+    kept: Sequence[int] = ()  # if any, the pixels of other classes do not count
 
     @property
     def reads(self) -> Sequence[str]:
@@ -71,7 +72,7 @@ class Segmenter(Task):
                 was, now = (mask_in_image(mask, place, self.how) for mask in (was, now))
                 if origin.name in self.truth:
                     truth = read_mask(self.truth[origin.name], origin.size, self.classes)
-                    known = truth != NO_CLASS
+                    known = np.isin(truth, self.kept) if self.kept else truth != NO_CLASS
                     labelled = (
                         self._table(truth[known], was[known]),
                         self._table(truth[known], now[known]),
@@ -167,7 +168,8 @@ def segmentation(maps: Maps, originals: Sequence[Tensors]) -> Measure:
             return np.array([np.inf])
         return logits.errors(some(original), some(other), 1.0)
 
-    return Measure("segmentation", errors, [name], DEFAULT_SEGMENTATION, 2, weights)
+    odds = {name: [Odds(logits.holds, (-1 if maps.layout == "nhwc" else -3) if softmax else None)]}
+    return Measure("segmentation", errors, [name], DEFAULT_SEGMENTATION, 2, weights, odds)
 
 
 def _resampled(tables: Sequence[Array]) -> Array:

@@ -163,7 +163,8 @@ class _Settler:
         answers = dict(
             zip((o.name for o in self.seen.origins), logs.argmax(1).tolist(), strict=False)
         )
-        truth = true_classes(labels, names, answers, classes) if labels else {}
+        kept = self.described.kept_classes
+        truth = true_classes(labels, names, answers, classes, kept) if labels else {}
         measures = kl(name, scores), kl(name, scores, softening(logs))
         if not trusted and not informative and self.files:
             log.info(
@@ -217,6 +218,8 @@ class _Settler:
         if self.files:
             extra = head.extra.count if head.extra else 0
             truth = read_boxes(self.files, self.seen.feeds.origins, names, classes, extra)
+        if kept := self.described.kept_classes:
+            truth = {name: boxes.only(kept) for name, boxes in truth.items()}
         # The least noise reorders finished boxes, so what went into them is measured.
         measure = (
             self.relative() if head.labels else self._guarded(detection(read, self.seen.outputs))
@@ -245,7 +248,9 @@ class _Settler:
         truth = label_files(files.root, files.names, files.labels, ".png") if files else {}
         if files and files.labels and not truth:
             raise SamplesError(f"{files.labels} has a mask for none of the images; check --labels.")
-        task = Segmenter(measure, measure, maps, described.preprocessing, names, truth)
+        task = Segmenter(
+            measure, measure, maps, described.preprocessing, names, truth, described.kept_classes
+        )
         replace(self, described=described)._require_names(task.classes)
         task.require_useful(self.seen[:HEAD_BATCHES])
         return task, described

@@ -12,7 +12,14 @@ from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.half.conversion import to_half
 from slimcast_server.graphs.half.emulation import computes_in_half, emulate_half
-from slimcast_server.graphs.index import FLOAT_TYPES, Graph, attributes, is_quantised
+from slimcast_server.graphs.index import (
+    FLOAT_TYPES,
+    Graph,
+    attributes,
+    is_quantised,
+    operator,
+    reads,
+)
 from slimcast_server.graphs.int8.conversion import Scale, ready_for_int8, to_int8
 from slimcast_server.graphs.int8.equalising import channel_gains, weight_units
 from slimcast_server.graphs.int8.operations import (
@@ -37,6 +44,14 @@ from slimcast_server.graphs.onnx_file import (
 )
 from slimcast_server.graphs.runner import Runner, Tensors, open_session
 from slimcast_server.graphs.sliding import Sliding
+from slimcast_server.graphs.timing import timed_in_turns
+from slimcast_server.graphs.trunk import (
+    Learned,
+    ancestors,
+    last_layers,
+    learned_layers,
+    varying_tensors,
+)
 from slimcast_server.graphs.work import macs, parameters
 
 __all__ = [
@@ -46,6 +61,7 @@ __all__ = [
     "Floats",
     "Graph",
     "Layer",
+    "Learned",
     "Notes",
     "OnnxFile",
     "Operation",
@@ -57,6 +73,7 @@ __all__ = [
     "Tensors",
     "activation_shapes",
     "all_tensors",
+    "ancestors",
     "array_of",
     "attributes",
     "channel_gains",
@@ -70,22 +87,28 @@ __all__ = [
     "has_custom_operators",
     "input_ports",
     "is_quantised",
+    "last_layers",
+    "learned_layers",
     "macs",
     "mark_int8",
     "observed_tensors",
     "open_session",
+    "operator",
     "opset_of",
     "output_parts",
     "output_ports",
     "parameters",
     "read_notes",
     "read_onnx",
+    "reads",
     "ready_for_int8",
     "scale_groups",
     "selected_tensors",
     "set_data",
+    "timed_in_turns",
     "to_half",
     "to_int8",
+    "varying_tensors",
     "weight_units",
     "write_notes",
 ]

@@ -16,7 +16,8 @@ class Editor:
         self._source = source
         self.model = ir.from_proto(source)
         self.graph = self.model.graph
-        self._names = set(ir.convenience.create_value_mapping(self.graph))
+        self._values = ir.convenience.create_value_mapping(self.graph)
+        self._names = set(self._values)
 
     def fresh(self, name: str) -> str:
         """Return a name like `name` that no tensor has, in the graph or in its subgraphs."""
@@ -30,6 +31,20 @@ class Editor:
         value = ir.val(name, const_value=ir.tensor(array, name=name))
         self.graph.register_initializer(value)
         return value
+
+    def feed(self, node: ir.Node, slot: int, array: NDArray[Any], name: str) -> None:
+        """Give one of a node's inputs a new constant, whoever else reads the old one."""
+        node.resize_inputs(max(len(node.inputs), slot + 1))
+        old = node.inputs[slot]
+        if old is not None and old.is_initializer() and only_reader(old):
+            old.const_value, old.shape = ir.tensor(array), ir.Shape(array.shape)
+        else:
+            node.replace_input_with(slot, self.constant(array, self.fresh(name)))
+
+    def producer(self, name: str) -> ir.Node:
+        node = self._values[name].producer()
+        assert node is not None
+        return node
 
     def node(self, op: str, *inputs: ir.Value | None, named: str, **attributes: Any) -> ir.Node:
         """Make a node of one output, for the caller to place. A name would only cost bytes."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import onnx
 
-from slimcast_codec.description import HeadName, Preprocessing, TaskName
+from slimcast_codec.description import Change, HeadName, Preprocessing, TaskName
 from slimcast_server.errors import ModelError
 
 PREFIX = "slimcast."
@@ -26,6 +26,9 @@ class Notes(msgspec.Struct, frozen=True):
     class_names: tuple[str, ...] = ()
     max_drift: Annotated[float, msgspec.Meta(gt=0)] | None = None  # `pack`'s default, in nats
     widths: dict[str, tuple[int, int]] = {}  # before and after pruning, by the weight's name
+    bases: dict[str, int] = {}  # how many each layer was trained with, by the weight's name
+    kept_classes: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
+    changes: tuple[Change, ...] = ()
     task: TaskName | None = None
     head: HeadName | None = None
     keypoint_values: int = 0
@@ -48,9 +51,12 @@ def read_notes(model: onnx.ModelProto) -> Notes:
 
 
 def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
+    """Set the notes that are not empty, and leave all other metadata as it is."""
+    texts = {entry.key: entry.value for entry in model.metadata_props}
     for name, note in msgspec.structs.asdict(notes).items():
         if note:
-            model.metadata_props.add(key=PREFIX + name, value=msgspec.json.encode(note).decode())
+            texts[PREFIX + name] = msgspec.json.encode(note).decode()
+    onnx.helper.set_model_props(model, texts)
 
 
 def mark_int8(model: onnx.ModelProto) -> None:

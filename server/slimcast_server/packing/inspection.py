@@ -9,6 +9,7 @@ from pathlib import Path
 from slimcast_client.output_files import check_destination, spare
 from slimcast_client.paths import local_path
 from slimcast_codec.description import (
+    Change,
     Description,
     Drift,
     Head,
@@ -64,7 +65,9 @@ class Inspection:
     outputs: tuple[Port, ...]
     preprocessing: Preprocessing | None
     class_names: tuple[str, ...]
+    kept_classes: tuple[int, ...]  # empty unless the model was pruned to some of its classes
     drift: Drift | None
+    changes: tuple[Change, ...]  # what the model had lost before it was packed
     layers: tuple[LayerSummary, ...]
     other_bytes: int  # the graph, vectors such as biases, and the description
 
@@ -108,7 +111,9 @@ def inspect(package: str | Path) -> Inspection:
         outputs=described.outputs,
         preprocessing=described.preprocessing,
         class_names=described.class_names,
+        kept_classes=described.kept_classes,
         drift=described.drift,
+        changes=described.changes,
         layers=layers,
         other_bytes=opened.size - sum(layer.bytes for layer in layers),
     )

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from slimcast_codec.description import HeadName, Int8Form, TaskName
+from slimcast_codec.description import Int8Form
 from slimcast_server.errors import SamplesError, UsageError
-from slimcast_server.fidelity import UserMeasure
+from slimcast_server.fidelity import Told, UserMeasure
 from slimcast_server.packing.splits import MIN_SAMPLES
-from slimcast_server.samples import ImageOptions
 
 Int8Choice = Literal[Int8Form, "off"]
 
@@ -50,20 +48,12 @@ class Options:
     labels: Path | None
     fp16: bool | None
     int8: Int8Choice | None
-    task: TaskName | None
-    head: HeadName | None
-    images: ImageOptions
-    class_names: Path | Sequence[str] | None
+    told: Told
     measure: UserMeasure | None
 
     def __post_init__(self) -> None:
-        for option, value, kind in (
-            ("--task", self.task, TaskName),
-            ("--head", self.head, HeadName),
-            ("--int8", self.int8, Int8Choice),
-        ):
-            if value is not None and value not in get_args(kind):
-                raise UsageError(f"{option} is one of {', '.join(get_args(kind))}.")
+        if self.int8 not in (None, *get_args(Int8Choice)):
+            raise UsageError(f"--int8 is one of {', '.join(get_args(Int8Choice))}.")
         if not self.goal.lossless and not self.data:
             raise SamplesError(
                 f"Loss cannot be measured without samples; give --data with at least {MIN_SAMPLES} "
@@ -73,7 +63,5 @@ class Options:
             raise UsageError("FP16 is a loss; give either --lossless or --fp16.")
         if self.goal.lossless and self.int8 not in (None, "off"):
             raise UsageError("INT8 is a loss; give either --lossless or --int8.")
-        if self.head and self.task not in (None, "detector"):
-            raise UsageError(f"A {self.task} has no --head; leave one of them out.")
         if self.measure and self.goal == Goal():
             raise UsageError("Your own measure has no default budget; give max_drift.")

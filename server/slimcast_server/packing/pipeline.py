@@ -18,16 +18,25 @@ from msgspec.structs import replace
 from slimcast_client.output_files import check_destination, opening, spare
 from slimcast_client.paths import local_path
 from slimcast_codec.container import MAGIC
-from slimcast_codec.description import Drift, HeadName, Int8Form, Preprocessing, TaskName
+from slimcast_codec.description import Change, Drift, HeadName, Int8Form, Preprocessing, TaskName
 from slimcast_codec.files import atomic_write
 from slimcast_codec.package import Package
 from slimcast_codec.patch import make_patch
 from slimcast_codec.rebuild import rebuild
 from slimcast_server.errors import TargetError
-from slimcast_server.fidelity import Evaluator, Fidelity, Task, UserMeasure, record, settle_task
+from slimcast_server.fidelity import (
+    Evaluator,
+    Fidelity,
+    Task,
+    Told,
+    UserMeasure,
+    describe,
+    load_feeds,
+    record,
+    settle_task,
+)
 from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
-from slimcast_server.packing.description import describe
-from slimcast_server.packing.loading import load_feeds, lossless_task
+from slimcast_server.packing.loading import lossless_task
 from slimcast_server.packing.options import Goal, Int8Choice, Options
 from slimcast_server.packing.precision import Precisions
 from slimcast_server.packing.quantiser.model import Grids, calibrate
@@ -61,6 +70,7 @@ class Packed:
     original_top1: float | None
     rebuilt_top1: float | None
     patch_bytes: int | None  # from the base
+    changes: tuple[Change, ...]  # what the model had lost before it was packed
 
 
 def pack(
@@ -95,10 +105,7 @@ def pack(
         None if labels is None else local_path(labels),
         fp16,
         int8,
-        task,
-        head,
-        preprocess if isinstance(preprocess, ImageOptions) else ImageOptions(preprocess),
-        local_path(class_names) if isinstance(class_names, str | Path) else class_names,
+        Told(task, head, ImageOptions.of(preprocess), class_names),
         measure,
     )
     model, output = local_path(model), local_path(output)
@@ -110,7 +117,7 @@ def pack(
         source = read_onnx(model)
         files = find_samples(options.data, options.labels) if options.data else None
         _check_output(output, force, model, source, files, options)
-        described, stated = describe(source, options, previous)
+        described, stated = describe(source, options.told, previous)
         if described.preprocessing:
             log.info("Images: %s.", explain(described.preprocessing))
 
@@ -176,7 +183,7 @@ def _check_output(
     files: SampleFiles | None,
     options: Options,
 ) -> None:
-    names = options.class_names if isinstance(options.class_names, Path) else None
+    names = options.told.names_file
     spare(output, chain([model, names, *source.data_files], files.paths() if files else ()))
     check_destination(output, lambda path: opening(path).startswith(MAGIC["package"]), force)
 
@@ -247,4 +254,5 @@ def _write(verified: Verified, output: Path, previous: Package | None) -> Packed
         original_top1=top1.original.value if top1 else None,
         rebuilt_top1=top1.rebuilt.value if top1 else None,
         patch_bytes=patch.tell() if previous else None,
+        changes=described.changes,
     )

@@ -16,6 +16,7 @@ from slimcast_server.pruning.errors import PruningError
 from slimcast_server.pruning.importance.scoring import Scoring
 from slimcast_server.pruning.methods.adjustment import ROUNDS, adjust
 from slimcast_server.pruning.methods.curl import check_budget, curl
+from slimcast_server.pruning.methods.gradual import check_reach, gradual
 from slimcast_server.pruning.methods.recovery import LONG_RECOVERY, MixupDistillation, refine
 from slimcast_server.pruning.methods.weak_layer import NU, weak_layer
 from slimcast_server.pruning.surgery import rehearse_cut
@@ -37,6 +38,9 @@ from slimcast_server.training.runs import (
     fit_head,
     load_inputs,
     measure_result,
+    onnx_source,
+    open_onnx_run,
+    require_within,
     save_run,
     validation_score,
 )
@@ -79,13 +83,15 @@ def prune(
     method: Method | None = None,
     settings: Settings | None = None,
 ) -> Summary:
-    """Prune an image classifier into the run `folder`, as `slimcast prune` does.
+    """Prune a torch classifier or an ONNX model into the run `folder`, as `slimcast prune` does.
 
     The same call resumes a run that was interrupted. A finished run is never overwritten.
     """
     folder, method, settings = local_path(folder), method or Method(), settings or Settings()
     if settings.bases is not None:
         raise PruningError("Pruning gives no bases; train the pruned run with them afterwards.")
+    if source := onnx_source(model):
+        return _prune_onnx(source, data, folder, budget, method, settings)
     with joined_world() as world, ExitStack() as held:
         world.from_leader(lambda: held.enter_context(claimed_folder(folder)))
         splits, network = world.leader_first(lambda: load_inputs(model, data, settings))
@@ -103,8 +109,8 @@ def prune(
         _check(network.module, images, budget, method)
 
         recipe = settings.recipe_for(trained=network.trained)
-        card = card_for(network, recipe, settings.batch_size, digest)
-        batches = images.train.shuffled(settings.batch_size, recipe.seed, world)
+        card = card_for(network, recipe, settings.torch_batch, digest)
+        batches = images.train.shuffled(settings.torch_batch, recipe.seed, world)
         score = validation_score(original, images)
         stages = folder / STAGES
         trainer = Trainer(batches, recipe, None, score, stages, from_scratch=not network.trained)
@@ -114,14 +120,22 @@ def prune(
             trainer.fit(network.module, "dense")
             original, familiar = network.module, True
             trainer = trainer.fine_tuning()
-        pruned = _apply(method, network.module, images, budget, trainer, settings.batch_size)
+        pruned = _apply(method, network.module, images, budget, trainer, settings.torch_batch)
 
         def finish() -> Summary:
             smaller = _as_network(pruned, network)
             peer = original if familiar else None
-            result = measure_result(smaller.module, peer, images, pruned.history)
+            result = measure_result(
+                smaller.module,
+                peer,
+                images,
+                pruned.history,
+                "pruning",
+                pruned.after.macs / pruned.before.macs,
+            )
+            require_within(result, settings.max_drop)
             write_metrics(pruned.history.epochs, folder)
-            card = card_for(smaller, recipe, settings.batch_size, digest)
+            card = card_for(smaller, recipe, settings.torch_batch, digest)
             save_run(smaller, images, card, result, folder)
             before, after = widths(network.module), widths(smaller.module)
             changes = {name: (before[name], after[name]) for name in after}
@@ -130,12 +144,39 @@ def prune(
         return world.from_leader(finish)
 
 
+def _prune_onnx(
+    model: Path, data: Path | str, folder: Path, budget: Budget, method: Method, settings: Settings
+) -> Summary:
+    if method.name != "curl":
+        raise PruningError(
+            f"{method.name} needs labels and a torch model; an ONNX file takes curl."
+        )
+    with open_onnx_run(model, data, folder, settings, budget, method) as run:
+        example, label = run.frames.batch(2, 0), run.trunk.label_of
+        channels = analyse(run.trunk, example)
+        whole = {
+            label(name): run.trunk.in_own_words(why) for name, why in channels.left_whole.items()
+        }
+        _warn_of(whole)
+        check_reach(channels, budget)
+        run.begin(rehearse_cut(run.trunk, channels, example))
+        pruned = gradual(run, channels, budget, method.scoring)
+        result = run.finish(pruned.model, pruned.history, "pruning")
+        before, after = widths(run.trunk), widths(pruned.model)
+        changes = {label(name): (before[name], after[name]) for name in after}
+        return Summary(result, pruned.before, pruned.after, changes, whole)
+
+
+def _warn_of(left_whole: dict[str, str]) -> None:
+    for reason in dict.fromkeys(left_whole.values()):
+        names = [name for name, why in left_whole.items() if why == reason]
+        log.warning("Left whole, as %s is not understood: %s.", reason, ", ".join(names))
+
+
 def _check(model: nn.Module, images: Data, budget: Budget, method: Method) -> None:
     """Better to fail now than after hours."""
     channels = analyse(model, images.samples)
-    for reason in dict.fromkeys(channels.left_whole.values()):
-        names = [name for name, why in channels.left_whole.items() if why == reason]
-        log.warning("Left whole, as %s is not understood: %s.", reason, ", ".join(names))
+    _warn_of(channels.left_whole)
     if method.name == "curl":
         check_budget(channels, budget)
     rehearse_cut(model, channels, images.samples)

@@ -9,12 +9,12 @@ from torch.utils._pytree import tree_leaves
 
 from slimcast_server.errors import gist
 from slimcast_server.pruning.analysis.channels import Channels
-from slimcast_server.pruning.analysis.layers import Layer, filters_of, outputs_first
+from slimcast_server.pruning.analysis.layers import Layer, filters_of, selected
 from slimcast_server.pruning.analysis.strands import Indices, Layout
 from slimcast_server.pruning.errors import PruningError
 from slimcast_server.pruning.widths import knobs_for
 from slimcast_server.training import evaluating
-from slimcast_server.training.models import Convolution, own_tensors, reshape_layer
+from slimcast_server.training.models import Mean
 
 # Of an output's largest value. TF32 and sums in another order stay well under it.
 TOLERANCE = 5e-3
@@ -30,6 +30,8 @@ def masked(model: nn.Module, channels: Channels, copies: Indices) -> nn.Module:
     for layer in channels.layers.values():
         if layer.inputs:
             filters_of(model.get_submodule(layer.name))[:, cut_places(layer.inputs, copies)] = 0
+        elif layer.kind == "statistic" and not copies[layer.outputs.strands].all():
+            model.set_submodule(layer.name, _OnKept(model.get_submodule(layer.name), layer, copies))
     return model
 
 
@@ -41,7 +43,7 @@ def resized(model: nn.Module, channels: Channels, copies: Indices) -> nn.Module:
         module = model.get_submodule(layer.name)
         outputs, new_outputs = _places(layer.outputs, copies)
         inputs, new_inputs = _places(layer.inputs, copies) if layer.inputs else (None, None)
-        _select(module, layer, outputs, inputs)
+        selected(module, layer.kind, layer.outputs.width, outputs, inputs)
         if new_inputs is not None:
             filters = filters_of(module)
             spread = filters.square().mean().sqrt()
@@ -50,10 +52,10 @@ def resized(model: nn.Module, channels: Channels, copies: Indices) -> nn.Module:
     return model
 
 
-def rehearse_cut(model: nn.Module, channels: Channels, example: Tensor) -> None:
-    """Halve every width of a copy, to learn early whether the model can be cut."""
+def rehearse_cut(model: nn.Module, channels: Channels, example: Tensor) -> nn.Module:
+    """Return a copy with every width halved, to learn early whether the model can be cut."""
     knobs = knobs_for(channels, channels.free)
-    cut(model, channels, knobs.copies([-(-knob.units // 2) for knob in knobs.each]), example)
+    return cut(model, channels, knobs.copies([-(-knob.units // 2) for knob in knobs.each]), example)
 
 
 def cut(model: nn.Module, channels: Channels, copies: Indices, example: Tensor) -> nn.Module:
@@ -88,12 +90,17 @@ def reordered(model: nn.Module, channels: Channels, sources: Indices) -> nn.Modu
     model = copy.deepcopy(model)
     for layer in channels.layers.values():
         inputs = places(layer.inputs) if layer.inputs else None
-        _select(model.get_submodule(layer.name), layer, places(layer.outputs), inputs)
+        module, outputs = model.get_submodule(layer.name), places(layer.outputs)
+        selected(module, layer.kind, layer.outputs.width, outputs, inputs)
     return model
 
 
 def cut_places(side: Layout, copies: Indices) -> Tensor:
     return torch.from_numpy(np.repeat(copies[side.strands] == 0, side.spans))
+
+
+def kept_places(side: Layout, copies: Indices) -> Tensor:
+    return _places(side, copies)[0]
 
 
 def _tensors(outputs: object) -> list[Tensor]:
@@ -112,15 +119,15 @@ def _places(side: Layout, copies: Indices) -> tuple[Tensor, Tensor]:
     return torch.tensor(old), torch.tensor(is_new)
 
 
-def _select(module: nn.Module, layer: Layer, outputs: Tensor, inputs: Tensor | None) -> None:
-    tensors = {}
-    for name, tensor in own_tensors(module).items():
-        if tensor.ndim and name != "bases":
-            tensor = outputs_first(module, tensor)[outputs]
-            tensor = tensor[:, inputs] if inputs is not None and tensor.ndim > 1 else tensor
-            tensors[name] = outputs_first(module, tensor).contiguous()
-    groups = module.groups if isinstance(module, Convolution) else 1
-    if layer.kind == "depthwise":
-        groups = groups * len(outputs) // len(filters_of(module))
-    if tensors:
-        reshape_layer(module, tensors, groups)
+class _OnKept(nn.Module):
+    """Takes a layer's statistics over the kept channels alone, as it will once it is cut."""
+
+    def __init__(self, whole: nn.Module, layer: Layer, copies: Indices) -> None:
+        super().__init__()
+        self.axis, self.places = layer.outputs.axis, kept_places(layer.outputs, copies)
+        self.cut = selected(whole, layer.kind, layer.outputs.width, self.places)
+
+    def forward(self, x: Tensor) -> Tensor:
+        places = self.places.to(x.device)
+        result: Tensor = self.cut(x.index_select(self.axis, places))
+        return result if isinstance(self.cut, Mean) else x.index_copy(self.axis, places, result)

@@ -43,29 +43,34 @@ class Trainer:
         return replace(self, recipe=structs.replace(FINE_TUNING, **kept), from_scratch=False)
 
     def remembered(self, stage: str, model: nn.Module, measure: Callable[[], Scores]) -> Scores:
-        """Measured once, so that every process and every resumed run makes the same choice."""
-        path = Path(self.folder, f"{stage}.npz") if self.folder else None
+        return remembered(
+            Path(self.folder, f"{stage}.npz") if self.folder else None, model, measure
+        )
 
-        def recall() -> Scores | None:
-            if not path or not path.exists():
-                return None
-            with np.load(path) as saved:
-                if not same_model(saved["model"], sketch(model)):
-                    raise RunError("The folder's scores are another model's; use a new folder.")
-                return np.asarray(saved["scores"])
 
-        def keep(measured: Scores) -> Scores:
-            if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with atomic_write(path) as file:
-                    np.savez(file, scores=measured, model=sketch(model))
-            return measured
+def remembered(path: Path | None, model: nn.Module, measure: Callable[[], Scores]) -> Scores:
+    """Measured once, so that every process and every resumed run makes the same choice."""
 
-        with joined_world() as world:
-            if (known := world.from_leader(recall)) is not None:
-                return known
-            measured = measure()
-            return world.from_leader(lambda: keep(measured))
+    def recall() -> Scores | None:
+        if not path or not path.exists():
+            return None
+        with np.load(path) as saved:
+            if not same_model(saved["model"], sketch(model)):
+                raise RunError("The folder's scores are another model's; use a new folder.")
+            return np.asarray(saved["scores"])
+
+    def keep(measured: Scores) -> Scores:
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                np.savez(file, scores=measured, model=sketch(model))
+        return measured
+
+    with joined_world() as world:
+        if (known := world.from_leader(recall)) is not None:
+            return known
+        measured = measure()
+        return world.from_leader(lambda: keep(measured))
 
 
 @dataclass(frozen=True)

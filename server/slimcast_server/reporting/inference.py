@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,11 @@ import numpy as np
 from slimcast_client.bench import Benchmark
 from slimcast_client.hardware import memory_figure, this_machine
 from slimcast_client.runtimes.child import in_child
-from slimcast_server.graphs import Runner, fold, macs, open_session, output_ports, parameters
+from slimcast_server.graphs import fold, macs, open_session, parameters, timed_in_turns
 from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.subjects import Subject
 
-WARM_UP, FEWEST_TURNS, MOST_TURNS, SECONDS = 3, 20, 300, 10
+SECONDS = 10
 MAX_BENCH_BYTES = 1_000_000
 SAME_WORK = 0.01  # MACs that differ by less than this share
 
@@ -110,20 +109,9 @@ def _speeds(bench: Benchmark) -> dict[str, Speed]:
 
 
 def _timed_here(original: Subject, rebuilt: Subject, scratch: Path) -> Timed:
-    """The two take turns, and go first in turn, so that other work slows both alike."""
-    subjects = original, rebuilt
-    runners = [Runner(s.model, [port.name for port in output_ports(s.model)]) for s in subjects]
-    turns, deadline = [], time.monotonic() + SECONDS
-    for turn in range(WARM_UP + MOST_TURNS):
-        times = [0.0, 0.0]
-        for side in (turn % 2, 1 - turn % 2):
-            started = time.perf_counter()
-            runners[side](subjects[side].example)
-            times[side] = 1000 * (time.perf_counter() - started)
-        turns.append(times)
-        if len(turns) >= WARM_UP + FEWEST_TURNS and time.monotonic() > deadline:
-            break
-    before, after = np.array(turns[WARM_UP:]).T
+    before, after = timed_in_turns(
+        (original.model, rebuilt.model), (original.example, rebuilt.example), SECONDS
+    )
 
     def speed(subject: Subject, times: np.ndarray) -> Speed:
         low, p50, high, p99 = np.percentile(times, [25, 50, 75, 99]).tolist()

@@ -1,6 +1,6 @@
 """Files into inputs and labels: the folder scanner, the presets, and samples kept on disk."""
 
-from slimcast_server.samples.feeds import Feeds, load_samples, spool_samples
+from slimcast_server.samples.feeds import MAX_SAMPLES, Feeds, load_samples, spool_samples
 from slimcast_server.samples.files import Origin, Sample, SampleFiles, find_samples
 from slimcast_server.samples.folders import SPLIT_NAMES, list_files, plain
 from slimcast_server.samples.label_places import label_files
@@ -21,6 +21,7 @@ from slimcast_server.samples.true_masks import read_mask
 from slimcast_server.samples.unreadable import ImageReader
 
 __all__ = [
+    "MAX_SAMPLES",
     "PRESETS",
     "SPLIT_NAMES",
     "Feeds",

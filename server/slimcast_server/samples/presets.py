@@ -81,6 +81,11 @@ class ImageOptions:
     channels: Channels | None = None
     layout: Layout | None = None
 
+    @staticmethod
+    def of(given: ImageOptions | str | None) -> ImageOptions:
+        """Take options as they are, or a preset's name."""
+        return given if isinstance(given, ImageOptions) else ImageOptions(given)
+
 
 def takes_images(ports: Sequence[Port]) -> bool:
     shape = ports[0].shape if len(ports) == 1 and ports[0].dtype != "other" else None

@@ -35,6 +35,10 @@ class TrueBoxes:
         table = np.array(rows, np.float64).reshape(-1, 6)
         return TrueBoxes(table[:, :4], table[:, 4].astype(np.intp), table[:, 5] > 0)
 
+    def only(self, classes: Sequence[int]) -> TrueBoxes:
+        rows = np.isin(self.classes, classes)
+        return TrueBoxes(self.corners[rows], self.classes[rows], self.crowds[rows])
+
 
 class _Image(msgspec.Struct):
     id: int | str

@@ -27,7 +27,7 @@ from slimcast_server.training.loop import (
     supervised,
 )
 from slimcast_server.training.models import BUILT_IN, accuracy, export_onnx, parameter_count
-from slimcast_server.training.observation import evaluating
+from slimcast_server.training.observation import evaluating, watching_inputs
 from slimcast_server.training.pipeline import train
 from slimcast_server.training.runs import Input, Result, Settings, load_run
 
@@ -65,4 +65,5 @@ __all__ = [
     "parameter_count",
     "supervised",
     "train",
+    "watching_inputs",
 ]

@@ -8,13 +8,21 @@ from pathlib import Path
 from torch import nn
 
 from slimcast_client.paths import local_path
+from slimcast_server.errors import UsageError
 from slimcast_server.training.bases import convert, dense_copy, make_dense
 from slimcast_server.training.data import Splits
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import joined_world
 from slimcast_server.training.loop import Distillation, Loss, class_divergence, classification, fit
 from slimcast_server.training.models import Network, checked_onnx
-from slimcast_server.training.runs import Result, Settings, finishing, preparation, run_folder
+from slimcast_server.training.runs import (
+    Result,
+    Settings,
+    finishing,
+    open_onnx_run,
+    preparation,
+    run_folder,
+)
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +30,13 @@ log = logging.getLogger(__name__)
 def train(
     model: Path | str, data: Path | str, folder: Path | str, settings: Settings | None = None
 ) -> Result:
-    """Train an image classifier into the run `folder`, as `slimcast train` does.
+    """Train a torch classifier or an ONNX model into the run `folder`, as `slimcast train` does.
 
     The same call resumes a run that was interrupted. A finished run is never overwritten.
     """
     folder, settings = local_path(folder), settings or Settings()
+    if source := run_folder.onnx_source(model):
+        return _give_bases(source, data, folder, settings)
     with joined_world() as world, ExitStack() as held:
         world.from_leader(lambda: held.enter_context(run_folder.claimed_folder(folder)))
         splits, network = world.leader_first(lambda: preparation.load_inputs(model, data, settings))
@@ -44,7 +54,7 @@ def train(
         checked_onnx(network.module, images.samples)  # better to fail now than after hours
 
         recipe = settings.recipe_for(trained=network.trained)
-        card = finishing.card_for(network, recipe, settings.batch_size, fingerprint)
+        card = finishing.card_for(network, recipe, settings.torch_batch, fingerprint)
         batches = images.train.shuffled(card.batch_size, recipe.seed, world)
         loss = _loss(original if settings.bases is not None else None, familiar, images.labelled)
         score = preparation.validation_score(original, images)
@@ -53,11 +63,24 @@ def train(
 
         def finish() -> Result:
             peer = original if familiar else None
-            result = finishing.measure_result(network.module, peer, images, history)
+            step = "training" if settings.bases is None else "bases"
+            result = finishing.measure_result(network.module, peer, images, history, step)
+            finishing.require_within(result, settings.max_drop)
             finishing.save_run(network, images, card, result, folder)
             return result
 
         return world.from_leader(finish)
+
+
+def _give_bases(model: Path, data: Path | str, folder: Path, settings: Settings) -> Result:
+    if settings.bases is None:
+        raise UsageError("An ONNX file is trained only to follow itself; give --bases.")
+    with open_onnx_run(model, data, folder, settings) as run:
+        trunk = dense_copy(run.trunk)
+        convert(trunk, settings.bases, samples=run.frames.batch(run.measured_frames, 0))
+        run.begin(trunk)
+        history = run.recover(trunk)
+        return run.finish(trunk, history, "bases")
 
 
 def _check(network: Network, splits: Splits, data: Path | str, settings: Settings) -> None:

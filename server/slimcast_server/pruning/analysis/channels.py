@@ -107,7 +107,7 @@ def analyse(model: nn.Module, example: Tensor) -> Channels:
 
 
 def _sizes(side: Layout, copies: Indices) -> tuple[int, int]:
-    return int(copies[side.strands] @ side.spans), int(side.spans.sum())
+    return int(copies[side.strands] @ side.spans), side.width
 
 
 def _groups(flow: Flow, unit_of: Indices) -> tuple[Group, ...]:
@@ -115,8 +115,10 @@ def _groups(flow: Flow, unit_of: Indices) -> tuple[Group, ...]:
     for layer in flow.layers.values():
         for role, side in ((layer.kind, layer.outputs), ("consumer", layer.inputs)):
             if side:
-                for unit, span in zip(unit_of[side.strands].tolist(), side.spans, strict=True):
-                    places[unit].append((role, layer.name, span))
+                # Each part of a split is a group of its own, so that none is ever emptied.
+                marks = side.spans if layer.parts is None else layer.parts
+                for unit, mark in zip(unit_of[side.strands].tolist(), marks.tolist(), strict=True):
+                    places[unit].append((role, layer.name, mark))
     pinned = {unit_of[strand]: why for strand, why in reversed(flow.strands.pinned.items())}
     alike = defaultdict(list)
     for unit in sorted(places):

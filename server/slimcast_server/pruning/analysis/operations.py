@@ -1,13 +1,13 @@
 """What the operations between layers do to channels. Any that is not here is not understood."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, fx, nn
 
 from slimcast_server.pruning.analysis.strands import BROADCAST, Layout, Strands
-from slimcast_server.training.models import CHANNELWISE, is_sum, library_name
+from slimcast_server.training.models import CHANNELWISE, Resample, Reshape, is_sum, library_name
 
 
 class NotUnderstood(Exception):
@@ -32,13 +32,13 @@ class Width:
 Fact = Layout | Shape | Width | list[Layout] | None
 
 ELEMENTWISE = """
-    abs alphadropout celu clamp clip clone contiguous detach dropout elu exp float gelu hardsigmoid
-    hardswish hardtanh identity leakyrelu logsigmoid mish neg relu relu6 selu sigmoid silu softplus
-    softsign square stochasticdepth tanh to"""
+    abs alphadropout celu clamp clip clone contiguous cos detach dropout elu erf exp float gelu
+    hardsigmoid hardswish hardtanh identity leakyrelu log logsigmoid mish neg reciprocal relu relu6
+    rsqrt selu sigmoid silu sin softplus softsign sqrt square stochasticdepth tanh to"""
 SPATIAL = """
     adaptiveavgpool adaptivemaxpool avgpool circularpad constantpad interpolate lppool maxpool pad
     reflectionpad replicationpad upsample upsamplingbilinear upsamplingnearest zeropad"""
-BINARY = "add div expandas maximum minimum mul paddedsum sub truediv"
+BINARY = "add div expandas maximum minimum mul paddedsum pow sub truediv"
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,15 @@ class Call:
         path = [path for path, _ in self.node.meta.get("nn_module_stack", {}).values()]
         return f"{self.name} in {path[-1]}" if path else self.name
 
+    @property
+    def owner(self) -> str:
+        """The module whose own code the node is in."""
+        path, kind = [
+            ("the model", "forward"),
+            *self.node.meta.get("nn_module_stack", {}).values(),
+        ][-1]
+        return f"{getattr(kind, '__name__', kind)} in {path}"
+
     def argument(self, position: int, *keywords: str) -> Any:
         given = [*self.node.args[position:], *map(self.node.kwargs.get, keywords)]
         value = next((each for each in given if each is not None), None)
@@ -84,13 +93,18 @@ def follow(call: Call) -> Fact:
     """What is known of the call's result. Ties the strands that it needs to stay aligned."""
     origin = call.node.target if call.module is None else type(call.module)
     library = "torch" if isinstance(origin, str) else (origin.__module__ or "").partition(".")[0]
-    if call.module is not None and library_name(call.module) in CHANNELWISE:
-        return _channelwise(call)
+    if isinstance(call.module, Reshape):
+        return _reshaped(call, call.module)
+    if isinstance(call.module, Resample) or (
+        call.module is not None and library_name(call.module) in CHANNELWISE
+    ):
+        return _spatial(call)
     if library not in ("torch", "torchvision", "_operator", "builtins") and not is_sum(call.node):
         raise NotUnderstood
     # So `nn.MaxPool2d` and `max_pool2d` are both "maxpool", and `relu_` is "relu".
     rule = _RULES.get(re.sub(r"_|\dd", "", call.name.lower()))
-    if rule is None:
+    moved = any(isinstance(fact, Layout) and fact.axis != 1 for fact in call.facts.values())
+    if rule is None or (moved and rule not in _ON_ANY_AXIS):
         raise NotUnderstood
     if rule not in (_item, _view):
         call.pin_widths()
@@ -99,15 +113,47 @@ def follow(call: Call) -> Fact:
 
 def _channelwise(call: Call) -> Fact:
     tensor, layout = call.only_tensor()
-    if not isinstance(call.result, Tensor) or call.result.shape[:2] != tensor.shape[:2]:
+    if (
+        not isinstance(call.result, Tensor)
+        or call.result.shape[: layout.axis + 1] != tensor.shape[: layout.axis + 1]
+    ):
         raise NotUnderstood
     return layout
+
+
+def _permutation(call: Call) -> Fact:
+    tensor, layout = call.only_tensor()
+    given: Any = call.node.args[1:] or tuple(call.node.kwargs.values())
+    given = given[0] if isinstance(given[0], tuple | list) else given
+    if not all(isinstance(axis, int) for axis in given):
+        raise NotUnderstood
+    order = [axis % tensor.ndim for axis in given]
+    if call.name == "transpose":
+        swap = dict(zip(order, order[::-1], strict=True))
+        order = [swap.get(axis, axis) for axis in range(tensor.ndim)]
+    if order[0] != 0:
+        raise NotUnderstood
+    return replace(layout, axis=order.index(layout.axis))
+
+
+def _reshaped(call: Call, reshape: Reshape) -> Fact:
+    _, layout = call.only_tensor()
+    if (axis := reshape.destination(layout.axis)) is None:
+        raise NotUnderstood
+    return replace(layout.widened(call.result.shape[axis] // layout.width), axis=axis)
+
+
+def _expansion(call: Call) -> Fact:
+    if call.node.args[2:3] != (-1,):
+        raise NotUnderstood
+    return _channelwise(call)
 
 
 def _spatial(call: Call) -> Fact:
     """With one axis too few, torch would take the batch for the channels."""
     axes = re.search(r"(\d)d", call.name)
-    if call.only_tensor()[0].ndim < 2 + (int(axes[1]) if axes else 1):
+    tensor, layout = call.only_tensor()
+    if layout.axis != 1 or tensor.ndim < 2 + (int(axes[1]) if axes else 1):
         raise NotUnderstood
     return _channelwise(call)
 
@@ -116,25 +162,31 @@ def _reduction(call: Call) -> Fact:
     tensor, layout = call.only_tensor()
     axes = call.argument(1, "dim", "axis")
     axes = [axes] if isinstance(axes, int) else axes
-    if not axes or min(axis % tensor.ndim for axis in axes) < 2:
+    axes = {axis % tensor.ndim for axis in axes or ()}
+    if not axes or axes & {0, layout.axis}:
         raise NotUnderstood
-    return layout
+    gone = sum(axis < layout.axis for axis in axes) * (call.result.ndim < tensor.ndim)
+    return replace(layout, axis=layout.axis - gone)
 
 
 def _binary(call: Call) -> Fact:
     if not isinstance(call.result, Tensor) or call.result.ndim < 2:
         raise NotUnderstood
-    sides = []
-    for node, value in call.values.items():
-        if isinstance(value, Tensor):
-            fact, axis = call.facts[node], value.ndim - call.result.ndim + 1
-            broadcast = axis < 0 or (value.shape[axis] == 1 and call.result.shape[1] > 1)
-            if broadcast and isinstance(fact, Layout):
-                call.strands.pin(fact, BROADCAST if fact.spans.sum() == 1 else call.where)
-            elif axis == 1 and isinstance(fact, Layout):
-                sides.append(fact)
-            elif not broadcast:
-                raise NotUnderstood
+    tensors = {node: value for node, value in call.values.items() if isinstance(value, Tensor)}
+    rank, known = call.result.ndim, {node: call.facts[node] for node in tensors}
+    full = [f for n, f in known.items() if isinstance(f, Layout) and tensors[n].ndim == rank]
+    if not full:
+        raise NotUnderstood
+    main, sides = max(full, key=lambda layout: layout.width), []
+    for node, value in tensors.items():
+        fact, axis = known[node], main.axis + value.ndim - rank
+        broadcast = axis < 0 or (value.shape[axis] == 1 and call.result.shape[main.axis] > 1)
+        if broadcast and isinstance(fact, Layout):
+            call.strands.pin(fact, BROADCAST if fact.width == 1 else call.where)
+        elif isinstance(fact, Layout) and axis == fact.axis == main.axis:
+            sides.append(fact)
+        elif not broadcast:
+            raise NotUnderstood
     if not sides:
         raise NotUnderstood
     if len(sides) == 2 and is_sum(call.node):
@@ -172,7 +224,9 @@ def _concatenation(call: Call) -> Fact:
     parts: Any = call.facts[nodes] if isinstance(nodes, fx.Node) else [call.facts[n] for n in nodes]
     if not isinstance(parts, list) or not all(isinstance(part, Layout) for part in parts):
         raise NotUnderstood
-    if (call.argument(1, "dim", "axis") or 0) % call.result.ndim == 1:
+    if len({part.axis for part in parts}) > 1:
+        raise NotUnderstood
+    if (call.argument(1, "dim", "axis") or 0) % call.result.ndim == parts[0].axis:
         return Layout.joined(parts)
     for part in parts[1:]:
         call.strands.tie(parts[0], part, call.where)
@@ -230,9 +284,13 @@ _RULES = {
     **dict.fromkeys(("flatten", "squeeze", "unsqueeze"), _flatten),
     **dict.fromkeys(("reshape", "view"), _view),
     **dict.fromkeys(("cat", "concat", "concatenate"), _concatenation),
+    **dict.fromkeys(("permute", "transpose"), _permutation),
     "chunk": _chunks,
+    "expand": _expansion,
     "dim": lambda _: None,
     "getattr": _attribute,
     "getitem": _item,
     "size": _size,
 }
+# The other rules take the channels to be the second axis.
+_ON_ANY_AXIS = (_binary, _channelwise, _concatenation, _permutation, _reduction)

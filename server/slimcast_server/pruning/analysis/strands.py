@@ -4,7 +4,8 @@ Each channel that a layer makes is a strand, and so is each channel of a sum. St
 form a unit: the least that can be cut.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from networkx.utils import UnionFind
@@ -22,9 +23,22 @@ class Layout:
 
     strands: Indices
     spans: Indices
+    axis: int = 1
+
+    @property
+    def width(self) -> int:
+        return int(self.spans.sum())
 
     def widened(self, factor: int) -> "Layout":
-        return Layout(self.strands, self.spans * factor)
+        return replace(self, spans=self.spans * factor)
+
+    def parts(self, sizes: Sequence[int]) -> list["Layout"] | None:
+        """Divide the axis into stretches of these sizes. None if that would divide a strand."""
+        edges, ends = np.cumsum([0, *self.spans]), np.cumsum(sizes)[:-1]
+        if not np.isin(ends, edges).all():
+            return None
+        pieces = (np.split(each, edges.searchsorted(ends)) for each in (self.strands, self.spans))
+        return [Layout(*piece, self.axis) for piece in zip(*pieces, strict=True)]
 
     def matches(self, other: "Layout") -> bool:
         return np.array_equal(self.spans, other.spans)
@@ -32,7 +46,7 @@ class Layout:
     @staticmethod
     def joined(parts: list["Layout"]) -> "Layout":
         strands, spans = zip(*((part.strands, part.spans) for part in parts), strict=True)
-        return Layout(np.concatenate(strands), np.concatenate(spans))
+        return Layout(np.concatenate(strands), np.concatenate(spans), parts[0].axis)
 
 
 @dataclass(frozen=True)
@@ -50,9 +64,9 @@ class Strands:
     pinned: dict[int, str] = field(default_factory=dict)  # and why each cannot be cut
     _ties: UnionFind = field(default_factory=UnionFind)
 
-    def new(self, width: int) -> Layout:
+    def new(self, width: int, axis: int = 1) -> Layout:
         self.count += width
-        return Layout(np.arange(self.count - width, self.count), np.ones(width, np.intp))
+        return Layout(np.arange(self.count - width, self.count), np.ones(width, np.intp), axis)
 
     def pin(self, layout: Layout, reason: str) -> Layout:
         for strand in layout.strands.tolist():
@@ -68,7 +82,7 @@ class Strands:
 
     def add(self, first: Layout, second: Layout, where: str) -> Layout:
         """The layout of a sum. If one side is wider, its last channels pass through."""
-        narrow, wide = sorted((first, second), key=lambda side: side.spans.sum())
+        narrow, wide = sorted((first, second), key=lambda side: side.width)
         shared = len(narrow.strands)
         if not np.array_equal(narrow.spans, wide.spans[:shared]):
             self.pin(narrow, where)
@@ -80,19 +94,24 @@ class Strands:
         if shared < len(wide.strands):
             self.rigid.update(wide.strands.tolist())
             self.pin(Layout(narrow.strands[:2], narrow.spans[:2]), BROADCAST)  # as one alone would
-        return Layout(np.append(total.strands, wide.strands[shared:]), wide.spans)
+        return Layout(np.append(total.strands, wide.strands[shared:]), wide.spans, wide.axis)
 
     def split(self, layout: Layout, count: int, where: str) -> list[Layout] | None:
         """Equal parts, tied place by place so that they stay equal. None if there are none."""
-        if len(layout.strands) % count:
-            return None
-        pieces = np.split(layout.strands, count), np.split(layout.spans, count)
-        parts = [Layout(*piece) for piece in zip(*pieces, strict=True)]
-        if not all(parts[0].matches(part) for part in parts):
+        parts = None if layout.width % count else layout.parts([layout.width // count] * count)
+        if not parts or not all(parts[0].matches(part) for part in parts):
             return None
         for part in parts[1:]:
             self.tie(parts[0], part, where)
         return parts
+
+    def bundle(self, layout: Layout, count: int, where: str) -> bool:
+        """Make each of `count` equal parts stay or go as a whole. False if there are none."""
+        parts = layout.parts([layout.width // count] * count)
+        for part in parts or ():
+            ones = np.ones_like(part.strands[1:])
+            self.tie(Layout(part.strands[:-1], ones), Layout(part.strands[1:], ones), where)
+        return parts is not None
 
     def units(self) -> Indices:
         """Each strand's unit. Units are numbered in the order of their first strands."""

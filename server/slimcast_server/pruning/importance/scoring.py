@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
@@ -15,11 +15,12 @@ from tqdm import tqdm
 
 from slimcast_server.pruning.analysis.channels import Channels, Group
 from slimcast_server.pruning.errors import PruningError
+from slimcast_server.pruning.refitting import Moments, rows_of
 from slimcast_server.pruning.widths import Scores
 from slimcast_server.training import joined_world
 from slimcast_server.training.bases import dense_copy
-from slimcast_server.training.loop import Criterion, class_divergence
-from slimcast_server.training.models import trace
+from slimcast_server.training.loop import Criterion, TaskLoss, class_divergence
+from slimcast_server.training.models import groups_of, trace
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +39,18 @@ def score_channels(
     images: Tensor,
     divergence: Criterion | None = None,
     scoring: Scoring = "auto",
+    moments: Mapping[str, Moments] | None = None,
 ) -> Scores:
     """Score each unit of `groups` on a batch of `images`, which the processes share out.
 
     `divergence(outputs, the original's outputs)` is a mean over a batch. The default is the KL of
-    class probabilities.
+    class probabilities. Given the `moments` of the layers' inputs, the gradient estimate is of
+    the harm that is left once those layers have been refitted.
     """
     with joined_world() as world, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         model = dense_copy(model).to(world.device).eval().requires_grad_(False)
+        if isinstance(divergence, nn.Module):
+            divergence.to(world.device)
         outputs = model(images[:2].to(world.device))
         if divergence is None and not (isinstance(outputs, Tensor) and outputs.ndim == 2):
             raise PruningError("The model's outputs are not class scores; give a divergence.")
@@ -57,7 +62,9 @@ def score_channels(
 
         rows = max(2, PASS_VALUES[world.device.type] // images[0].numel())
         share = images[world.rank :: world.size]
-        measure: Callable[[Tensor], Tensor] = partial(_estimate, model, channels, divergence)
+        measure: Callable[[Tensor], Tensor] = partial(
+            _estimate, model, channels, divergence, moments or {}
+        )
         if scoring == "exact":
             batched = all(leaf.shape[:1] == (len(images[:2]),) for leaf in tree_leaves(outputs))
             masks = max(1, rows // max(1, len(share))) if batched else 1
@@ -80,20 +87,34 @@ def score_channels(
 
 @contextmanager
 def gated(
-    model: nn.Module, channels: Channels, consumers: Sequence[str], gates: Tensor
+    model: nn.Module,
+    channels: Channels,
+    consumers: Sequence[str],
+    gates: Tensor,
+    moments: Mapping[str, Moments] | None = None,
 ) -> Iterator[None]:
-    """Multiply what `consumers` read by `gates`, of shape (samples, units)."""
+    """Multiply what `consumers` read by `gates`, of shape (samples, units).
 
-    def gate(module: nn.Module, inputs: tuple[Tensor, ...], units: Tensor) -> Tensor:
-        factors = gates[:, units].tile(getattr(module, "groups", 1))
-        return inputs[0] * factors.view(*factors.shape, *[1] * (inputs[0].ndim - 2))
+    Where there are `moments`, only the part of each channel that the others do not foretell.
+    """
+
+    def gate(
+        module: nn.Module, inputs: tuple[Tensor, ...], name: str, units: Tensor, axis: int
+    ) -> Tensor:
+        (x,), factors = inputs, gates[:, units].tile(groups_of(module))
+        factors = factors.view(len(x), *[1] * (x.ndim - 2), -1).movedim(-1, axis)
+        if not moments or name not in moments:
+            return x * factors
+        own = moments[name].residuals(rows_of(x.detach(), module, axis))
+        own = own.transpose(0, 1).reshape(x.movedim(axis, -1).shape).movedim(-1, axis)
+        return x + own * (factors - 1)
 
     with ExitStack() as hooks:
         for name in consumers:
             side = channels.layers[name].inputs
             assert side is not None
             units = torch.from_numpy(np.repeat(channels.unit_of[side.strands], side.spans))
-            hook = partial(gate, units=units.to(gates.device))
+            hook = partial(gate, name=name, units=units.to(gates.device), axis=side.axis)
             hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(hook))
         yield
 
@@ -158,7 +179,11 @@ class _Exact(fx.Interpreter):
 
 @torch.enable_grad()
 def _estimate(
-    model: nn.Module, channels: Channels, divergence: Criterion | None, images: Tensor
+    model: nn.Module,
+    channels: Channels,
+    divergence: Criterion | None,
+    moments: Mapping[str, Moments],
+    images: Tensor,
 ) -> Tensor:
     """The divergence to second order, summed over the images, from one pass forward and back.
 
@@ -167,13 +192,17 @@ def _estimate(
     """
     gates = images.new_ones(len(images), channels.units, requires_grad=True)
     consumers = [name for name, layer in channels.layers.items() if layer.inputs]
-    with gated(model, channels, consumers, gates):
+    with gated(model, channels, consumers, gates, moments):
         outputs = model(images.clone())
+    if isinstance(divergence, TaskLoss):
+        outputs = divergence.whitened(outputs)
     leaves = [leaf for leaf in tree_leaves(outputs) if leaf.requires_grad]
     signs = [torch.randn_like(leaf).sign() for leaf in leaves]
     if divergence is None:
         leaves = [outputs.log_softmax(1)]
         mix = [signs[0] * leaves[0].detach().exp().sqrt()]
+    elif isinstance(divergence, TaskLoss):
+        mix = [sign * (2 * len(images)) ** 0.5 for sign in signs]
     else:  # its curvature is taken to be diagonal
         total = len(images) * divergence(outputs, tree_map_only(Tensor, Tensor.detach, outputs))
         slopes = torch.autograd.grad(total, leaves, create_graph=True, materialize_grads=True)

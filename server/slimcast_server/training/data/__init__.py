@@ -2,6 +2,7 @@
 
 from slimcast_server.training.data.batches import Batched, Images
 from slimcast_server.training.data.datasets import load_splits
+from slimcast_server.training.data.frames import Frames, hold_out
 from slimcast_server.training.data.splits import Splits
 
-__all__ = ["Batched", "Images", "Splits", "load_splits"]
+__all__ = ["Batched", "Frames", "Images", "Splits", "hold_out", "load_splits"]

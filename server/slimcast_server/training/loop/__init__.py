@@ -1,6 +1,6 @@
 """The one training loop, with its recipes, losses and checkpoints."""
 
-from slimcast_server.training.loop.checkpoint import CHECKPOINT, write_metrics
+from slimcast_server.training.loop.checkpoint import CHECKPOINT, seconds_spent, write_metrics
 from slimcast_server.training.loop.fitting import History, fit
 from slimcast_server.training.loop.losses import (
     TEACHER_SHARE,
@@ -12,11 +12,13 @@ from slimcast_server.training.loop.losses import (
     output_error,
     supervised,
 )
-from slimcast_server.training.loop.recipe import FINE_TUNING, PAPER, Recipe
+from slimcast_server.training.loop.recipe import FINE_TUNING, FOLDED, PAPER, Recipe
+from slimcast_server.training.loop.task_loss import TaskLoss
 
 __all__ = [
     "CHECKPOINT",
     "FINE_TUNING",
+    "FOLDED",
     "PAPER",
     "TEACHER_SHARE",
     "Criterion",
@@ -24,10 +26,12 @@ __all__ = [
     "History",
     "Loss",
     "Recipe",
+    "TaskLoss",
     "class_divergence",
     "classification",
     "fit",
     "output_error",
+    "seconds_spent",
     "supervised",
     "write_metrics",
 ]

@@ -67,6 +67,12 @@ def write_metrics(epochs: Sequence[Epoch], folder: Path) -> None:
         file.write(msgspec.json.Encoder().encode_lines(epochs))
 
 
+def seconds_spent(stages: Path) -> float:
+    """Add up the epochs that the trainings in these folders have finished."""
+    found = filter(None, (load_checkpoint(path.parent) for path in stages.glob(f"*/{CHECKPOINT}")))
+    return sum(epoch.seconds for checkpoint in found for epoch in checkpoint.progress.epochs)
+
+
 def load_checkpoint(folder: Path) -> Checkpoint | None:
     path = folder / CHECKPOINT
     if not path.exists():

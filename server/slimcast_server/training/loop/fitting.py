@@ -34,6 +34,8 @@ from slimcast_server.training.observation import evaluating
 
 log = logging.getLogger(__name__)
 
+BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
+
 
 @dataclass(frozen=True)
 class History:
@@ -51,13 +53,15 @@ def fit(
     folder: Path | str | None = None,
     after_epoch: Callable[[int], None] | None = None,
     most_steps: int | None = None,
+    deadline: float | None = None,
 ) -> History:
     """Train `model` in place, and leave it on the training device with its best weights.
 
     `loss(model, batch)` runs the model and returns what to minimise. `score(model)` rates an
     epoch on validation data, higher being better; without it, the last epoch is the best.
     `after_epoch(number)` may change the weights before they are scored and saved. `most_steps`
-    cuts each epoch short.
+    cuts each epoch short. So does a `deadline`, by `time.monotonic`, which the epochs share, and
+    with which the learning rate runs its whole course all the same.
 
     Given a `folder`, every epoch leaves a checkpoint and a metrics log there, and the same call
     goes on from that checkpoint.
@@ -74,7 +78,10 @@ def fit(
 
         for number in range(len(history.epochs) + 1, recipe.epochs + 1):
             started = time.monotonic()
-            mean_loss = _train_epoch(number, step, loader, steps)
+            seconds = (
+                None if deadline is None else (deadline - started) / (recipe.epochs - number + 1)
+            )
+            mean_loss = _train_epoch(number, step, loader, steps, seconds)
             if after_epoch:
                 after_epoch(number)
             with evaluating(model):
@@ -112,16 +119,27 @@ def _sampler(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
     return sampler if isinstance(sampler, DistributedSampler) else None
 
 
-def _train_epoch(number: int, step: Step, loader: DataLoader[Any], steps: int) -> float:
+def _train_epoch(
+    number: int, step: Step, loader: DataLoader[Any], steps: int, seconds: float | None
+) -> float:
     recipe, world = step.recipe, step.world
     _seed_epoch(number, recipe.seed, world.rank, loader)
     step.model.train()
     total = torch.zeros((), device=world.device)
     label = f"Epoch {number}/{recipe.epochs}"
-    batches = tqdm(islice(loader, steps), label, steps, leave=False, disable=world.hides_progress)
-    for index, batch in enumerate(batches, (number - 1) * steps):
-        total += step(batch, recipe.rate(index, recipe.epochs * steps))
-    mean_loss = world.sum(total).item() / world.size / steps
+    started, done, place = time.monotonic(), 0, 0.0  # the place is in steps, or in their time
+    bar = tqdm(desc=label, total=steps, leave=False, disable=world.hides_progress, bar_format=BAR)
+    with bar:
+        for done, batch in enumerate(islice(loader, steps), 1):
+            total += step(batch, recipe.rate((number - 1) * steps + place, recipe.epochs * steps))
+            place = done
+            if seconds is not None:
+                used = world.sum(total.new_tensor(time.monotonic() - started)).item() / world.size
+                place = max(done, steps * used / max(seconds, 1e-9))
+            if place > steps - 1:
+                break
+            bar.update(int(place) - bar.n)
+    mean_loss = world.sum(total).item() / world.size / done
     if not math.isfinite(mean_loss):
         raise TrainingError(
             f"The loss became {mean_loss} in epoch {number}; train again at a lower learning rate."

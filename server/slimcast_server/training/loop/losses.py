@@ -1,7 +1,7 @@
 """Losses. Each takes the model and a batch, runs the one on the other, and returns a scalar."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -61,12 +61,16 @@ def output_error(outputs: Any, teacher: Any) -> Tensor:
 
 
 class Distillation(nn.Module):
-    """Make a converted model behave like `original`, inside as well as at its output.
+    """Make a converted or pruned model behave like `original`, inside as well as at its output.
 
-    It matches the input of every basis layer and fully connected layer, which gives far more to
-    learn from each image than a label does. `divergence(outputs, original's outputs)` matches the
-    outputs, unless it is None. Labels are used only if there is a `criterion` for them. A batch
-    is the inputs, or a sequence of the inputs and then their targets.
+    It matches the inputs of some `layers`, which gives far more to learn from each image than a
+    label does. By default they are every basis layer and fully connected layer. Each may come with
+    the places that its input's channels had before a cut. If `balanced`, `feature_weight` is
+    relative to the rest of the loss, whatever the scale of that.
+
+    `divergence(outputs, original's outputs)` matches the outputs, unless it is None. Labels are
+    used only if there is a `criterion` for them. A batch is the inputs, or a sequence of the
+    inputs and then their targets.
     """
 
     def __init__(
@@ -75,20 +79,35 @@ class Distillation(nn.Module):
         divergence: Criterion | None = class_divergence,
         criterion: Criterion | None = None,
         feature_weight: float = 4.0,
+        layers: Mapping[str, Tensor | None] | None = None,
+        balanced: bool = False,
     ) -> None:
         super().__init__()
         self.original = original.eval()
         self.divergence, self.criterion, self.feature_weight = divergence, criterion, feature_weight
+        self._layers, self._balanced = layers, balanced
 
     def forward(self, model: nn.Module, batch: Any) -> Tensor:
-        inputs = batch if isinstance(batch, Tensor) else batch[0]
-        layers = {n: m for n, m in model.named_modules() if isinstance(m, BasisConv2d | nn.Linear)}
-        originals = {name: self.original.get_submodule(name) for name in layers}
+        inputs, places = batch if isinstance(batch, Tensor) else batch[0], self._layers
+        if places is None:
+            modules = model.named_modules()
+            places = {n: None for n, m in modules if isinstance(m, BasisConv2d | nn.Linear)}
+        layers = {name: model.get_submodule(name) for name in places}
+        originals = {name: self.original.get_submodule(name) for name in places}
         wanted: defaultdict[str, deque[Tensor]] = defaultdict(deque)  # a layer may run twice
         errors = []
 
         def remember(name: str, features: Tensor) -> None:
-            wanted[name].append(features.clone())  # the model may go on to change it in place
+            """Keep a copy, as the model may go on to change it in place."""
+            axis, kept = -1 if isinstance(layers[name], nn.Linear) else 1, places[name]
+            if kept is None:
+                wanted[name].append(features.clone())
+            else:
+                last = features.movedim(axis, -1)
+                chosen = last.flatten(0, -2).gather(
+                    1, kept.to(last.device).expand(last[..., 0].numel(), -1)
+                )
+                wanted[name].append(chosen.view(*last.shape[:-1], -1).movedim(-1, axis))
 
         def compare(name: str, features: Tensor) -> None:
             if wanted[name]:  # an auxiliary head runs only in training
@@ -99,10 +118,14 @@ class Distillation(nn.Module):
         with watching_inputs(layers, compare):
             outputs = model(inputs)
 
-        terms = [self.feature_weight * error / len(errors) for error in errors]
+        terms = []
         share = TEACHER_SHARE if self.divergence else 0.0
         if self.divergence:
             terms.append(share * self.divergence(outputs, teacher))
         if self.criterion:
             terms.append((1 - share) * self.criterion(outputs, batch[1]))
+        if errors:
+            inner = torch.stack(errors).mean()
+            scale = (sum(terms) / (inner + 1e-12)).detach() if self._balanced else 1
+            terms.append(self.feature_weight * scale * inner)
         return torch.stack(terms).sum()

@@ -8,8 +8,9 @@ from torch import nn
 
 from slimcast_server.training.bases import basis_layers
 from slimcast_server.training.errors import TrainingError
+from slimcast_server.training.loop.filterwise import Filterwise
 
-Optimiser = Literal["sgd", "nesterov", "adamw"]
+Optimiser = Literal["sgd", "nesterov", "adamw", "filterwise"]
 MOMENTUM = 0.9
 
 
@@ -33,7 +34,7 @@ class Recipe(Struct, frozen=True):
         if self.optimiser not in get_args(Optimiser):
             raise TrainingError(f"The optimiser is one of {', '.join(get_args(Optimiser))}.")
 
-    def rate(self, step: int, steps: int) -> float:
+    def rate(self, step: float, steps: int) -> float:
         progress = (step + 0.5) / steps
         if progress < self.warm_up:
             return self.learning_rate * progress / self.warm_up
@@ -41,8 +42,12 @@ class Recipe(Struct, frozen=True):
             return self.learning_rate * 0.1 ** sum(progress >= at for at in self.milestones)
         return self.learning_rate * (1 - progress) / (1 - self.warm_up)
 
-    def optimiser_for(self, model: nn.Module) -> torch.optim.Optimizer:
+    def optimiser_for(
+        self, model: nn.Module, precision: torch.dtype = torch.float32
+    ) -> torch.optim.Optimizer:
         """Weights and coefficients decay. Biases, norms' scales and learned bases do not."""
+        if self.optimiser == "filterwise":
+            return Filterwise(model, self.learning_rate, precision)
         bases = {id(layer.bases) for layer in basis_layers(model).values()}
         decaying: list[nn.Parameter] = []
         others: list[nn.Parameter] = []
@@ -63,3 +68,5 @@ class Recipe(Struct, frozen=True):
 PAPER = Recipe(350, "sgd", learning_rate=0.1, warm_up=0.0, milestones=(150 / 350, 250 / 350))
 # Adam, because its steps do not depend on the scale that earlier training left the weights at.
 FINE_TUNING = Recipe(10, "adamw", learning_rate=2e-3, weight_decay=0.05, warm_up=0.05)
+# For an ONNX file, whose batch norms are gone. The rate is a share of each filter's length.
+FOLDED = Recipe(optimiser="filterwise", learning_rate=0.01, weight_decay=0.0, warm_up=0.05)

@@ -27,6 +27,9 @@ class Step:
         self, model: nn.Module, loss: Loss, recipe: Recipe, world: World, example: Any
     ) -> None:
         self.model, self.recipe, self.world = model, recipe, world
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            log.info("The whole model is frozen, as for inference, so it is thawed.")
+            model.requires_grad_(True)
         self._parts = nn.ModuleList(m for m in (model, loss) if isinstance(m, nn.Module))
         self._parts.to(world.device)
         self._loss: nn.Module = _ModelLoss(model, loss)
@@ -36,7 +39,7 @@ class Step:
         self._choose_layout(example)
         if world.size > 1:
             self._loss = DistributedDataParallel(self._loss, find_unused_parameters=True)
-        self.optimiser = recipe.optimiser_for(model)
+        self.optimiser = recipe.optimiser_for(model, self.precision)
         self.scaler = torch.GradScaler(world.device.type, enabled=self.precision == torch.float16)
 
     def __call__(self, batch: Any, rate: float) -> Tensor:

@@ -3,7 +3,7 @@
 from slimcast_server.training.models import shapes
 from slimcast_server.training.models.architectures import BUILT_IN
 from slimcast_server.training.models.evaluation import accuracy, parameter_count, predict, top1
-from slimcast_server.training.models.export import checked_onnx, export_onnx
+from slimcast_server.training.models.export import agree, checked_onnx, export_onnx
 from slimcast_server.training.models.heads import (
     check_classifier,
     class_count,
@@ -11,10 +11,12 @@ from slimcast_server.training.models.heads import (
     replace_head,
 )
 from slimcast_server.training.models.padded_sums import is_sum, with_padded_sums
+from slimcast_server.training.models.pieces import PIECES, Mean, Resample, Reshape, Split
 from slimcast_server.training.models.shapes import (
     Convolution,
     Pruning,
     as_pruned,
+    groups_of,
     own_tensors,
     reshape_layer,
     widths,
@@ -24,6 +26,7 @@ from slimcast_server.training.models.tracing import (
     CHANNELWISE,
     NORMS,
     depends_on_mode,
+    holds_only_vectors,
     library_name,
     trace,
 )
@@ -42,11 +45,17 @@ __all__ = [
     "BUILT_IN",
     "CHANNELWISE",
     "NORMS",
+    "PIECES",
     "Convolution",
+    "Mean",
     "Network",
     "Pruning",
+    "Resample",
+    "Reshape",
+    "Split",
     "Weights",
     "accuracy",
+    "agree",
     "apply_weights",
     "as_pruned",
     "build",
@@ -55,7 +64,9 @@ __all__ = [
     "class_count",
     "depends_on_mode",
     "export_onnx",
+    "groups_of",
     "head_name",
+    "holds_only_vectors",
     "is_factory",
     "is_sum",
     "library_name",

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from slimcast_client.output_files import check_destination, opening
 from slimcast_client.paths import local_path
-from slimcast_codec.description import Preprocessing, TaskName
+from slimcast_codec.description import Change, Preprocessing, TaskName
 from slimcast_codec.files import atomic_write
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.graphs import Notes, open_session, write_notes
@@ -37,6 +37,7 @@ def export_onnx(
     class_names: Sequence[str] = (),
     widths_before: Mapping[str, int] | None = None,
     max_drift: float | None = None,
+    changes: Sequence[Change] = (),
     task: TaskName | None = None,
     force: bool = False,
 ) -> None:
@@ -44,14 +45,18 @@ def export_onnx(
 
     Raises `ModelError`, and writes nothing, unless ONNX Runtime gives torch's answers on
     `samples`, a batch of inputs. `widths_before` are a pruned model's, for `inspect` to show.
-    `max_drift` becomes `pack`'s default budget. Without `force`, it replaces only its own exports.
+    `max_drift` becomes `pack`'s default budget, and `changes` say what the model has lost.
+    Without `force`, it replaces only its own exports.
     """
     check_destination(path := local_path(path), _was_exported, force)
     proto = checked_onnx(model, samples)
     proto.producer_name = PRODUCER
     before, now = widths_before or {}, shapes.widths(model)
     widths = {f"{name}.weight": (before[name], now[name]) for name in before if name in now}
-    write_notes(proto, Notes(preprocessing, tuple(class_names), max_drift, widths, task))
+    write_notes(
+        proto,
+        Notes(preprocessing, (*class_names,), max_drift, widths, changes=(*changes,), task=task),
+    )
     with atomic_write(path) as file:
         file.write(proto.SerializeToString())
 
@@ -73,7 +78,7 @@ def checked_onnx(model: nn.Module, samples: Tensor) -> onnx.ModelProto:
             f"({gist(error)}); replace the operation at fault."
         ) from error
     for inputs, outputs in zip((one, three), answers, strict=True):
-        if not all(map(_agree, outputs, tree_leaves(model(inputs)))):
+        if not all(map(agree, outputs, tree_leaves(model(inputs)))):
             raise ModelError(
                 "The exported model's answers differ from torch's; look for randomness, NaN, or "
                 "a branch on a tensor's values or on the batch size in its forward()."
@@ -137,7 +142,8 @@ def _are_parallel(folded: Tensor, filters: Tensor) -> bool:
     return torch.allclose((folded * filters).sum(1).abs(), lengths, rtol=1e-3, atol=1e-20)
 
 
-def _agree(answer: np.ndarray, output: Tensor) -> bool:
+def agree(answer: np.ndarray, output: Tensor) -> bool:
+    """Say whether ONNX Runtime's answer is torch's."""
     expected = output.numpy()
     margin = TOLERANCE * np.abs(expected).max(initial=0, where=np.isfinite(expected))
     return answer.shape == expected.shape and np.allclose(answer, expected, rtol=0, atol=margin)

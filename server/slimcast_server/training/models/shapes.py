@@ -6,6 +6,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from slimcast_server.training.models.padded_sums import with_padded_sums
+from slimcast_server.training.models.pieces import Split
 from slimcast_server.training.models.weights import Weights
 
 Convolution = nn.modules.conv._ConvNd
@@ -15,7 +16,7 @@ class Pruning(Struct, frozen=True):
     """How a model differs from its source. The rest is in the shapes of its weights."""
 
     widths_before: dict[str, int]  # by layer name, as are the groups
-    groups: dict[str, int]  # of the convolutions that have several
+    groups: dict[str, int]  # of the convolutions and norms that have several
     padded_sums: bool
 
 
@@ -30,7 +31,13 @@ def widths(model: nn.Module) -> dict[str, int]:
 
 def groups(model: nn.Module) -> dict[str, int]:
     layers = model.named_modules()
-    return {name: m.groups for name, m in layers if isinstance(m, Convolution) and m.groups > 1}
+    return {name: groups_of(layer) for name, layer in layers if groups_of(layer) > 1}
+
+
+def groups_of(layer: nn.Module) -> int:
+    if isinstance(layer, nn.GroupNorm):
+        return layer.num_groups
+    return layer.groups if isinstance(layer, Convolution) else 1
 
 
 def own_tensors(layer: nn.Module) -> dict[str, Tensor]:
@@ -51,7 +58,13 @@ def reshape_layer(layer: nn.Module, tensors: Mapping[str, Tensor], groups: int =
         layer.out_features, layer.in_features = layer.weight.shape
     elif isinstance(layer, nn.PReLU):
         layer.num_parameters = len(layer.weight)
-    elif isinstance(layer, nn.modules.batchnorm._NormBase):
+    elif isinstance(layer, nn.GroupNorm):
+        layer.num_groups = groups
+    elif isinstance(layer, nn.LayerNorm):
+        layer.normalized_shape = tuple(layer.weight.shape)
+    elif isinstance(layer, Split):
+        layer.sizes = layer.parts.bincount(minlength=len(layer.sizes)).tolist()
+    elif isinstance(layer, nn.modules.batchnorm._NormBase) and tensors:
         layer.num_features = max(tensor.numel() for tensor in tensors.values())
 
 
@@ -64,6 +77,8 @@ def as_pruned(model: nn.Module, pruning: Pruning, weights: Weights) -> nn.Module
         new = {name: weights.get(f"{path}.{name}", old).to(old.dtype) for name, old in own.items()}
         changed = {name for name in own if new[name].shape != own[name].shape}
         # Weights of another rank are of another model, as loading them will say.
-        if changed and all(new[name].ndim == own[name].ndim for name in own):
+        if (changed or isinstance(layer, nn.GroupNorm)) and all(
+            new[name].ndim == own[name].ndim for name in own
+        ):
             reshape_layer(layer, new, pruning.groups.get(path, 1))
     return model

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from slimcast_codec.description import Preprocessing
+from slimcast_codec.description import Change, Preprocessing
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.training.models.architectures import BUILT_IN
 
@@ -33,6 +33,7 @@ class Network:
     trained: bool = False
     widths_before: dict[str, int] = field(default_factory=dict)  # empty unless it was pruned
     padded_sums: bool = False
+    changes: tuple[Change, ...] = ()  # what earlier runs cost it
 
 
 def is_factory(source: str) -> bool:
@@ -47,7 +48,7 @@ def build(source: str, classes: int, *, pretrained: bool) -> Network:
     if not (library and colon and name):
         raise ModelError(
             f"{source} is neither a run folder nor a model; use one of {', '.join(BUILT_IN)}, "
-            "timm:NAME, torchvision:NAME or module:factory."
+            "FILE.onnx, timm:NAME, torchvision:NAME or module:factory."
         )
     if library == "timm":
         return _from_timm(name, pretrained)

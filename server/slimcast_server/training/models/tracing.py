@@ -6,16 +6,33 @@ from typing import Any
 from torch import fx, nn
 
 from slimcast_server.errors import ModelError, gist
+from slimcast_server.training.models.pieces import PIECES
 
 # timm's and torchvision's modules that treat each channel alone, as the tracer could not tell.
 CHANNELWISE = {"AvgPool2dSame", "DropPath", "MaxPool2dSame", "StochasticDepth"}
 NORMS = {"BatchNormAct2d", "FrozenBatchNorm2d"}
+_LAYERS = (
+    nn.modules.conv._ConvNd,
+    nn.modules.batchnorm._NormBase,
+    nn.Linear,
+    nn.GroupNorm,
+    nn.LayerNorm,
+    *PIECES,
+)
 
 
 def library_name(module: nn.Module) -> str | None:
     """The name of the module's class, if that is timm's or torchvision's."""
     library = type(module).__module__.partition(".")[0]
     return type(module).__name__ if library in ("timm", "torchvision") else None
+
+
+def holds_only_vectors(module: nn.Module) -> bool:
+    """Say whether a module might be a hand-written norm: it has a few values for each channel."""
+    tensors = [*module.parameters(), *module.buffers()]
+    lengths = {tensor.numel() for tensor in tensors} - {1}
+    flat = all(tensor.numel() == max(tensor.shape, default=1) for tensor in tensors)
+    return flat and len(lengths) == 1 and next(module.children(), None) is None
 
 
 def _timm_forbids_tracing(module: nn.Module) -> bool:
@@ -29,7 +46,8 @@ def _timm_forbids_tracing(module: nn.Module) -> bool:
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return (
-            isinstance(m, nn.modules.conv._ConvNd | nn.modules.batchnorm._NormBase | nn.Linear)
+            isinstance(m, _LAYERS)
+            or holds_only_vectors(m)
             or library_name(m) in CHANNELWISE | NORMS
             or _timm_forbids_tracing(m)
             or super().is_leaf_module(m, module_qualified_name)

@@ -1,8 +1,14 @@
 """A run of `train` or `prune`: its settings, its first and last steps, and its folder."""
 
 from slimcast_server.training.runs import finishing, preparation, run_folder
-from slimcast_server.training.runs.finishing import card_for, measure_result, save_run
+from slimcast_server.training.runs.finishing import (
+    card_for,
+    measure_result,
+    require_within,
+    save_run,
+)
 from slimcast_server.training.runs.loading import Input, load_run
+from slimcast_server.training.runs.onnx_run import OnnxRun, open_onnx_run
 from slimcast_server.training.runs.preparation import (
     EVALUATION_BATCH,
     Data,
@@ -12,7 +18,13 @@ from slimcast_server.training.runs.preparation import (
     load_inputs,
     validation_score,
 )
-from slimcast_server.training.runs.run_folder import STAGES, Result, begin_run, claimed_folder
+from slimcast_server.training.runs.run_folder import (
+    STAGES,
+    Result,
+    begin_run,
+    claimed_folder,
+    onnx_source,
+)
 from slimcast_server.training.runs.settings import Settings
 
 __all__ = [
@@ -20,6 +32,7 @@ __all__ = [
     "STAGES",
     "Data",
     "Input",
+    "OnnxRun",
     "Result",
     "Settings",
     "begin_run",
@@ -32,7 +45,10 @@ __all__ = [
     "load_inputs",
     "load_run",
     "measure_result",
+    "onnx_source",
+    "open_onnx_run",
     "preparation",
+    "require_within",
     "run_folder",
     "save_run",
     "validation_score",

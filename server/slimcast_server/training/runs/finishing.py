@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from msgspec import structs
 from torch import nn
 
+from slimcast_codec.description import Change
+from slimcast_server.errors import TargetError
 from slimcast_server.training.bases import basis_layers, dense_copy
 from slimcast_server.training.loop import History, Recipe
 from slimcast_server.training.models import (
@@ -41,12 +44,18 @@ def card_for(network: Network, recipe: Recipe, batch_size: int, fingerprint: str
 
 
 def measure_result(
-    model: nn.Module, original: nn.Module | None, images: Data, history: History
+    model: nn.Module,
+    original: nn.Module | None,
+    images: Data,
+    history: History,
+    step: str,
+    macs: float | None = None,
 ) -> Result:
+    """`step` names what was done to `original`."""
     batches = images.test.in_order(EVALUATION_BATCH)
     logits, labels = predict(model, batches)
     before = None if original is None else predict(original, batches)[0]
-    return Result(
+    result = Result(
         parameters=parameter_count(model),
         dense_parameters=parameter_count(dense_copy(model)),
         basis_layers=len(basis_layers(model)),
@@ -57,9 +66,30 @@ def measure_result(
         original_top1=top1(before, labels) if images.labelled and before is not None else None,
         agreement=None if before is None else top1(logits, before.argmax(1)),
     )
+    if result.agreement is None:
+        return result
+    figure, drop = "agreement", 1 - result.agreement
+    if result.top1 is not None and result.original_top1 is not None:
+        figure, drop = "top-1", result.original_top1 - result.top1
+    change = Change(step=step, figure=figure, drop=100 * drop, samples=len(labels), macs=macs)
+    return structs.replace(result, change=change)
+
+
+def require_within(result: Result, max_drop: float | None) -> None:
+    """Fail before anything is written. The checkpoints stay, so a second try trains no more."""
+    if max_drop is None:
+        return
+    if result.change is None:
+        raise TargetError("--max-drop needs a trained model that knows the classes; leave it out.")
+    if round(result.change.drop, 6) > max_drop:
+        raise TargetError(
+            f"The result has {result.change}, which is over --max-drop. Ask for less or train for "
+            "longer, in a new folder; or to accept it, repeat the command without --max-drop."
+        )
 
 
 def save_run(network: Network, images: Data, card: Card, result: Result, folder: Path) -> None:
+    changes = (*network.changes, *filter(None, [result.change]))
     write_weights(network.module, folder / run_folder.WEIGHTS)
     export_onnx(
         network.module,
@@ -69,7 +99,8 @@ def save_run(network: Network, images: Data, card: Card, result: Result, folder:
         class_names=network.classes,
         widths_before=network.widths_before,
         max_drift=MAX_DRIFT,
+        changes=changes,
         task="classifier",
         force=True,
     )
-    run_folder.finish_run(card, result, folder)
+    run_folder.finish_run(structs.replace(card, changes=changes), result, folder)

@@ -48,9 +48,9 @@ class Input(Struct, frozen=True):
 def load_run(folder: Path | str) -> Network:
     """The model of a finished run, in evaluation mode. It is built by the source in its card."""
     folder = local_path(folder)
-    card = run_folder.read_card(folder)
-    if card.result is None:
-        raise RunError(f"{folder} is unfinished; repeat the command that began it.")
+    card = run_folder.finished(folder)
+    if card.source == run_folder.FROM_ONNX:
+        raise RunError(f"{folder} began from an ONNX file, so its only model is {run_folder.ONNX}.")
     code = Path(*card.source.partition(":")[0].split(".")).absolute()
     if is_factory(card.source) and code.parent.resolve().is_relative_to(folder.resolve()):
         raise RunError(
@@ -64,7 +64,9 @@ def load_run(folder: Path | str) -> Network:
         convert(module, card.bases)
     path = folder / run_folder.WEIGHTS
     weights = read_weights(path)
-    network = Network(module, card.source, card.preprocessing, card.classes, trained=True)
+    network = Network(
+        module, card.source, card.preprocessing, card.classes, trained=True, changes=card.changes
+    )
     if pruning := card.pruning:
         network = replace(
             network,

@@ -47,6 +47,7 @@ class Data:
 
 
 def load_inputs(model: Path | str, data: Path | str, settings: Settings) -> tuple[Splits, Network]:
+    settings.require_suited(onnx=False)
     splits = load_splits(data)
     torch.manual_seed(settings.recipe_for(trained=False).seed)
     classes = max(2, len(splits.classes))
@@ -92,7 +93,7 @@ def fit_head(
         replace_head(network.module, network.preprocessing, len(classes))
     elif not familiar and network.trained:
         log.warning("The weights do poorly on these images; check the size, mean and std above.")
-    return replace(network, classes=classes), familiar
+    return replace(network, classes=classes, changes=network.changes * familiar), familiar
 
 
 def _knows(model: nn.Module, own: Sequence[str], classes: Sequence[str], images: Images) -> bool:

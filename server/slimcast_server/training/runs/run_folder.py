@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from slimcast_codec.description import Preprocessing
+from slimcast_client.paths import local_path
+from slimcast_codec.description import Change, Preprocessing
 from slimcast_codec.files import TEMPORARY_SUFFIX, atomic_write
 from slimcast_server.errors import gist
 from slimcast_server.training.bases import Bases
@@ -18,7 +19,8 @@ from slimcast_server.training.errors import RunError
 from slimcast_server.training.loop import CHECKPOINT, Recipe
 from slimcast_server.training.models import Pruning
 
-VERSION = 1
+VERSION = 2  # the newest that is read. Only a run from an ONNX file needs it
+FROM_ONNX = "onnx"  # such a run's source
 CARD = "run.json"
 WEIGHTS = "model.safetensors"
 ONNX = "model.onnx"
@@ -36,18 +38,20 @@ class Result(Struct, frozen=True):
     test_images: int
     top1: float | None  # None without labels
     original_top1: float | None  # None unless the model that training began with knew the classes
-    agreement: float | None  # of answers with that model's
+    agreement: float | None  # of answers with that model's; or mAP or mIoU against them
+    change: Change | None = None  # what the run cost, if that model can be compared
 
 
 class Card(Struct, frozen=True, kw_only=True):
     """`run.json`: enough to build the model again, with no pickle."""
 
-    version: int = VERSION
+    version: int = 1
     source: str
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     bases: dict[str, Bases]  # by layer name
     pruning: Pruning | None = None
+    changes: tuple[Change, ...] = ()  # by this run and those before it
     recipe: Recipe
     batch_size: int
     fingerprint: str  # of the starting weights, the images' names and the other settings
@@ -71,6 +75,23 @@ def read_card(folder: Path) -> Card:
         return msgspec.json.decode(path.read_bytes(), type=Card)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RunError(f"{path} is damaged ({gist(error)}); restore it from a copy.") from error
+
+
+def onnx_source(model: object) -> Path | None:
+    """Return the ONNX file that MODEL names: itself, or that of a run which began from one."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    path = local_path(Path(model))
+    if (path / CARD).is_file() and read_card(path).source == FROM_ONNX:
+        finished(path)
+        return path / ONNX
+    return path if path.suffix.lower() == ".onnx" and not path.is_dir() else None
+
+
+def finished(folder: Path) -> Card:
+    if (card := read_card(folder)).result is None:
+        raise RunError(f"{folder} is unfinished; repeat the command that began it.")
+    return card
 
 
 def write_card(card: Card, folder: Path) -> None:

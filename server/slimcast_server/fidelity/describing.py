@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import io
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import onnx
 
-from slimcast_codec.description import Description, Port, Preprocessing, SelfTest
+from slimcast_client.paths import local_path
+from slimcast_codec.description import (
+    Description,
+    HeadName,
+    Port,
+    Preprocessing,
+    SelfTest,
+    TaskName,
+)
 from slimcast_codec.package import Package
 from slimcast_codec.rebuild import rebuild
-from slimcast_server.errors import OptionError
-from slimcast_server.fidelity import Stated
+from slimcast_server.errors import OptionError, UsageError
+from slimcast_server.fidelity.settling import Stated
 from slimcast_server.graphs import (
     Notes,
     OnnxFile,
@@ -25,7 +34,6 @@ from slimcast_server.graphs import (
     output_ports,
     read_notes,
 )
-from slimcast_server.packing.options import Options
 from slimcast_server.samples import (
     ImageOptions,
     is_stated,
@@ -40,8 +48,32 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Told:
+    """What the user says of a model. What is None comes from the base, its metadata or outputs."""
+
+    task: TaskName | None = None
+    head: HeadName | None = None
+    images: ImageOptions = ImageOptions()  # noqa: RUF009
+    class_names: str | Path | Sequence[str] | None = None  # the names, or a file of them
+
+    def __post_init__(self) -> None:
+        for option, value, kind in (
+            ("--task", self.task, TaskName),
+            ("--head", self.head, HeadName),
+        ):
+            if value is not None and value not in get_args(kind):
+                raise UsageError(f"{option} is one of {', '.join(get_args(kind))}.")
+        if self.head and self.task not in (None, "detector"):
+            raise UsageError(f"A {self.task} has no --head; leave one of them out.")
+
+    @property
+    def names_file(self) -> Path | None:
+        return local_path(self.class_names) if isinstance(self.class_names, str | Path) else None
+
+
 def describe(
-    source: OnnxFile, options: Options, base: Package | None
+    source: OnnxFile, told: Told, base: Package | None = None
 ) -> tuple[Description, Stated]:
     """Return the description, without all that needs samples, and what is stated of the task."""
     model, notes = source.model, read_notes(source.model)
@@ -55,9 +87,9 @@ def describe(
             each if each.task else None for each in (_noted_task(alike.notes), stated)
         )
         stated = stated if old_note and new_note and old_note != new_note else inherited
-    if options.task or options.head:
-        task = options.task or "detector"
-        head = options.head or (stated.head if task == "detector" else None)
+    if told.task or told.head:
+        task = told.task or "detector"
+        head = told.head or (stated.head if task == "detector" else None)
         known = stated.known_head if head == stated.head else None
         points = stated.keypoint_values or notes.keypoint_values
         stated = replace(stated, task=task, head=head, keypoint_values=points, known_head=known)
@@ -65,8 +97,8 @@ def describe(
     names = notes.class_names
     if alike:
         names = _choose("class names", alike.described.class_names, alike.notes.class_names, names)
-    if (given := options.class_names) is not None:
-        names = read_class_names(given) if isinstance(given, Path) else tuple(given)
+    if (given := told.class_names) is not None:
+        names = read_class_names(local_path(given)) if isinstance(given, str | Path) else (*given,)
         if not names:
             raise OptionError("--class-names has no names; give one for each class.")
 
@@ -79,8 +111,10 @@ def describe(
         original_bytes=source.size,
         precision="fp16" if computes_in_half(model) else "fp32",
         class_names=names,
-        preprocessing=_preprocessing(options.images, inputs, notes, before),
+        preprocessing=_preprocessing(told.images, inputs, notes, before),
         widths=notes.widths,
+        kept_classes=notes.kept_classes,
+        changes=notes.changes,
     )
     return described, replace(stated, ends_as_classifier=ends_as_classifier(model))
 

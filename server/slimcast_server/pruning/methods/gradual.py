@@ -1,0 +1,120 @@
+"""CURL for an ONNX model: several smaller cuts, each refitted and trained before the next."""
+
+import logging
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slimcast_server.pruning.analysis.channels import Channels, analyse
+from slimcast_server.pruning.analysis.strands import Indices
+from slimcast_server.pruning.budget import Budget
+from slimcast_server.pruning.errors import BudgetError
+from slimcast_server.pruning.importance.redundancy import in_turn
+from slimcast_server.pruning.importance.scoring import Scoring, score_channels
+from slimcast_server.pruning.methods.curl import plan
+from slimcast_server.pruning.refitting import Moments, input_moments, refitted
+from slimcast_server.pruning.surgery import cut, kept_places, resized
+from slimcast_server.pruning.trainer import Pruned, remembered
+from slimcast_server.pruning.widths import Scores
+from slimcast_server.training.loop import TaskLoss
+from slimcast_server.training.models import groups_of
+from slimcast_server.training.runs import OnnxRun
+
+log = logging.getLogger(__name__)
+
+MOST_CUTS = int(os.environ.get("CUTS", 8))
+CUTTING_SHARE = float(os.environ.get("CS", 1 / 3))  # of the training comes between the cuts
+SCORING_SHARE = float(os.environ.get("SS", 0.1))  # of the time, at most, goes to choosing them
+
+
+def gradual(run: OnnxRun, channels: Channels, budget: Budget, scoring: Scoring) -> Pruned:
+    """Prune a copy of the run's trunk, whose `channels` these are."""
+    trunk: nn.Module = run.trunk.to(run.world.device)
+    now, places, number, cuts = channels, dict[str, Tensor](), 0, MOST_CUTS
+    while number < cuts:
+        number, started = number + 1, time.monotonic()
+        seed = run.card.recipe.seed + number
+        proxy = run.frames.batch(run.measured_frames, seed)
+        moments = input_moments(trunk, now, proxy)
+        torch.manual_seed(seed)
+        scores = remembered(
+            run.stages / f"scores-{number}.npz",
+            trunk,
+            partial(channel_scores, trunk, now, proxy, run.loss, scoring, moments),
+        )
+        if number == 1:
+            affordable = SCORING_SHARE * run.seconds_left / (time.monotonic() - started)
+            count = np.clip([affordable], 1, MOST_CUTS)
+            cuts = int(remembered(run.stages / "cuts.npz", trunk, count.copy)[0])
+        rest = Budget(min(budget.macs * channels.cost.macs / now.cost.macs, 1), budget.multiple)
+        copies, is_last = _next_cut(trunk, now, proxy, scores, rest, cuts - number + 1)
+        trunk = cut(refitted(trunk, now, copies, moments), now, copies, proxy)
+        for name, layer in now.layers.items():
+            if layer.inputs:
+                places[name] = _still_read(trunk, now, name, copies, places.get(name))
+        now = analyse(trunk, proxy)
+        log.info(
+            "Cut %d of %d: %.1f%% of the MACs.",
+            number,
+            cuts,
+            100 * now.cost.macs / channels.cost.macs,
+        )
+        if is_last:
+            break
+        run.train(trunk, number, CUTTING_SHARE / (cuts - 1), places)
+    history = run.recover(trunk, places)
+    return Pruned(trunk, channels.cost, now.cost, channels.left_whole, history)
+
+
+def channel_scores(
+    trunk: nn.Module,
+    channels: Channels,
+    proxy: Tensor,
+    loss: TaskLoss,
+    scoring: Scoring,
+    moments: Mapping[str, Moments],
+) -> Scores:
+    if scoring == "exact":
+        return score_channels(trunk, channels, channels.free, proxy, loss, scoring)
+    scores = score_channels(trunk, channels, channels.free, proxy, loss, "gradient", moments)
+    return in_turn(channels, channels.free, scores, moments)
+
+
+def check_reach(channels: Channels, budget: Budget) -> None:
+    """Refuse a budget that no widths meet, before any scores are measured."""
+    plan(channels, channels.free, np.ones(channels.units), budget)
+
+
+def _next_cut(
+    trunk: nn.Module, channels: Channels, example: Tensor, scores: Scores, rest: Budget, cuts: int
+) -> tuple[Indices, bool]:
+    """Return the first of so many `cuts`, and whether it must be the last.
+
+    Early cuts are the largest. Where widths are coarse, one may leave no way on to the budget.
+    """
+    with suppress(BudgetError):
+        if cuts > 1:
+            step = Budget(rest.macs ** (1.5 / (cuts + 0.5)), rest.multiple)
+            copies = plan(channels, channels.free, scores, step)
+            after = analyse(resized(trunk, channels, copies), example)
+            check_reach(
+                after, Budget(rest.macs * channels.cost.macs / after.cost.macs, rest.multiple)
+            )
+            return copies, False
+    return plan(channels, channels.free, scores, rest), True
+
+
+def _still_read(
+    trunk: nn.Module, channels: Channels, name: str, copies: Indices, before: Tensor | None
+) -> Tensor:
+    """Return the places that a layer's input channels had in the original."""
+    side, groups = channels.layers[name].inputs, groups_of(trunk.get_submodule(name))
+    assert side is not None
+    kept = torch.cat([kept_places(side, copies) + group * side.width for group in range(groups)])
+    return kept if before is None else before[kept]

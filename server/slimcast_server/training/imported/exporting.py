@@ -1,0 +1,162 @@
+"""Writing a trained trunk back into the graph that it came from, which keeps all else as it was."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+from numpy.typing import NDArray
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch import Tensor, nn
+
+from slimcast_server.errors import ModelError, gist
+from slimcast_server.graphs import (
+    Editor,
+    Graph,
+    Learned,
+    Runner,
+    Tensors,
+    array_of,
+    learned_layers,
+    opset_of,
+)
+from slimcast_server.training.bases import dense_copy
+from slimcast_server.training.imported.importing import (
+    Imported,
+    as_batch,
+    spelled_group_norm,
+    weighted_layer,
+)
+from slimcast_server.training.imported.program import Program
+from slimcast_server.training.models import Convolution, Split, agree, own_tensors
+
+# The input of each operator that may spell out its result's shape.
+_SHAPE_SLOTS = {"Expand": 1, "Reshape": 1, "Resize": 3}
+
+
+@torch.no_grad()
+def export_model(imported: Imported, trunk: nn.Module, feeds: Sequence[Tensors]) -> onnx.ModelProto:
+    """Return the imported model with the weights and the widths of `trunk`, a changed copy.
+
+    Raises `ModelError` unless ONNX Runtime then gives torch's answers on `feeds`.
+    """
+    changed, images = dense_copy(trunk).cpu().eval(), as_batch([imported.example])
+    assert isinstance(changed, Program)
+    before, after = (_shapes(dense_copy(each).cpu(), images) for each in (imported.trunk, changed))
+    writer = _Writer(imported.model)
+    for call in changed.calls:
+        output = call.outputs[0]
+        pairs = zip(before[output], after[output], strict=True)
+        writer.write(output, getattr(changed, call.layer), [b * (a != b) for a, b in pairs])
+    model = writer.result()
+    try:
+        run = Runner(model, changed.outputs)
+        both = [zip(run(feed).values(), changed(as_batch([feed])), strict=True) for feed in feeds]
+        cause = None if all(agree(*pair) for each in both for pair in each) else "other answers"
+    except ModelError as error:
+        cause = gist(error.__cause__ or error)
+    if cause:
+        raise ModelError(
+            f"The graph does not take its new weights ({cause}); it may compute with a number of "
+            "channels, so export it with fixed sizes."
+        )
+    return model
+
+
+def _shapes(program: Program, images: Tensor) -> dict[str, torch.Size]:
+    shapes: dict[str, torch.Size] = {}
+    program.run({program.inputs[0]: images}, lambda name, made: shapes.update({name: made.shape}))
+    return shapes
+
+
+class _Writer:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._edit, self._graph, self._opset = Editor(model), Graph(model), opset_of(model)
+        self._learned = {layer.output: layer for layer in learned_layers(model)}
+        self._first_use: dict[nn.Module, Learned] = {}
+
+    def write(self, output: str, module: nn.Module, sizes: Sequence[int]) -> None:
+        """Update the node that makes `output`. `sizes` are its axes' new ones, or else zero."""
+        node, resized = self._edit.producer(output), any(sizes)
+        if layer := self._learned.get(output):
+            return self._write_layer(layer, weighted_layer(module))
+        for name, tensor in own_tensors(module).items():
+            slot = {"weight": "1", "bias": "2"}.get(name, name.removeprefix("input_"))
+            if slot.isdecimal() and (resized or isinstance(tensor, nn.Parameter)):
+                self._feed(node, int(slot), tensor.detach().numpy())
+        for split in (each for each in module.modules() if isinstance(each, Split)):
+            if sum(split.sizes) < split.width_before:
+                self._write_split(node, split)
+        if isinstance(module, nn.GroupNorm) and resized:
+            self._write_groups(node, output, module.num_groups)
+        slot = _SHAPE_SLOTS.get(node.op_type, len(node.inputs))
+        if resized and any(node.inputs[slot : slot + 1]) and "axes" not in node.attributes:
+            self._set_entries(node, slot, np.array(sizes, np.int64))
+
+    def result(self) -> onnx.ModelProto:
+        RemoveUnusedNodesPass()(self._edit.model)
+        model = self._edit.result()
+        del model.graph.value_info[:]  # which has the old widths
+        return model
+
+    def _write_layer(self, layer: Learned, module: Convolution | nn.Linear) -> None:
+        node, holder = self._edit.producer(layer.node.output[0]), self._edit.producer(layer.output)
+        if isinstance(module, Convolution) and (module.groups > 1 or "group" in node.attributes):
+            node.attributes.add(ir.AttrInt64("group", module.groups))
+        if (first := self._first_use.setdefault(module, layer)) is not layer:
+            node.replace_input_with(1, self._edit.producer(first.node.output[0]).inputs[1])
+            if layer.bias:
+                bias = self._edit.producer(first.output).inputs[first.bias_slot]
+                holder.replace_input_with(layer.bias_slot, bias)
+            return
+        turned = isinstance(module, nn.Linear) and layer.inputs_first
+        weight = module.weight.T if turned else module.weight
+        self._feed(node, 1, weight.detach().contiguous().numpy())
+        if module.bias is not None:
+            self._feed(holder, layer.bias_slot, module.bias.detach().numpy())
+
+    def _write_split(self, node: ir.Node, split: Split) -> None:
+        if node.op_type == "Split":
+            node.attributes.pop("num_outputs", None)
+            settings, newest = {"split": split.sizes}, self._opset >= 13
+        else:
+            start, length, _ = split.sizes
+            settings = {"starts": [start], "ends": [start + length], "axes": [split.axis]}
+            newest = self._opset >= 10
+        node.resize_inputs(1)
+        for slot, (name, numbers) in enumerate(settings.items(), 1):
+            if newest:
+                self._edit.feed(node, slot, np.array(numbers), f"{node.outputs[0].name}.{name}")
+            else:
+                node.attributes.add(ir.AttrInt64s(name, numbers))
+
+    def _write_groups(self, node: ir.Node, output: str, groups: int) -> None:
+        spelled = spelled_group_norm(self._graph, self._graph.producers[output])
+        if not spelled:
+            node.attributes.add(ir.AttrInt64("num_groups", groups))
+            return
+        first, norm = (self._edit.producer(each.output[0]) for each in spelled)
+        self._feed(first, 1, np.array([0, groups, -1], np.int64))
+        self._feed(norm, 1, np.ones(groups, np.float32))
+        self._feed(norm, 2, np.zeros(groups, np.float32))
+
+    def _set_entries(self, node: ir.Node, slot: int, new: NDArray[np.int64]) -> None:
+        """Fix some entries of a shape. If the graph computes it, the others stay dynamic."""
+        edit, shape = self._edit, node.inputs[slot]
+        assert shape is not None
+        if (known := array_of(shape)) is not None:
+            return self._feed(node, slot, np.where(new > 0, new, known))
+        keep, add = (
+            edit.constant(each, edit.fresh(f"{shape.name}.cut"))
+            for each in ((new == 0).astype(np.int64), new)
+        )
+        kept = edit.node("Mul", shape, keep, named=f"{shape.name}.kept")
+        fixed = edit.node("Add", kept.outputs[0], add, named=f"{shape.name}.fixed")
+        node.prepend([kept, fixed])
+        node.replace_input_with(slot, fixed.outputs[0])
+
+    def _feed(self, node: ir.Node, slot: int, array: Any) -> None:
+        old = node.inputs[slot] if slot < len(node.inputs) else None
+        self._edit.feed(node, slot, array, str((old or node.outputs[0]).name))

@@ -1,0 +1,81 @@
+"""One node of a model, with what ONNX Runtime saw at it, which is all that importing it needs."""
+
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from slimcast_server.graphs import Graph, Tensors, attributes
+
+
+class Unsupported(Exception):
+    """This form of the operator has no torch counterpart here."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A model, and all its tensors on one feed. Whatever only shapes decide is thus a constant."""
+
+    model: onnx.ModelProto
+    graph: Graph
+    varying: Set[str]
+    tensors: Tensors
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        array = self.graph.array(name)
+        return self.tensors[name] if array is None else array
+
+
+@dataclass(frozen=True)
+class Site:
+    node: onnx.NodeProto
+    run: Run
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return attributes(self.node)
+
+    @property
+    def before(self) -> tuple[int, ...]:
+        return tuple(self.run[self.node.input[0]].shape)
+
+    @property
+    def after(self) -> tuple[int, ...]:
+        return tuple(self.run[self.node.output[0]].shape)
+
+    def get(self, name: str, default: Any = None, slot: int | None = None) -> Any:
+        """Return an attribute, or the constant input in `slot` that later opsets have for it."""
+        given = self.node.input[slot] if slot and slot < len(self.node.input) else ""
+        if given in self.run.varying:
+            raise Unsupported
+        return self.run[given].tolist() if given else self.settings.get(name, default)
+
+    def axis(self, default: int) -> int:
+        return int(self.get("axis", default) % len(self.before))
+
+
+class Function(nn.Module):
+    """Calls a function on its inputs, between which it puts the node's constants.
+
+    A constant is the buffer `input_N`, after its place among the node's inputs.
+    """
+
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Any] = (...,)) -> None:
+        """Each operand is a constant tensor or number, None, or `...` for the next input."""
+        super().__init__()
+        self.function = function
+        self.operands = [
+            f"input_{n}" if isinstance(o, Tensor) else o for n, o in enumerate(operands)
+        ]
+        for name, operand in zip(self.operands, operands, strict=True):
+            if isinstance(operand, Tensor):
+                self.register_buffer(name, operand)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        given = iter(inputs)
+        own = (getattr(self, each) if isinstance(each, str) else each for each in self.operands)
+        return self.function(*(next(given) if each is ... else each for each in own))
