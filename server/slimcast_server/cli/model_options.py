@@ -26,7 +26,10 @@ def image_size(text: str) -> tuple[int, int]:
 
 
 def numbers(text: str) -> tuple[float, ...]:
-    return tuple(map(float, text.replace(",", " ").split()))
+    try:
+        return tuple(map(float, text.replace(",", " ").split()))
+    except ValueError:
+        raise ValueError("give one number, or three joined by commas.") from None
 
 
 def choice(literal: Any) -> click.Choice[str]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from slimcast_server.training import Result, Settings
 
 
-_OPTIONS = [
+_OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
     click.argument("model"),
     click.option(
         "--data",
@@ -53,7 +53,7 @@ _OPTIONS = [
     click.option(
         "--learning-rate",
         type=click.FloatRange(min=0, min_open=True),
-        help="At its peak.  [default: 0.2 with SGD, 0.002 with AdamW if trained, 0.01 for ONNX]",
+        help="At its peak.  [default: 0.2 with SGD, 0.002 if trained; ONNX: by the batch]",
     ),
     click.option(
         "--weights",

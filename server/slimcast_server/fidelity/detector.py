@@ -108,8 +108,9 @@ class Detector(Task):
         score = scored("mAP50-95", len(pairs), wanted, was, now, self.class_names)
         return replace(fidelity, score=score if wanted.any() else None)
 
-    def finds_any(self, seen: Recording) -> bool:
-        return any(len(each.boxes().scores) for t in seen.outputs for each in self.read(t))
+    def counts(self, outputs: Tensors) -> list[int]:
+        """Count the objects that are found in each image of a batch."""
+        return [len(each.boxes().scores) for each in self.read(outputs)]
 
     def require_useful(self, seen: Recording) -> None:
         """Refuse labels on which the original finds nothing."""
@@ -140,6 +141,7 @@ def detection(read: Reader, originals: Sequence[Tensors]) -> Measure:
         extras += [candidates[head.extra][rows]] if head.extra else []
     total = max(float(np.mean(sums)), FAINTEST) * read.batch
     spreads = Spread.of([np.concatenate(extras)], 1).variances
+    usual_size = originals[0][head.boxes.output].size
 
     def errors(original: Tensors, other: Tensors) -> Errors:
         if not all(np.isfinite(other[name]).all() for name in read.outputs):
@@ -150,7 +152,7 @@ def detection(read: Reader, originals: Sequence[Tensors]) -> Measure:
     def weights(original: Tensors) -> Tensors:
         """Take several of the model's batches at once, too."""
         found = {name: np.zeros(original[name].shape, np.float32) for name in read.outputs}
-        batches = found[head.boxes.output].size / originals[0][head.boxes.output].size
+        batches = found[head.boxes.output].size / usual_size
         each = replace(read, batch=round(read.batch * batches))
         for candidates, out in zip(each(original), each(found), strict=True):
             _fill_weights(candidates, out, spreads)

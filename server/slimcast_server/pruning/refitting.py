@@ -56,7 +56,7 @@ def input_moments(model: nn.Module, channels: Channels, images: Tensor) -> dict[
 
     device = next(model.parameters()).device
     with evaluating(model), watching_inputs(layers, add):
-        for batch in images.split(max(BATCH_VALUES // images[0].numel(), 1)):
+        for batch in torch.split(images, max(BATCH_VALUES // images[0].numel(), 1)):
             model(batch.to(device))
     return {name: _moments(total.cpu(), _takes_means(layers[name])) for name, total in sums.items()}
 
@@ -82,10 +82,10 @@ def refitted(
         if _takes_means(layer):
             assert isinstance(layer.weight, Tensor) and isinstance(layer.bias, Tensor)
             rest = measured.mean[:, lost] - (measured.mean[:, None, ~lost] @ mix)[:, 0]
-            weights = layer.weight[:, lost].unflatten(0, (len(mix), -1))
+            weights = torch.unflatten(layer.weight[:, lost], 0, (len(mix), -1))
             layer.bias += torch.einsum("gol...,gl->go", weights, rest.to(weights)).flatten()
         filters = filters_of(layer)
-        weights = filters[:, lost].unflatten(0, (len(mix), -1))
+        weights = torch.unflatten(filters[:, lost], 0, (len(mix), -1))
         filters[:, ~lost] += torch.einsum("gol...,gkl->gok...", weights, mix.to(weights)).flatten(
             0, 1
         )

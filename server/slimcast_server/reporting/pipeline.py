@@ -11,6 +11,7 @@ from math import isfinite
 from pathlib import Path
 from typing import IO
 
+import onnx
 from msgspec import structs
 
 from slimcast_client.hardware import this_machine
@@ -22,8 +23,8 @@ from slimcast_codec.files import atomic_write
 from slimcast_codec.package import Package
 from slimcast_codec.patch import make_patch
 from slimcast_server import packing
-from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
-from slimcast_server.graphs import OnnxFile, output_ports, read_onnx
+from slimcast_server.fidelity import Evaluator, Stated, narrowed, record, settle_task
+from slimcast_server.graphs import OnnxFile, output_ports, read_notes, read_onnx
 from slimcast_server.packing import LayerSummary
 from slimcast_server.progress import Progress, silent
 from slimcast_server.publishing import PATCH_PAYS
@@ -94,10 +95,11 @@ def report(
         patch_bytes = None if base is None else _patch_bytes(base, opened)
         feeds = _feeds(source, files, opened.description, spool, progress)
         rebuilt = read_onnx(packing.unpack(package, scratch / "b").path)
+        judged = _as_narrow(source, opened.description, feeds)
         before, after, parts = pair_up(source, rebuilt, feeds[0])
         benched = read_benches(benches, before, opened.model_sha256)
 
-        recording = record(source.model, feeds, spool, progress, parts)
+        recording = record(judged, feeds, spool, progress, parts)
         described = structs.replace(opened.description, outputs=output_ports(source.model))
         task, described = settle_task(
             replace(Stated.by(described), judging=True), described, recording, files
@@ -107,7 +109,7 @@ def report(
         if not isfinite(fidelity.drift.value):
             raise ReportError("The package's model gives NaN or infinity here; check the samples.")
         ours = Download("Slimcast", opened.size, before.bytes / opened.size, fidelity.drift.value)
-        downloads = (*_other_downloads(before, evaluator), ours)
+        downloads = (*_other_downloads(replace(before, model=judged), evaluator), ours)
         log.info("Timing the update and the inference.")
         result = Report(
             original=original.name,
@@ -124,6 +126,11 @@ def report(
             inference=inference(before, after, benched, scratch),
             fidelity=fidelity,
             held_out_drift=opened.description.drift,
+            changes=described.changes,
+            earlier_changes=tuple(
+                c for c in read_notes(source.model).changes if c in described.changes
+            ),
+            kept_classes=described.kept_classes,
             against_release=is_release,
             task=described.task,
             gate=None if max_drop is None else Gate.of(fidelity, max_drop),
@@ -161,6 +168,13 @@ def _feeds(
         needed = FEWEST_BATCHES * len(feeds.batches[0])
         raise ReportError(f"There are {feeds.samples} different samples; give at least {needed}.")
     return feeds
+
+
+def _as_narrow(source: OnnxFile, described: Description, feeds: Feeds) -> onnx.ModelProto:
+    """Return the original, silent on any classes that the package's model gave up on purpose."""
+    if described.kept_classes in ((), read_notes(source.model).kept_classes):
+        return source.model
+    return narrowed(source.model, described, feeds[0])
 
 
 def _other_downloads(original: Subject, evaluator: Evaluator) -> Iterator[Download]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slimcast_codec.description import Drift, Int8Form, TaskName
+from slimcast_codec.description import Change, Drift, Int8Form, TaskName
 from slimcast_server.fidelity import Fidelity
 from slimcast_server.packing import LayerSummary
 from slimcast_server.reporting.delivery import Deliveries
@@ -46,6 +46,9 @@ class Report:
     inference: Inference
     fidelity: Fidelity
     held_out_drift: Drift | None  # as `pack` measured it, against the model that it was given
+    changes: tuple[Change, ...]  # what `prune` and `train` cost the model before it was packed
+    earlier_changes: tuple[Change, ...]  # those that the original has too, which no figure shows
+    kept_classes: tuple[int, ...]  # if any, both models are judged on these alone
     against_release: bool  # the original is another package's model
     task: TaskName
     gate: Gate | None

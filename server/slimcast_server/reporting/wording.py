@@ -18,13 +18,14 @@ class Headline:
 
 
 def headlines(report: Report) -> list[Headline]:
-    return [_smaller(report), _sooner(report), _faster(report), _cost(report)]
+    return [_smaller(report), _sooner(report), _faster(report), _whole_cost(report)]
 
 
 def caveat(report: Report) -> str | None:
     """Say what a reader of the first screen must know, if anything."""
     packed, found = report.held_out_drift, report.fidelity
     other_weights = report.against_release or not report.inference.same_work
+    other_weights |= report.changes != report.earlier_changes
     if other_weights or (packed and packed.measure != found.measure):
         return None
     if found.drift.low <= SURPRISING * (packed.value if packed else 0) + ROUNDING:
@@ -120,6 +121,17 @@ def _faster(report: Report) -> Headline:
     if round(max(timed.times_faster, 1 / timed.times_faster), 1) == 1:
         return Headline("Inference", "No faster", where)
     return Headline("Inference", _times(timed.times_faster, "faster", "slower"), where)
+
+
+def _whole_cost(report: Report) -> Headline:
+    """Add what the comparison cannot show: a loss that the original has too, and lost classes."""
+    cost = _cost(report)
+    details = [f"Before that, {each.step} left its {each}." for each in report.earlier_changes]
+    if kept := len(report.kept_classes):
+        details.append(f"It keeps {kept} of its classes, and is judged on those.")
+    more = any(round(each.drop, 1) > 0 for each in report.earlier_changes)
+    answer = cost.answer + ", after an earlier loss" * more
+    return Headline(cost.topic, answer, " ".join([cost.detail, *details]))
 
 
 def _cost(report: Report) -> Headline:

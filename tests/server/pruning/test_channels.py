@@ -94,7 +94,26 @@ def twice(parts, x):
     return parts["again"](parts["again"](x))
 
 
+class FrozenNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.rand(8) + 0.5)
+        self.shift = nn.Parameter(torch.rand(8, 1, 1))
+
+    def forward(self, x):
+        return x * self.gain.view(1, -1, 1, 1) + self.shift
+
+
+class FixedWidthNorm(FrozenNorm):
+    def forward(self, x):
+        return x * self.gain.view(1, 8, 1, 1)
+
+
 UNDERSTOOD = {
+    "a hand-written norm": lambda: Between(lambda p, x: p["n"](x), n=FrozenNorm()),
+    "channels last": lambda: Between(
+        lambda p, x: p["l"](x.permute(0, 2, 3, 1)).transpose(1, 3), l=nn.Linear(8, 8)
+    ),
     "both copies of a concatenation": lambda: Between(lambda _, x: torch.cat([x, x], 1), 16),
     "one output channel": lambda: Between(lambda p, x: x * p["one"](x), one=block(8, 1)),
     "a chunk after depthwise": lambda: Between(gate_by_half, 4, depthwise=block(8, 8, groups=8)),
@@ -119,6 +138,12 @@ def test_what_is_understood(build):
     assert channels.left_whole == {} and "first.0" in channels.free[0].producers
 
 
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_group_norm(groups):
+    model = Between(lambda p, x: p["n"](x), n=nn.GroupNorm(groups, 8))
+    assert "first.0" in check_surgery(model, grow=False).free[0].producers
+
+
 def attention(parts, x):
     tokens = x[:, :, ::8, ::8].flatten(2).transpose(1, 2)
     return parts["heads"](tokens, tokens, tokens)[0].transpose(1, 2).unsqueeze(3)
@@ -136,10 +161,15 @@ def tied_weights():
 
 
 NOT_UNDERSTOOD = {
-    "transpose": lambda: Between(attention, heads=nn.MultiheadAttention(8, 2, batch_first=True)),
+    "MultiheadAttention in parts.heads": lambda: Between(
+        attention, heads=nn.MultiheadAttention(8, 2, batch_first=True)
+    ),
     "split": lambda: Between(lambda _, x: x.split([3, 5], 1)[1], 5),
     "softmax": lambda: Between(lambda _, x: x.softmax(1)),
-    "GroupNorm in parts.n": lambda: Between(lambda p, x: p["n"](x), n=nn.GroupNorm(2, 8)),
+    "FixedWidthNorm in parts.n": lambda: Between(lambda p, x: p["n"](x), n=FixedWidthNorm()),
+    "Conv2d in parts.w": lambda: Between(
+        lambda p, x: p["w"](x), w=nn.utils.spectral_norm(nn.Conv2d(8, 8, 1))
+    ),
     "view": lambda: Between(lambda _, x: x.view(-1, 8, 16, 64)),
     "truediv": lambda: Between(lambda _, x: x / x.shape[1]),
     "mean": lambda: Between(lambda _, x: x - x.mean(1, keepdim=True)),

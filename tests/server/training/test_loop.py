@@ -1,6 +1,7 @@
 import copy
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -201,3 +202,26 @@ def test_distillation_without_labels_brings_a_dense_map_back_and_leaves_the_teac
 
     assert output_error(model.cpu()(unseen), original.cpu()(unseen)) < before / 2
     torch.testing.assert_close(original.state_dict(), untouched, rtol=0, atol=0)
+
+
+def test_a_model_that_is_wholly_frozen_is_thawed():
+    model, batches = (
+        nn.Linear(2, 2).requires_grad_(False),
+        [(torch.ones(2, 2), torch.tensor([0, 0]))],
+    )
+    before = model.weight.clone()
+    fit(model, DataLoader(batches, None), Recipe(epochs=1))
+    assert not torch.equal(model.weight, before)
+
+
+def test_a_deadline_ends_each_epoch_with_the_rate_run_down(monkeypatch):
+    clock, rates = iter(range(10**6)), []
+    monkeypatch.setattr(
+        "slimcast_server.training.loop.fitting.time", Mock(monotonic=clock.__next__)
+    )
+    usual = Recipe.rate
+    monkeypatch.setattr(Recipe, "rate", lambda *args: rates.append(usual(*args)) or rates[-1])
+    batches = [(torch.ones(2, 2), torch.tensor([0, 1]))] * 1000
+    history = fit(nn.Linear(2, 2), DataLoader(batches, None), Recipe(epochs=2), deadline=60)
+    assert len(history.epochs) == 2 and 50 < len(rates) < 60 and next(clock) < 64
+    assert rates[-2] < 0.1 * max(rates)

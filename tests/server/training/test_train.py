@@ -146,7 +146,7 @@ def test_the_golden_run_of_version_1_still_loads():
 
 @pytest.mark.parametrize(
     ("change", "reason"),
-    [({"version": 2}, "of version 2"), ({"bases": 3}, "damaged"), ({"result": None}, "unfinished")],
+    [({"version": 3}, "of version 3"), ({"bases": 3}, "damaged"), ({"result": None}, "unfinished")],
 )
 def test_a_card_that_cannot_be_used_is_explained(tmp_path, change, reason):
     card = json.loads((GOLDEN / "run.json").read_text())

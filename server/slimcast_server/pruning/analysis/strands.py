@@ -38,7 +38,7 @@ class Layout:
         if not np.isin(ends, edges).all():
             return None
         pieces = (np.split(each, edges.searchsorted(ends)) for each in (self.strands, self.spans))
-        return [Layout(*piece, self.axis) for piece in zip(*pieces, strict=True)]
+        return [Layout(strands, spans, self.axis) for strands, spans in zip(*pieces, strict=True)]
 
     def matches(self, other: "Layout") -> bool:
         return np.array_equal(self.spans, other.spans)

@@ -1,7 +1,6 @@
 """CURL for an ONNX model: several smaller cuts, each refitted and trained before the next."""
 
 import logging
-import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,16 +20,18 @@ from slimcast_server.pruning.methods.curl import plan
 from slimcast_server.pruning.refitting import Moments, input_moments, refitted
 from slimcast_server.pruning.surgery import cut, kept_places, resized
 from slimcast_server.pruning.trainer import Pruned, remembered
-from slimcast_server.pruning.widths import Scores
+from slimcast_server.pruning.widths import Scores, knobs_for
 from slimcast_server.training.loop import TaskLoss
 from slimcast_server.training.models import groups_of
 from slimcast_server.training.runs import OnnxRun
 
 log = logging.getLogger(__name__)
 
-MOST_CUTS = int(os.environ.get("CUTS", 8))
-CUTTING_SHARE = float(os.environ.get("CS", 1 / 3))  # of the training comes between the cuts
-SCORING_SHARE = float(os.environ.get("SS", 0.1))  # of the time, at most, goes to choosing them
+MOST_CUTS = 8
+CUTTING_SHARE = 1 / 3  # of the training comes between the cuts
+SCORING_SHARE = 0.15  # of the time, at most, goes to choosing them
+# On a CPU, fetching a weight and writing a value each take about as long as this many MACs.
+WEIGHT_MACS, VALUE_MACS = 12, 40
 
 
 def gradual(run: OnnxRun, channels: Channels, budget: Budget, scoring: Scoring) -> Pruned:
@@ -80,10 +81,22 @@ def channel_scores(
     scoring: Scoring,
     moments: Mapping[str, Moments],
 ) -> Scores:
-    if scoring == "exact":
-        return score_channels(trunk, channels, channels.free, proxy, loss, scoring)
-    scores = score_channels(trunk, channels, channels.free, proxy, loss, "gradient", moments)
-    return in_turn(channels, channels.free, scores, moments)
+    """Return each unit's harm, less where a cut saves more time than its MACs alone."""
+    groups, exact = channels.free, scoring == "exact"
+    scores = score_channels(
+        trunk, channels, groups, proxy, loss, scoring if exact else "gradient", moments
+    )
+    scores = scores if exact else in_turn(channels, groups, scores, moments)
+    values = np.zeros(channels.units)
+    for name, places in channels.places.items():
+        side = channels.layers[name].outputs
+        np.add.at(values, channels.unit_of[side.strands], places * side.spans)
+    slopes = knobs_for(channels, groups).slopes([len(group.units) for group in groups])
+    for group, macs, weights in zip(groups, *slopes, strict=True):
+        scores[group.units] *= macs / (
+            macs + WEIGHT_MACS * weights + VALUE_MACS * values[group.units]
+        )
+    return scores
 
 
 def check_reach(channels: Channels, budget: Budget) -> None:

@@ -3,12 +3,13 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, count, islice
 from random import Random
+from statistics import mean
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ DETAIL = 1.5  # frames are kept at up to this many times the size at which the m
 # With this few frames or fewer they are altered most, and with this many or more, least.
 FEW, MANY = 2000, 50_000
 LEAST_BOLDNESS = 0.15
+MOST_TURNS = 11  # in a pass: a frame has one, and two more for each object
 # At their boldest: the share of mosaics, the greatest zoom, and the greatest change of colour.
 MOSAICS, ZOOM, TINT = 0.6, 1.8, 0.3
 
@@ -76,7 +78,17 @@ def _key(files: SampleFiles, name: str) -> bytes:
 class Frames:
     """Draws altered views of frames, as the model's input. Only a bounded cache is in memory."""
 
-    def __init__(self, files: SampleFiles, how: Preprocessing, flip: bool) -> None:
+    def __init__(
+        self,
+        files: SampleFiles,
+        how: Preprocessing,
+        flip: bool,
+        objects: Mapping[str, int] | None = None,
+    ) -> None:
+        """A frame with more `objects` is drawn more often. One not listed counts as a usual one."""
+        turns = {name: min(1 + 2 * n, MOST_TURNS) for name, n in (objects or {}).items()}
+        usual = round(mean(turns.values())) if turns else 1
+        self._pool = [name for name in files.names for _ in range(turns.get(name, usual))]
         self.names, self._how, self._flip = files.names, how, flip
         self._reader = ImageReader(files.root, len(files.names))
         usual_bytes = 4 * DETAIL**2 * how.height * how.width
@@ -97,9 +109,9 @@ class Frames:
         return next(self.batches(size, seed))
 
     def batches(self, size: int, seed: int) -> Iterator[Tensor]:
-        """Yield batches without end. Each pass has every frame once, and others in its mosaics."""
+        """Yield batches without end. Each pass has every frame, with others in its mosaics."""
         rng = Random(seed)
-        order = chain.from_iterable(rng.sample(self.names, len(self.names)) for _ in count())
+        order = chain.from_iterable(rng.sample(self._pool, len(self._pool)) for _ in count())
         workers = os.cpu_count() if torch.cuda.is_available() else torch.get_num_threads()
         with ThreadPoolExecutor(workers) as threads:
             each = threads.map if workers != 1 else map
@@ -116,7 +128,7 @@ class Frames:
         if rng.random() < MOSAICS * self._boldness**2:
             view = Image.new("RGB", (how.width, how.height))
             x, y = (round(side * rng.uniform(0.25, 0.75)) for side in view.size)
-            names = [name, *rng.choices(self.names, k=3)]
+            names = [name, *rng.choices(self._pool, k=3)]
             for left, right in ((0, x), (x, how.width)):
                 for top, bottom in ((0, y), (y, how.height)):
                     tile = self._crop(names.pop(), (right - left, bottom - top), rng, 1 / ZOOM)

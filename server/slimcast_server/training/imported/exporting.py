@@ -83,9 +83,9 @@ class _Writer:
         if layer := self._learned.get(output):
             return self._write_layer(layer, weighted_layer(module))
         for name, tensor in own_tensors(module).items():
-            slot = {"weight": "1", "bias": "2"}.get(name, name.removeprefix("input_"))
-            if slot.isdecimal() and (resized or isinstance(tensor, nn.Parameter)):
-                self._feed(node, int(slot), tensor.detach().numpy())
+            place = {"weight": "1", "bias": "2"}.get(name, name.removeprefix("input_"))
+            if place.isdecimal() and (resized or isinstance(tensor, nn.Parameter)):
+                self._feed(node, int(place), tensor.detach().numpy())
         for split in (each for each in module.modules() if isinstance(each, Split)):
             if sum(split.sizes) < split.width_before:
                 self._write_split(node, split)

@@ -32,6 +32,7 @@ from slimcast_server.training.imported.site import Function, Run, Site, Unsuppor
 from slimcast_server.training.models import Convolution, agree
 
 _Call = tuple[str, nn.Module, Sequence[str], Sequence[str]]
+ROUNDING = 1e-6  # of an input's largest value, which is all that a mean of zero has
 NAMED = 5  # of the operators that cannot be imported
 
 
@@ -182,7 +183,11 @@ class _Importer:
         _, layer, inputs, outputs = call
         result = layer(*(torch.tensor(self._run[name]) for name in inputs))
         results = result if isinstance(result, list) else [result]
-        if not all(agree(self._run[name], got) for name, got in zip(outputs, results, strict=True)):
+        rounding = ROUNDING * max(float(np.abs(self._run[n]).max(initial=0)) for n in inputs)
+        if not all(
+            agree(self._run[name], got, rounding)
+            for name, got in zip(outputs, results, strict=True)
+        ):
             raise Unsupported
         return call
 

@@ -74,7 +74,7 @@ def _concat(site: Site) -> Callable[..., Any]:
     varies = [name in site.run.varying for name in site.node.input]
 
     def concat(*parts: Tensor) -> Tensor:
-        batch = parts[varies.index(True)].size(0) if not all(varies) else None
+        batch = parts[varies.index(True)].size(0) if not all(varies) else 0
         whole = [
             p if v else p.expand(batch, *p.shape[1:]) for p, v in zip(parts, varies, strict=True)
         ]
@@ -158,8 +158,8 @@ def _fixed_convolution(site: Site) -> Callable[..., Any]:
     """One that is not learned, such as the mean of YOLOv8's distributions, is never trained."""
     if not isinstance(layer := windows.convolution(site), nn.Conv2d):
         raise Unsupported
-    sizes = layer.stride, layer.padding, layer.dilation, layer.groups
-    return lambda x, weight, bias=None: functional.conv2d(x, weight, bias, *sizes)
+    names = "stride", "padding", "dilation", "groups"
+    return partial(functional.conv2d, **{name: getattr(layer, name) for name in names})
 
 
 def _norm(site: Site) -> nn.Module:

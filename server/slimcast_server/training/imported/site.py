@@ -1,6 +1,6 @@
 """One node of a model, with what ONNX Runtime saw at it, which is all that importing it needs."""
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -22,7 +22,7 @@ class Run:
 
     model: onnx.ModelProto
     graph: Graph
-    varying: Set[str]
+    varying: set[str]
     tensors: Tensors
 
     def __getitem__(self, name: str) -> NDArray[Any]:

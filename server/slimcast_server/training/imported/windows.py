@@ -69,11 +69,15 @@ def max_pool(site: Site) -> Map:
 
 def average_pool(site: Site) -> nn.Module:
     slide = _sliding(site, site.get("kernel_shape"))
-    sizes = slide.kernel, slide.strides, np.minimum(slide.before, slide.kernel // 2)
-    options = bool(site.get("ceil_mode")), bool(site.get("count_include_pad"))
-    return _linear(
-        site, [lambda x: functional.avg_pool2d(x, *(s.tolist() for s in sizes), *options)]
+    usual = partial(
+        functional.avg_pool2d,
+        kernel_size=slide.kernel.tolist(),
+        stride=slide.strides.tolist(),
+        padding=np.minimum(slide.before, slide.kernel // 2).tolist(),
+        ceil_mode=bool(site.get("ceil_mode")),
+        count_include_pad=bool(site.get("count_include_pad")),
     )
+    return _linear(site, [usual])
 
 
 def resize(site: Site) -> nn.Module:

@@ -1,18 +1,16 @@
 """An optimiser for a trained model whose batch norms have been folded into its filters."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-MOMENTUM, SQUARES = float(os.environ.get("MOM", 0.9)), 0.99
-# Jordan and others' polynomial for Muon, which takes every singular value to about 1.
-NEWTON_SCHULZ, TURNS = (3.4445, -4.7750, 2.0315), int(os.environ.get("NS", 4))
+MOMENTUM, SQUARES = 0.8, 0.99
+# The polynomial of Jordan and others' Muon, which takes every singular value to about 1.
+NEWTON_SCHULZ, TURNS = (3.4445, -4.7750, 2.0315), 4
+BIAS_SHARE = 0.3  # of its filter's length, by which a bias moves at a rate of 1
 TINY = 1e-20
-MODE = os.environ.get("MODE", "muon")
-BIAS = float(os.environ.get("BIAS", 0.3))
 
 
 class Filterwise(torch.optim.Optimizer):
@@ -37,7 +35,7 @@ class Filterwise(torch.optim.Optimizer):
                 state.update(mean=torch.zeros_like(parameter), step=torch.zeros(()))
             state["step"] += 1
             mean = state["mean"].lerp_(gradient, 1 - MOMENTUM)
-            if mixes and MODE == "muon":
+            if mixes:
                 step = self._orthogonal(gradient.lerp(mean, MOMENTUM).mul_(lengths))
             else:
                 squares = state.setdefault("squares", torch.zeros_like(parameter))
@@ -45,8 +43,6 @@ class Filterwise(torch.optim.Optimizer):
                 count = state["step"].item()
                 spread = (squares / (1 - SQUARES**count)).sqrt_().add_(TINY)
                 step = mean / (spread * (1 - MOMENTUM**count))
-                if mixes:
-                    step = step * (3 * (parameter.numel() / lengths.numel()) ** -0.5)
             parameter.addcmul_(step, lengths, value=-rate)
 
     def _scales(self) -> Iterator[tuple[Tensor, Tensor, bool]]:
@@ -66,7 +62,7 @@ class Filterwise(torch.optim.Optimizer):
                     mixes,
                 )
                 if "bias" in own and len(own["bias"]) == lengths.numel():
-                    yield own.pop("bias"), BIAS * lengths.flatten(), False
+                    yield own.pop("bias"), BIAS_SHARE * lengths.flatten(), False
             for parameter in own.values():
                 yield parameter, parameter.square().mean().sqrt(), False
 

@@ -69,4 +69,4 @@ PAPER = Recipe(350, "sgd", learning_rate=0.1, warm_up=0.0, milestones=(150 / 350
 # Adam, because its steps do not depend on the scale that earlier training left the weights at.
 FINE_TUNING = Recipe(10, "adamw", learning_rate=2e-3, weight_decay=0.05, warm_up=0.05)
 # For an ONNX file, whose batch norms are gone. The rate is a share of each filter's length.
-FOLDED = Recipe(optimiser="filterwise", learning_rate=0.01, weight_decay=0.0, warm_up=0.05)
+FOLDED = Recipe(optimiser="filterwise", learning_rate=0.002, weight_decay=0.0, warm_up=0.05)

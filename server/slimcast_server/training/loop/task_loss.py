@@ -29,8 +29,7 @@ class TaskLoss(nn.Module):
 
     def forward(self, ends: Sequence[Tensor], original: Sequence[Tensor]) -> Tensor:
         with torch.autocast(ends[0].device.type, enabled=False):
-            with torch.no_grad():
-                wanted = self._decoded(original)
+            wanted = self._decoded([each.detach() for each in original])
             terms = [feature_error(ends[place], original[place]) for place in self._unread]
             for odds, weights, p, q in self._pieces(wanted, self._decoded(ends)):
                 errors = (q - p).square() if odds is None else _divergences(odds, p, q)

@@ -142,8 +142,10 @@ def _are_parallel(folded: Tensor, filters: Tensor) -> bool:
     return torch.allclose((folded * filters).sum(1).abs(), lengths, rtol=1e-3, atol=1e-20)
 
 
-def agree(answer: np.ndarray, output: Tensor) -> bool:
-    """Say whether ONNX Runtime's answer is torch's."""
+def agree(answer: np.ndarray, output: Tensor, rounding: float = 0.0) -> bool:
+    """Say whether ONNX Runtime's answer is torch's, to within any known `rounding` too."""
     expected = output.numpy()
     margin = TOLERANCE * np.abs(expected).max(initial=0, where=np.isfinite(expected))
-    return answer.shape == expected.shape and np.allclose(answer, expected, rtol=0, atol=margin)
+    return answer.shape == expected.shape and np.allclose(
+        answer, expected, rtol=0, atol=margin + rounding
+    )

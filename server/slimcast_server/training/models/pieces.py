@@ -1,7 +1,9 @@
 """Layers for what ONNX does at fixed sizes, which go on working when channels are cut."""
 
 import math
+import operator
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -50,9 +52,16 @@ class Reshape(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         sizes = list(self.after)
         for axis, (now, was) in enumerate(zip(x.shape, self.before, strict=True)):
-            if now != was and (new := self.destination(axis) if axis else 0) is not None:
-                sizes[new] = sizes[new] * now // was
+            if now != was:
+                new = self.destination(axis) if axis and now < was else self._holder(axis)
+                sizes[new or 0] = sizes[new or 0] * now // was
         return x.reshape(sizes)
+
+    def _holder(self, axis: int) -> int:
+        """Return the new axis that has the batch, which attention may have moved to this one."""
+        ends = enumerate(accumulate(self.after, operator.mul, initial=1))
+        start = math.prod(self.before[:axis])
+        return next(new - (end > start) for new, end in ends if end >= start)
 
 
 class Resample(nn.Module):

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -38,22 +37,21 @@ from slimcast_server.training.loop import (
 from slimcast_server.training.models import parameter_count, widths
 from slimcast_server.training.runs import run_folder
 from slimcast_server.training.runs.finishing import require_within
-from slimcast_server.training.runs.onnx_task import Original, settle_original
+from slimcast_server.training.runs.onnx_task import Original, count_objects, settle_original
 from slimcast_server.training.runs.run_folder import Card, Result
-from slimcast_server.training.runs.settings import BATCH_SIZE, Settings
+from slimcast_server.training.runs.settings import Settings
 
 log = logging.getLogger(__name__)
 
 MINUTES = 30.0
 CHECKPOINT_MINUTES = 3.0
 ENDLESS = 10**9  # steps, for an epoch that the clock ends
-# By device: the pixels of one batch. With no batch norm, a CPU does best on many small ones.
-BATCH_PIXELS = {"cpu": int(os.environ.get("PIX", 400_000)), "cuda": 1 << 22}
+# By device: the most pixels and images in a batch. With no batch norm, many small steps do best.
+BATCHES = {"cpu": (400_000, 64), "cuda": (1 << 22, 128)}
+RATE = 0.0012  # times the root of the batch's size
 MEASURED_PIXELS, FEWEST_MEASURED, MOST_MEASURED = 5_000_000, 16, 512
-FEATURES, FEATURE_WEIGHT = (
-    int(os.environ.get("NF", 8)),
-    float(os.environ.get("FW", 1.0)),
-)  # layers whose inputs are matched, and their share of the loss
+FEATURES = 8  # layers whose inputs are matched to the original's
+FEATURE_WEIGHT = 4.0  # beside the task's own loss
 TIMING_SECONDS = 1.0
 SLACK_SECONDS = 6.0  # for starting Python, and writing the result
 
@@ -200,7 +198,11 @@ def open_onnx_run(
         minutes = settings.minutes or (MINUTES if settings.epochs is None else None)
         if minutes and settings.epochs is None:
             recipe = structs.replace(recipe, epochs=math.ceil(minutes / CHECKPOINT_MINUTES))
-        usual = BATCH_PIXELS[world.device.type] // (how.height * how.width)
+        pixels, most = BATCHES[world.device.type]
+        usual = int(np.clip(pixels // (how.height * how.width), 2, most)) * world.size
+        batch_size = settings.batch_size or usual
+        if not settings.learning_rate and not settings.recipe:
+            recipe = structs.replace(recipe, learning_rate=RATE * math.sqrt(min(batch_size, most)))
         digest = hashlib.sha256(source.model.SerializeToString())
         others = original.described.kept_classes, minutes, settings.bases, settings.flip, world.size
         digest.update(ascii((training.names, original.described.task, *others, *more)).encode())
@@ -211,11 +213,11 @@ def open_onnx_run(
             preprocessing=how,
             bases={},
             recipe=recipe,
-            batch_size=settings.batch_size or int(np.clip(usual, 2, BATCH_SIZE)) * world.size,
+            batch_size=batch_size,
             fingerprint=digest.hexdigest(),
         )
         deadline = minutes and started + 60 * minutes - judging - TIMING_SECONDS - SLACK_SECONDS
-        frames = Frames(training, how, settings.flip)
+        frames = Frames(training, how, settings.flip, count_objects(original, training, minutes))
         yield OnnxRun(world, folder, settings, original, imported, frames, card, deadline)
 
 

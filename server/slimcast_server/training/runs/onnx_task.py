@@ -20,7 +20,7 @@ from slimcast_server.fidelity import (
     record,
     settle_task,
 )
-from slimcast_server.graphs import OnnxFile
+from slimcast_server.graphs import OnnxFile, Runner, macs
 from slimcast_server.progress import Progress
 from slimcast_server.samples import Feeds, SampleFiles, explain
 from slimcast_server.training.errors import DataError
@@ -29,6 +29,8 @@ from slimcast_server.training.runs.settings import Settings
 log = logging.getLogger(__name__)
 
 TASK_FRAMES = 64  # show the task, and the scale of its loss
+# For each minute of a run, objects are counted in frames worth this many MACs: a few seconds' work.
+SURVEY_MACS, SURVEY_MINUTES, MOST_SURVEYED = 3e11, 30, 5000
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,26 @@ def settle_original(
     tests = load_feeds(model, described, held_out, scratch, progress)
     answers = record(model, tests, scratch, progress)
     judge = Evaluator(settle_task(known, described, answers, held_out)[0], answers)
-    if isinstance(judge.task, Detector) and not judge.task.finds_any(answers):
+    if isinstance(judge.task, Detector) and not any(
+        any(judge.task.counts(each)) for each in answers.outputs
+    ):
         raise DataError(
             f"The model finds none of its {'chosen ' * bool(described.kept_classes)}classes in "
             f"the {tests.samples} held-out frames, so no loss could show; add frames with them."
         )
     return Original(model, described, task, feeds, judge)
+
+
+def count_objects(original: Original, frames: SampleFiles, minutes: float | None) -> dict[str, int]:
+    """Count what a detector finds in as many frames as is quick. Most of a camera's are empty."""
+    task, how, example = original.task, original.described.preprocessing, original.examples[0]
+    if not isinstance(task, Detector) or how is None:
+        return {}
+    work = SURVEY_MACS * min(minutes or SURVEY_MINUTES, SURVEY_MINUTES)
+    run, counts = Runner(original.model, task.read.outputs), {}
+    for sample in frames.images(
+        next(iter(example)), how, int(min(work / macs(original.model, example), MOST_SURVEYED))
+    ):
+        feed = {name: array.repeat(task.read.batch, 0) for name, array in sample.feed.items()}
+        counts[sample.origin.name] = task.counts(run(feed))[0]
+    return counts
