@@ -15,6 +15,7 @@ from slimcast_server.cli import (
     reporting,
     training,
 )
+from slimcast_server.errors import UsageError
 
 # The extra that brings each package that a plain install lacks.
 EXTRAS = {
@@ -28,6 +29,10 @@ class ServerCommands(Commands):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.ClickException as error:
+            if isinstance(error.__cause__, UsageError):
+                raise click.UsageError(error.message) from error
+            raise
         except ModuleNotFoundError as error:
             package = (error.name or "").partition(".")[0]
             if package not in EXTRAS:
