@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from slimcast_codec.description import Description, SelfTest
-from slimcast_codec.package import Hole, write_package
+from slimcast_codec.package import Hole, encode_package
 from slimcast_codec.quantised import Quantised
 
 COLUMNS, TAPS = 1024, 9
@@ -48,7 +48,7 @@ def write(path, megabytes, exact):
         original_bytes=0,
     )
     with path.open("wb") as out:
-        write_package(out, data, [hole], description)
+        out.writelines(encode_package([(data, [hole])], description))
 
 
 def main():

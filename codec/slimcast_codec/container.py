@@ -32,16 +32,24 @@ _CHECKSUM_BYTES = 32
 T = TypeVar("T")
 
 
+def encode(
+    kind: str, version: int, manifest: msgspec.Struct, blocks: Sequence[bytes]
+) -> list[bytes]:
+    """The file's bytes, in pieces."""
+    parts = [frames.compress([msgspec.json.encode(manifest)], level=19), *blocks]
+    header = _HEADER.pack(MAGIC[kind], version, len(parts))
+    pieces = [header, struct.pack(f"<{len(parts)}I", *map(len, parts)), *parts]
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return [*pieces, digest.digest()]
+
+
 def write(
     out: BinaryIO, kind: str, version: int, manifest: msgspec.Struct, blocks: Sequence[bytes]
 ) -> None:
-    parts = [frames.compress([msgspec.json.encode(manifest)], level=19), *blocks]
-    header = _HEADER.pack(MAGIC[kind], version, len(parts))
-    digest = hashlib.sha256()
-    for part in (header, struct.pack(f"<{len(parts)}I", *map(len, parts)), *parts):
-        digest.update(part)
-        out.write(part)
-    out.write(digest.digest())
+    for piece in encode(kind, version, manifest, blocks):
+        out.write(piece)
 
 
 class Container:

@@ -62,7 +62,7 @@ class Manifest(Struct, frozen=True):
         if len(self.tensors) >= limits.FRAMES:
             raise LimitError(f"it declares more than {limits.FRAMES} tensors")
         for tensor in self.tensors:
-            _validate_tensor(tensor)
+            validate_tensor(tensor)
         if sum(tensor.gap for tensor in self.tensors) > self.graph_bytes:
             raise MalformedError("its tensors lie beyond the end of its graph")
         if not re.fullmatch("[0-9a-f]{64}", self.model_sha256):
@@ -75,7 +75,7 @@ def exact_layouts(size: int, width: int) -> Iterator[Layout]:
         yield ExactLayout(min(limits.BLOCK_BYTES, size - start), width)
 
 
-def _validate_tensor(tensor: Tensor) -> None:
+def validate_tensor(tensor: Tensor) -> None:
     sound = (
         tensor.gap >= 0
         and tensor.size > 0

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO, Iterator, Sequence
+from typing import Iterable, Iterator
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from slimcast_codec.blocks import Block, Exact, ExactLayout, Grid, Layout
 from slimcast_codec.container import FORMAT_VERSION, Container
 from slimcast_codec.description import Description
 from slimcast_codec.errors import MalformedError
-from slimcast_codec.manifest import Manifest, Tensor, exact_layouts
+from slimcast_codec.manifest import Manifest, Tensor, exact_layouts, validate_tensor
+from slimcast_codec.parallel import in_order
 from slimcast_codec.quantised import Quantised
 
-__all__ = ["FORMAT_VERSION", "Hole", "Package", "write_package"]
+__all__ = ["FORMAT_VERSION", "Hole", "Package", "encode_package"]
 
 
 class Package:
@@ -79,22 +80,35 @@ class Hole:
     quantised: Quantised | None = None  # None keeps the bytes exactly
 
 
-def write_package(
-    out: BinaryIO, model: bytes, holes: Sequence[Hole], description: Description
-) -> None:
-    """Write the package that rebuilds to `model`. Holes are in order and do not overlap."""
-    data = np.frombuffer(model, np.uint8)
-    ends = [0, *(hole.offset + hole.size for hole in holes)]
-    starts = [*(hole.offset for hole in holes), len(model)]
-    graph = np.concatenate([data[end:start] for end, start in zip(ends, starts)])
-    tensors = tuple(_entry(hole, hole.offset - end) for hole, end in zip(holes, ends))
-    manifest = Manifest(description, hashlib.sha256(model).hexdigest(), len(graph), tensors)
+def encode_package(
+    sections: Iterable[tuple[bytes, Iterable[Hole]]], description: Description
+) -> list[bytes]:
+    """The package, in pieces, that rebuilds to the sections' bytes laid end to end.
+
+    A section's holes are in order, do not overlap, and count their offsets from its start.
+    """
+    digest, graph, tensors = hashlib.sha256(), bytearray(), []
+
+    def tensor_blocks() -> Iterator[Block]:
+        last = 0  # the graph's length at the last hole
+        for data, holes in sections:
+            digest.update(data)
+            end = 0
+            for hole in holes:
+                graph.extend(data[end : hole.offset])
+                tensors.append(tensor := _entry(hole, len(graph) - last))
+                validate_tensor(tensor)
+                end, last = hole.offset + hole.size, len(graph)
+                exact = Exact(np.frombuffer(data, np.uint8)[hole.offset : end], hole.width)
+                yield from _cut(hole.quantised or exact, tensor.layouts())
+            graph.extend(data[end:])
+
+    encoded = list(in_order(blocks.encode, tensor_blocks()))
+    manifest = Manifest(description, digest.hexdigest(), len(graph), tuple(tensors))
     manifest.validate()
-    encoded = list(_encode(Exact(graph, 1), exact_layouts(len(graph), 1)))
-    for hole, tensor in zip(holes, tensors):
-        whole = hole.quantised or Exact(data[hole.offset : hole.offset + hole.size], hole.width)
-        encoded += _encode(whole, tensor.layouts())
-    container.write(out, "package", description.format_version, manifest, encoded)
+    first = _cut(Exact(np.frombuffer(graph, np.uint8), 1), exact_layouts(len(graph), 1))
+    frames = [*in_order(blocks.encode, first), *encoded]
+    return container.encode("package", description.format_version, manifest, frames)
 
 
 def _entry(hole: Hole, gap: int) -> Tensor:
@@ -105,9 +119,9 @@ def _entry(hole: Hole, gap: int) -> Tensor:
     return Tensor(hole.name, hole.dtype, hole.shape, gap, hole.size, hole.width, grid)
 
 
-def _encode(whole: Block, layouts: Iterator[Layout]) -> Iterator[bytes]:
+def _cut(whole: Block, layouts: Iterator[Layout]) -> Iterator[Block]:
     start = 0
     for layout in layouts:
         stop = start + (layout.size if isinstance(layout, ExactLayout) else layout.rows)
-        yield blocks.encode(whole.part(start, stop))
+        yield whole.part(start, stop)
         start = stop

@@ -5,7 +5,7 @@ import pytest
 
 from slimcast_codec import limits
 from slimcast_codec.description import Description, SelfTest
-from slimcast_codec.package import Hole, Package, write_package
+from slimcast_codec.package import Hole, Package, encode_package
 from slimcast_codec.quantised import Quantised
 from slimcast_codec.rebuild import rebuild
 from tests.support.packages import random_quantised
@@ -53,7 +53,7 @@ def test_tensors_and_graph_of_many_blocks_go_back_in_place(tmp_path, monkeypatch
         Hole("e", "int64", (125,), 300 + len(weights), 1000, 8),
     ]
     with (tmp_path / "p").open("wb") as out:
-        write_package(out, model, holes, BARE)
+        out.writelines(encode_package([(model, holes)], BARE))
     rebuilt = io.BytesIO()
     with Package(tmp_path / "p") as package:
         rebuild(package, rebuilt)

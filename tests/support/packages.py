@@ -14,7 +14,7 @@ from slimcast_codec.description import (
     ShapeRange,
     Sketch,
 )
-from slimcast_codec.package import Hole, write_package
+from slimcast_codec.package import Hole, encode_package
 from slimcast_codec.quantised import Quantised
 
 SIDE = 16
@@ -104,7 +104,7 @@ def package_of(model, path, *, quantised=None, failing_self_test=False, **descri
     if "self_test" not in fields:
         fields["self_test"] = _self_test(data, probes, 1.0 if failing_self_test else 0.0)
     with path.open("wb") as out:
-        write_package(out, data, holes, Description(**fields))
+        out.writelines(encode_package([(data, holes)], Description(**fields)))
     return path
 
 

@@ -10,7 +10,8 @@ from slimcast_server.cli import demo, packing, pruning, publishing, reporting, t
 # The extra that brings each package that a plain install lacks.
 EXTRAS = {
     **dict.fromkeys(("google", "jinja2", "onnx", "onnx_ir", "onnxruntime", "tqdm"), "server"),
-    **dict.fromkeys(("networkx", "safetensors", "timm", "torch", "torchvision"), "train"),
+    **dict.fromkeys(("networkx", "threadpoolctl"), "server"),
+    **dict.fromkeys(("safetensors", "timm", "torch", "torchvision"), "train"),
     "skimage": "demo",
 }
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+import sys
+import time
+from collections.abc import Iterable, Sized
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from slimcast_server.packing import Inspection, Packed
 
 PATH = click.Path(path_type=Path)
+LOG_SECONDS = 5  # between the lines that tell a log of progress
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 labels_option = click.option(
@@ -66,13 +69,21 @@ def choice(literal: Any) -> click.Choice[str]:
 
 
 def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
-    """On a terminal, a bar. In a log, a line for each stage."""
+    """Show the stage's time left: on a terminal in a bar, and in a log in a line now and then."""
     from tqdm import tqdm
 
-    bar: Iterable[Any] = tqdm(items, stage, leave=False, disable=None, unit="")
-    if getattr(bar, "disable", False):
-        click.echo(f"{stage}...", err=True)
-    return bar
+    if sys.stderr.isatty():
+        yield from tqdm(items, stage, leave=False, unit="")
+        return
+    total = len(items) if isinstance(items, Sized) else 0
+    click.echo(f"{stage}...", err=True)
+    started = said = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - said >= LOG_SECONDS and done != total:
+            left = tqdm.format_interval((now - started) * (total - done) / done)
+            click.echo(f"{stage}: {done}" + f" of {total}, {left} left" * (total > done), err=True)
+            said = now
 
 
 @click.command()

@@ -15,7 +15,7 @@ from slimcast_server.fidelity.measures import Errors, Measure
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.task import Task
 from slimcast_server.graphs import Runner, Tensors, emulate_half
-from slimcast_server.progress import Progress, silent
+from slimcast_server.progress import Counted, Progress, silent
 
 MOST_CHANGED = 8
 
@@ -27,10 +27,12 @@ class Evaluator:
     task: Task
     original: Recording
 
-    def drift(self, model: onnx.ModelProto, margin: float = 0.0) -> float:
+    def drift(
+        self, model: onnx.ModelProto, margin: float = 0.0, progress: Progress = silent
+    ) -> float:
         """Return the model's drift, plus `margin` standard errors."""
         measure = self.task.measure
-        return measure.drift(self._errors(model, measure), margin)
+        return measure.drift(self._errors(model, measure, progress), margin)
 
     def disturbance(self, model: onnx.ModelProto) -> float:
         """Return the guiding loss in default budgets, which grows as the squared error does."""
@@ -45,7 +47,9 @@ class Evaluator:
     ) -> Fidelity:
         """Work out every figure. `aliases` are the model's own names for the original's tensors."""
         task, feeds, errors, compared = self.task, self.original.feeds, [], []
-        pairs = progress(self._pairs(model, task.reads, aliases or {}), "Checking")
+        pairs = progress(
+            Counted(self._pairs(model, task.reads, aliases or {}), len(feeds)), "Checking"
+        )
         for batch, (before, after) in enumerate(pairs):
             errors.append(task.measure.errors(before, after))
             if np.isfinite(errors[-1]).all():
@@ -57,8 +61,11 @@ class Evaluator:
         fidelity = Fidelity(task.measure.name, feeds.samples, drift, changed)
         return task.summarise(fidelity, [each for batch in compared for each in batch])
 
-    def _errors(self, model: onnx.ModelProto, measure: Measure) -> Errors:
-        return np.array([measure.errors(*pair) for pair in self._pairs(model, measure.reads, {})])
+    def _errors(
+        self, model: onnx.ModelProto, measure: Measure, progress: Progress = silent
+    ) -> Errors:
+        pairs = Counted(self._pairs(model, measure.reads, {}), len(self.original))
+        return np.array([measure.errors(*pair) for pair in progress(pairs, "Measuring the drift")])
 
     def _pairs(
         self, model: onnx.ModelProto, names: Sequence[str], aliases: Mapping[str, str]

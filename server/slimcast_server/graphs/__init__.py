@@ -36,12 +36,14 @@ from slimcast_server.graphs.onnx_file import (
     set_data,
 )
 from slimcast_server.graphs.runner import Runner, Tensors, open_session
+from slimcast_server.graphs.serialising import Change, serialised
 from slimcast_server.graphs.sliding import Sliding
 from slimcast_server.graphs.work import macs, parameters
 
 __all__ = [
     "FLOAT_TYPES",
     "Backward",
+    "Change",
     "Editor",
     "Floats",
     "Graph",
@@ -83,6 +85,7 @@ __all__ = [
     "ready_for_int8",
     "scale_groups",
     "selected_tensors",
+    "serialised",
     "set_data",
     "to_half",
     "to_int8",

@@ -2,37 +2,53 @@
 
 from __future__ import annotations
 
+import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
 
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
 from slimcast_client.runtimes.onnx_runtime import keep_integers_exact
+from slimcast_codec.parallel import cores
 from slimcast_server.errors import ModelError, UnloadableError
 from slimcast_server.graphs.metadata import INT8_KEY
+from slimcast_server.graphs.serialising import Change, save
 
 Tensors = Mapping[str, NDArray[Any]]
+# Figures that are reported come from the CPU. What only gathers statistics may run on a GPU.
+Place = Literal["cpu", "one core", "gpu if any"]
+
 _FATAL_ONLY = 4  # every failure also arrives as an exception
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# TF32 would blur the small errors that weighing measures, and a search is redone for each shape.
+_CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 
 
 class Runner:
-    """Runs a model on the CPU, for the tensors in `names`. It keeps its own copy of `model`."""
+    """Runs a model for the tensors in `names`, from any number of threads.
 
-    def __init__(self, model: onnx.ModelProto, names: Sequence[str], optimise: bool = True) -> None:
+    It keeps its own copy of `model`, in whose tensors it first makes any `change`.
+    """
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        names: Sequence[str],
+        optimise: bool = True,
+        place: Place = "cpu",
+        change: Change | None = None,
+    ) -> None:
         self._names = list(dict.fromkeys(names))
-        # Protobuf merges messages that are laid end to end, so the model need not be copied.
-        extra, listed = onnx.ModelProto(), {value.name for value in model.graph.output}
-        extra.graph.output.extend(
-            onnx.ValueInfoProto(name=name) for name in self._names if name not in listed
-        )
-        self._session = open_session(
-            model.SerializeToString() + extra.SerializeToString(),
-            optimise,
-            any(each.key == INT8_KEY for each in model.metadata_props),
-        )
+        listed = {value.name for value in model.graph.output}
+        int8 = any(each.key == INT8_KEY for each in model.metadata_props)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = save(model, [n for n in self._names if n not in listed], Path(folder), change)
+            self._session = open_session(str(path), optimise, int8, place)
 
     def types(self) -> dict[str, str]:
         """Return the type of each input and result, such as "tensor(float)"."""
@@ -46,19 +62,28 @@ class Runner:
             return dict(zip(self._names, self._session.run(self._names, dict(feed)), strict=False))
 
 
-def open_session(model: bytes | str, optimise: bool = True, int8: bool = False) -> Any:
+def open_session(
+    model: bytes | str, optimise: bool = True, int8: bool = False, place: Place = "cpu"
+) -> Any:
     """Load a serialised model, or the file at a path. This is the server's only set-up."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # Spinning threads would take the cores from numpy between runs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if place == "one core":
+        options.intra_op_num_threads = 1
+    elif cores() != os.cpu_count():  # left alone, it would take cores that this process may not
+        options.intra_op_num_threads = cores()
     if int8:
         keep_integers_exact(options)
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the graph's own order
+    if place == "gpu if any" and _CUDA in onnxruntime.get_available_providers():
+        with suppress(Exception):  # such as a GPU that is full: the CPU gives the same, later
+            return onnxruntime.InferenceSession(model, options, [(_CUDA, _CUDA_OPTIONS), _CPU])
     with _explained(UnloadableError, "load the model", "check it with onnx.checker"):
-        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(model, options, providers=[_CPU])
 
 
 @contextmanager

@@ -37,6 +37,10 @@ class Sliding:
         return Sliding(kernel, strides, dilations, before, sizes, grid)
 
     @property
+    def reach(self) -> Sizes:
+        return (self.kernel - 1) * self.dilations + 1
+
+    @property
     def offsets(self) -> Sizes:
         """(axes, taps): where each tap lies for the first output."""
         taps = np.indices(tuple(self.kernel)).reshape(len(self.kernel), -1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +11,16 @@ import onnx
 from numpy.typing import NDArray
 
 from slimcast_codec.description import Description, Int8Form
-from slimcast_codec.package import Hole, write_package
+from slimcast_codec.package import Hole, encode_package
 from slimcast_codec.quantised import Quantised
-from slimcast_server.graphs import Layer, all_tensors, dtype_name, is_quantised, set_data
+from slimcast_server.graphs import (
+    Layer,
+    all_tensors,
+    dtype_name,
+    is_quantised,
+    serialised,
+    set_data,
+)
 from slimcast_server.packing.quantiser.rounding import Rounded
 
 Rounding = Mapping[Layer, Rounded]
@@ -30,16 +36,17 @@ class Assembled:
     model: onnx.ModelProto
     forms: Mapping[str, Quantised]
 
-    def package(self, description: Description) -> bytes:
-        data, out = self.model.SerializeToString(), io.BytesIO()
-        write_package(out, data, list(self._holes(data)), description)
-        return out.getvalue()
+    def package(self, description: Description) -> list[bytes]:
+        """Return the package in pieces, which joining would only copy."""
+        sections = ((data, self._holes(data, part)) for data, part in serialised(self.model))
+        return encode_package(sections, description)
 
-    def _holes(self, data: bytes) -> Iterator[Hole]:
+    def _holes(self, data: bytes, part: onnx.ModelProto | onnx.GraphProto) -> Iterator[Hole]:
         """Any place that holds a tensor's bytes will do as its hole, so they are looked for."""
-        initializers = list(self.model.graph.initializer)  # a subgraph's may share a name with one
+        # A subgraph's tensor may share its name with one of these.
+        initializers = list(part.initializer) if isinstance(part, onnx.GraphProto) else []
         forms, end = {id(tensor): self.forms.get(tensor.name) for tensor in initializers}, 0
-        for tensor in all_tensors(self.model):
+        for tensor in all_tensors(part):
             raw = tensor.raw_data or np.array(tensor.float_data, "<f4").tobytes()
             form = forms.get(id(tensor))
             large = len(raw) >= SMALLEST_HOLE and not (

@@ -34,7 +34,7 @@ from slimcast_server.packing.quantiser.model import Grids, calibrate
 from slimcast_server.packing.search.allocation import allocate
 from slimcast_server.packing.search.goals import SIZE_TOLERANCE, Searcher
 from slimcast_server.packing.self_test.probes import shape_ranges
-from slimcast_server.packing.splits import TURNS, require_enough, split
+from slimcast_server.packing.splits import TURNS, record_held_out, require_enough, split
 from slimcast_server.packing.verification import Verified, Verifier, lossless_package
 from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import ImageOptions, SampleFiles, explain, find_samples
@@ -124,18 +124,18 @@ def pack(
         require_enough(feeds)
         before = previous.description if previous else None
         precisions = Precisions.of(source.model, options, before, feeds)
-        recorded = record(source.model, feeds, scratch, progress)
-        unchecked = recorded[len(recorded) // 4 :]
+        most_bytes = options.goal.most_bytes(source.size)
+        by_drift = most_bytes is None or bool(previous or precisions.int8)
+        run_original = partial(record, source.model, file=scratch, progress=progress)
+        held = record_held_out(feeds, by_drift, run_original)
+        unchecked = held[len(feeds) // 4 :]
         job, described = settle_task(stated, described, unchecked, files, measure)
         aim = budget = _budget(options.goal, job, source)
-        most_bytes = options.goal.most_bytes(source.size)
-        del source
 
         drift_before = before.drift if before else None
-        by_drift = most_bytes is None or bool(previous or precisions.int8)
         for turn in range(TURNS):
-            splits = split(recorded, by_drift, turn)
-            folded, samples = precisions.folded, splits.calibration.feeds
+            splits = split(feeds, held, by_drift, turn, run_original)
+            folded, samples = precisions.folded, splits.calibration
 
             # 3. Calibrate the layers.
             grids = Grids((), {})
@@ -192,7 +192,7 @@ def _budget(goal: Goal, task: Task, source: OnnxFile) -> float:
 def _require_goal(
     verified: Verified, goal: Goal, budget: float, most_bytes: int | None, rounded: bool
 ) -> None:
-    size, drift = len(verified.data), verified.drift
+    size, drift = verified.size, verified.drift
     if most_bytes and size > most_bytes:
         raise TargetError(
             f"The smallest package of this model has {size} bytes, a ratio of "
@@ -223,7 +223,7 @@ def _require_goal(
 def _write(verified: Verified, output: Path, previous: Package | None) -> Packed:
     patch = io.BytesIO()
     with atomic_write(output) as out:
-        out.write(verified.data)
+        out.writelines(verified.pieces)
         out.flush()
         with Package(out.name) as package, Path(os.devnull).open("wb") as nowhere:
             rebuild(package, nowhere)
@@ -233,9 +233,9 @@ def _write(verified: Verified, output: Path, previous: Package | None) -> Packed
     top1 = fidelity.accuracy[0] if fidelity and fidelity.accuracy else None
     return Packed(
         path=output,
-        bytes=len(verified.data),
+        bytes=verified.size,
         original_bytes=described.original_bytes,
-        ratio=described.original_bytes / len(verified.data),
+        ratio=described.original_bytes / verified.size,
         model_sha256=package.model_sha256,
         task=described.task,
         int8=described.int8,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from slimcast_server.errors import SamplesError
 from slimcast_server.fidelity import Recording
@@ -10,13 +11,16 @@ from slimcast_server.samples import Feeds
 
 MIN_SAMPLES = 64  # 16 to search on and 16 to check on: fewer say little about a mean
 MIN_BATCHES = 8  # the same, for a model with a large fixed batch
-WEIGHING_SAMPLES = 32  # an error of a third in a layer's sensitivity costs only 0.005 bit a weight
+WEIGHING_SAMPLES = 16  # an error of a third in a layer's sensitivity costs only 0.005 bit a weight
 TURNS = 3  # each quarter but the search's can be the check once
+SETTLING_BATCHES = 64  # that show the task
+
+Recorder = Callable[[Feeds], Recording]  # runs the original
 
 
 @dataclass(frozen=True)
 class Splits:
-    calibration: Recording  # fits the grids
+    calibration: Feeds  # fits the grids
     # These weigh the layers. On its own calibration samples, a layer's rounding looks too good.
     weighing: Recording
     search: Recording  # chooses the step; it begins with those that weigh
@@ -33,13 +37,23 @@ def require_enough(feeds: Feeds) -> None:
         )
 
 
-def split(samples: Recording, searching: bool, turn: int = 0) -> Splits:
+def record_held_out(feeds: Feeds, searching: bool, record: Recorder) -> Recording:
+    """Run the original on the first turn's check, and on the samples that then steer.
+
+    Those that only calibrate need no outputs.
+    """
+    size = len(feeds) // 4
+    return record(feeds[: size + max(size * searching, SETTLING_BATCHES)])
+
+
+def split(feeds: Feeds, held: Recording, searching: bool, turn: int, record: Recorder) -> Splits:
     """Check on another quarter in each turn. Unless `searching` for a drift, more calibrate."""
-    size = len(samples) // 4
-    search = samples[size : 2 * size]
-    weighing = search[: -(-WEIGHING_SAMPLES // samples.batch)]
-    others, start = samples[:size] + samples[2 * size :], turn * size
+    size = len(feeds) // 4
+    search = held[size : 2 * size]
+    weighing = search[: -(-WEIGHING_SAMPLES // held.batch)]
+    others, start = feeds.batches[:size] + feeds.batches[2 * size :], turn * size
     calibration = others[:start] + others[start + size :]
     if not searching:
-        calibration = search[len(weighing) :] + calibration
-    return Splits(calibration, weighing, search, others[start : start + size])
+        calibration = feeds.batches[size + len(weighing) : 2 * size] + calibration
+    check = record(replace(feeds, batches=others[start : start + size])) if turn else held[:size]
+    return Splits(replace(feeds, batches=calibration), weighing, search, check)

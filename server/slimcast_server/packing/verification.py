@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -23,9 +24,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Verified:
-    data: bytes  # the package
+    pieces: Sequence[bytes]  # of the package
     description: Description
     fidelity: Fidelity | None  # None when it is lossless
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.pieces))
 
     @property
     def drift(self) -> float:
@@ -54,8 +59,8 @@ class Verifier:
 
     def size_of(self, rounding: Rounding, complete: bool) -> int:
         if complete:
-            return len(self.verify(rounding).data)
-        return len(self.shipped.assemble(rounding).package(self.described))
+            return self.verify(rounding).size
+        return sum(map(len, self.shipped.assemble(rounding).package(self.described)))
 
     def verify(self, rounding: Rounding) -> Verified:
         """Measure the very model that a device will rebuild, and write that into its package."""

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -6,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from slimcast_server.cli import main
-from slimcast_server.cli.packing import byte_count
+from slimcast_server.cli.packing import byte_count, progress_bar
 from tests.support.graphs import classifier, smooth_noise
 
 
@@ -77,6 +78,16 @@ def test_unpack_replaces_the_original_only_by_force(slimcast, tmp_path):
     for options in ("--force", ""):
         assert slimcast(f"unpack m.slim -o m.onnx {options}").exit_code == 0
     assert (tmp_path / "m.onnx").read_bytes() != original
+
+
+def test_a_log_is_told_the_time_left(monkeypatch, capsys):
+    clock = iter(range(0, 100, 3))
+    monkeypatch.setattr(
+        "slimcast_server.cli.packing.time", SimpleNamespace(monotonic=clock.__next__)
+    )
+    assert list(progress_bar("abcde", "Weighing")) == list("abcde")
+    lines = ["Weighing...", "Weighing: 2 of 5, 00:09 left", "Weighing: 4 of 5, 00:03 left"]
+    assert capsys.readouterr().err.splitlines() == lines
 
 
 def test_sizes():

@@ -37,14 +37,15 @@ def test_the_budget_is_met_on_new_samples_and_not_wasted(packed, budget):
     assert 0.4 * budget < outcome.kl(x=UNSEEN) < 1.1 * budget
 
 
-@pytest.mark.parametrize("goal, sizes", [({}, [80, 40, 40]), ({"ratio": 5}, [88, 32, 40])])
+@pytest.mark.parametrize("goal, sizes", [({}, [80, 40, 40]), ({"ratio": 5}, [104, 16, 40])])
 def test_the_three_splits_share_no_sample(packed, monkeypatch, goal, sizes):
     seen, split = [], pipeline.split
 
     def spy(*arguments, **options):
         splits = split(*arguments, **options)
-        parts = splits.calibration, splits.search if goal == {} else splits.weighing, splits.check
-        seen.extend({feed["x"].tobytes() for feed in part.feeds} for part in parts)
+        steering = splits.search if goal == {} else splits.weighing
+        parts = splits.calibration, steering.feeds, splits.check.feeds
+        seen.extend({feed["x"].tobytes() for feed in part} for part in parts)
         return splits
 
     monkeypatch.setattr(pipeline, "split", spy)
@@ -94,6 +95,27 @@ def test_a_budget_that_no_rounding_meets_keeps_the_weights(packed, caplog):
 def test_packing_is_repeatable(packed):
     first, second = (packed(classifier(), name=name).result.path for name in "ab")
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_the_number_of_cores_changes_nothing(packed, monkeypatch):
+    def on(cores):
+        monkeypatch.setattr("slimcast_codec.parallel.cores", lambda: cores)
+        return packed(classifier(), name=f"on{cores}").result.path.read_bytes()
+
+    assert on(1) == on(3)
+
+
+def test_a_large_model_meets_its_budget_after_two_trials(packed, monkeypatch):
+    monkeypatch.setattr("slimcast_server.packing.search.goals.MANY_WEIGHTS", 0)
+    stages = []
+    outcome = packed(
+        classifier(width=64),
+        SAMPLES,
+        task="other",
+        progress=lambda x, stage: stages.append(stage) or x,
+    )
+    assert stages.count("Measuring the drift") == 2
+    assert 0.014 < outcome.result.drift.value < 0.017
 
 
 def test_fp16_is_inside_the_budget(packed):

@@ -2,11 +2,13 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from slimcast_server import packing
 from slimcast_server.graphs.folding import fold
+from slimcast_server.graphs.serialising import serialised
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 IMAGES = {"x": ["n", 8, 12, 12]}
@@ -167,6 +169,29 @@ def test_lossless_gives_back_every_byte(packed):
     assert outcome.rebuilt.SerializeToString() == model.SerializeToString()
     assert outcome.result.drift is None and outcome.result.ratio > 1.1
     assert outcome.layers["head"].exact
+
+
+@pytest.mark.parametrize("later", [b"", b"\xf8\x3f\x07"])  # a field that no ONNX has yet
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_model_in_pieces_has_protobufs_own_bytes(later, inside):
+    model = classifier()
+    (model.graph if inside else model).MergeFromString(later)
+    assert b"".join(data for data, _ in serialised(model)) == model.SerializeToString()
+
+
+def test_only_calibration_asks_for_a_gpu_and_does_without_one_that_fails(packed, monkeypatch):
+    asked, real = [], onnxruntime.InferenceSession
+
+    def session(path, options, providers):
+        if providers != ["CPUExecutionProvider"]:
+            asked.append({value.name for value in onnx.load(path).graph.output})
+            raise RuntimeError("out of memory")
+        return real(path, options, providers)
+
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    assert packed(classifier()).compressed("body")
+    assert asked and all(outputs > {"y"} for outputs in asked)
 
 
 def test_lossless_takes_an_operator_that_only_the_device_has(packed, caplog):

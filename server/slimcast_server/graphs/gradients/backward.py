@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from slimcast_server.graphs.gradients.rules import RESHAPING, RULES, Call
+from slimcast_server.graphs.gradients.call import Call
+from slimcast_server.graphs.gradients.rules import RESHAPING, RULES
 from slimcast_server.graphs.index import Graph, attributes, operator, reads
 from slimcast_server.graphs.layers import Floats
 from slimcast_server.graphs.onnx_file import opset_of
@@ -37,6 +38,8 @@ class Backward:
         self._nodes, self._varying, self.unknown = _between(model.graph.node, starts, ends)
         # A measure weighs a softmax's logits, so that a class that the samples lack can count.
         self._skipped = _last_softmaxes(self._nodes, ends)
+        self._settings = [attributes(node) for node in self._nodes]
+        self._memories: list[dict[Any, Any]] = [{} for _ in self._nodes]
         used = {name for node in self._nodes for name in (*node.input, *node.output) if name}
         graph = Graph(model)
         self._constants = _widened({n: a for n in used if (a := graph.array(n)) is not None})
@@ -50,12 +53,12 @@ class Backward:
             for n, seed in seeds.items()
             if n in self._varying
         }
-        for node in self._nodes:
+        for node, settings, memory in zip(self._nodes, self._settings, self._memories, strict=True):
             rule = RULES["Identity" if node.output[0] in self._skipped else node.op_type]
             inputs = [tensors[name] if name else np.zeros(0) for name in node.input]
             for name in (name for name in node.output if name in flowing):
                 gradient = flowing[name] if name in self._starts else flowing.pop(name)
-                call = Call(node, attributes(node), self._opset, inputs, name, tensors[name])
+                call = Call(node, settings, self._opset, inputs, name, tensors[name], memory)
                 for index, (source, x) in enumerate(zip(node.input, inputs, strict=True)):
                     if source in self._varying and x.dtype.kind == "f" and gradient.size:
                         part = _summed_to(x.shape, rule(call, gradient, index))

@@ -3,37 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnx
-from numpy.typing import NDArray
-from onnx.reference import ReferenceEvaluator
 
+from slimcast_server.graphs.gradients.call import Array, Call
+from slimcast_server.graphs.gradients.convolutions import convolution, transposed_convolution
 from slimcast_server.graphs.sliding import Sliding
-
-Array = NDArray[Any]
-
-TAPS_AT_ONCE = 9  # each holds a copy of the activations
-
-
-@dataclass(frozen=True)
-class Call:
-    """A node as it ran, and one of its outputs. An input that was left out is empty."""
-
-    node: onnx.NodeProto
-    settings: Mapping[str, Any]
-    opset: int
-    inputs: Sequence[Array]
-    output: str
-    y: Array
-
-    @property
-    def x(self) -> Array:
-        return self.inputs[0]
-
 
 # Takes the output's gradient and an input's index. The result may still be broadcast.
 Rule = Callable[[Call, Array, int], Array]
@@ -136,43 +113,6 @@ def _gemm(call: Call, g: Array, index: int) -> Array:
     return np.asarray(part.T if turned[index] else part)
 
 
-def _convolution(call: Call, g: Array) -> Array:
-    x, weights = call.x, call.inputs[1]
-    grouped = g.reshape(len(g), call.settings.get("group", 1), -1, math.prod(g.shape[2:]))
-    part = np.zeros_like(x)
-    for kernels, overlaps in _by_taps(
-        call, Sliding.of(call.settings, weights.shape[2:], x.shape[2:])
-    ):
-        matrices = kernels.swapaxes(1, 2)
-        products = matrices * grouped if matrices.shape[2] == 1 else matrices @ grouped
-        products = products.reshape(*x.shape[:2], -1, *g.shape[2:])
-        for tap, (inputs, outputs) in enumerate(overlaps):
-            part[inputs] += products[:, :, tap][outputs]
-    return part
-
-
-def _transposed_convolution(call: Call, g: Array) -> Array:
-    x, weights = call.x, call.inputs[1]
-    part = np.zeros_like(x)
-    sliding = Sliding.of(call.settings, weights.shape[2:], g.shape[2:], x.shape[2:])
-    for kernels, overlaps in _by_taps(call, sliding):
-        windows = np.zeros((*g.shape[:2], len(overlaps), *x.shape[2:]), np.float32)
-        for tap, (inputs, outputs) in enumerate(overlaps):
-            windows[:, :, tap][outputs] = g[inputs]
-        grouped = windows.reshape(len(g), len(kernels), kernels.shape[2], -1)
-        part += (kernels @ grouped).reshape(x.shape)
-    return part
-
-
-def _by_taps(call: Call, sliding: Sliding) -> Iterator[tuple[Array, list[Any]]]:
-    """Yield a few taps' weights at a time, (groups, rows, columns * taps), with their overlaps."""
-    weights, groups = call.inputs[1], call.settings.get("group", 1)
-    weights, overlaps = weights.reshape(*weights.shape[:2], -1), list(sliding.overlaps())
-    for start in range(0, len(overlaps), TAPS_AT_ONCE):
-        taps = slice(start, start + TAPS_AT_ONCE)
-        yield weights[:, :, taps].reshape(groups, len(weights) // groups, -1), overlaps[taps]
-
-
 def _pooling(call: Call, g: Array) -> Array:
     """An average at the border is taken to be over the whole kernel.
 
@@ -205,8 +145,23 @@ def _concatenation(call: Call, g: Array, index: int) -> Array:
     return np.split(g, np.cumsum([x.shape[axis] for x in call.inputs]), axis)[index]
 
 
+def _split(call: Call, g: Array) -> Array:
+    axis, outputs = call.settings.get("axis", 0), list(call.node.output)
+    sizes = call.settings.get("split", [size for given in call.inputs[1:] for size in given])
+    sizes = sizes or [-(-call.x.shape[axis] // len(outputs))] * len(outputs)
+    start, part = sum(sizes[: outputs.index(call.output)]), np.zeros_like(call.x)
+    part.swapaxes(0, axis)[start : start + g.shape[axis]] = g.swapaxes(0, axis)
+    return part
+
+
+def _transposition(call: Call, g: Array) -> Array:
+    return g.transpose(np.argsort(call.settings["perm"])) if "perm" in call.settings else g.T
+
+
 def _moved(call: Call, g: Array) -> Array:
     """Run an operator that only moves values on their numbers, to see where each one went."""
+    from onnx.reference import ReferenceEvaluator  # which is slow to import, and seldom needed
+
     first = 2.0**40  # beyond any padding value
     numbers = first + np.arange(call.x.size, dtype=np.float64).reshape(call.x.shape)
     given = zip(call.node.input, [numbers, *call.inputs[1:]], strict=True)
@@ -219,17 +174,7 @@ def _moved(call: Call, g: Array) -> Array:
 
 RESHAPING = ("Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2")
-_MOVING = (
-    "Transpose",
-    "Slice",
-    "Split",
-    "Gather",
-    "Pad",
-    "Expand",
-    "Tile",
-    "DepthToSpace",
-    "SpaceToDepth",
-)
+_MOVING = ("Slice", "Gather", "Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth")
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Add", "Sum"), lambda call, g, index: g),
@@ -265,11 +210,13 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys((*_REDUCING, "GlobalAveragePool", "GlobalMaxPool"), _of_first(_reduction)),
     "MatMul": _matrix_product,
     "Gemm": _gemm,
-    "Conv": _of_first(_convolution),
-    "ConvTranspose": _of_first(_transposed_convolution),
+    "Conv": _of_first(convolution),
+    "ConvTranspose": _of_first(transposed_convolution),
     **dict.fromkeys(("MaxPool", "AveragePool"), _of_first(_pooling)),
     **dict.fromkeys(("Resize", "Upsample"), _of_first(_resize)),
     "Concat": _concatenation,
+    "Split": _of_first(_split),
+    "Transpose": _of_first(_transposition),
     **dict.fromkeys(RESHAPING, _of_first(lambda call, g: g.reshape(call.x.shape))),
     **dict.fromkeys(_MOVING, _of_first(_moved)),
 }

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import networkx
 import numpy as np
 import onnx
 
@@ -73,6 +72,8 @@ def find_operations(
 
 def scale_groups(operations: Sequence[Operation], form: Int8Form) -> list[list[str]]:
     """Divide the rounded tensors into the groups that must share a scale."""
+    import networkx  # which is slow to import, and only INT8 needs
+
     joining = MOVING | {"Concat"} if form == "tensorrt" else MOVING
     rounded = dict.fromkeys(name for each in operations for name in each.rounds)
     sets = networkx.utils.UnionFind()

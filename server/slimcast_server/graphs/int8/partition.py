@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import networkx
 import onnx
 
 from slimcast_codec.description import Int8Form
@@ -53,6 +52,8 @@ class Partition:
         operation rounds that tensor, and a conversion if a tensor's operations are of both kinds.
         Such a sum is least at a minimum cut between the integers and the floats.
         """
+        import networkx  # which is slow to import, and only INT8 needs
+
         network, whole = networkx.DiGraph(), self.time(())
         network.add_nodes_from(("integers", "floats"))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import onnx
@@ -12,11 +13,12 @@ import onnx
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Floats, Layer, Tensors
 from slimcast_server.packing.calibration.observation import observe
-from slimcast_server.progress import Progress
+from slimcast_server.progress import Counted, Progress
 
-WINDOWS = 32768  # per layer, over all samples: 16 for each input of the widest span
+# A layer gets so many windows for each of its inputs over all the samples, within these bounds.
+WINDOWS_PER_INPUT, WINDOWS = 32, (4096, 32768)
 SPAN = 2048  # wider layers are taken in spans, which keeps time and memory linear in the width
-TAP_SAMPLES, TAP_WINDOWS = 16, 2048  # a taps x taps matrix needs little data
+TAP_SAMPLES, TAP_WINDOWS = 8, 1024  # a taps x taps matrix needs little data
 # An error that is the same all over an image survives pooling and later kernels, where one that
 # varies averages out. So each sample's mean input counts this many times over.
 COHERENCE = 2.5
@@ -44,8 +46,9 @@ def tap_covariances(
     """Measure how each convolution's input varies across a kernel's positions, (taps, taps)."""
     spatial = [layer for layer in layers if layer.role.kind == "conv" and layer.taps > 1]
     sums = {layer.name: np.zeros((layer.taps,) * 2, np.float32) for layer in spatial}
-    some = [feeds[index] for index in range(min(TAP_SAMPLES, len(feeds)))]
-    for seen in observe(model, spatial, some, -(-TAP_WINDOWS // len(some))):
+    some = feeds[:TAP_SAMPLES]
+    batches = observe(model, dict.fromkeys(spatial, -(-TAP_WINDOWS // len(some))), some)
+    for seen in chain.from_iterable(batches):
         layer, windows = seen.layer, seen.windows
         centred = windows - windows.mean((0, 1)) if layer.bias is not None else windows
         # Each channel counts alike, since its own step will make up for its scale.
@@ -70,8 +73,12 @@ def input_moments(
     for layer, bases in wanted:
         if layer.role.kind != "table":
             sums[layer].append(_Sums(layer, bases))
-    count = -(-WINDOWS // len(feeds))
-    for seen in observe(model, list(sums), progress(feeds, "Calibrating"), count, measure):
+    totals = {
+        layer: np.clip(WINDOWS_PER_INPUT * layer.weights.shape[2], *WINDOWS) for layer in sums
+    }
+    counts = {layer: -(-int(total) // len(feeds)) for layer, total in totals.items()}
+    batches = Counted(observe(model, counts, feeds, measure), len(feeds))
+    for seen in chain.from_iterable(progress(batches, "Calibrating")):
         for each in sums[seen.layer]:
             each.add(seen.windows, seen.importances)
     for layer, _ in wanted:

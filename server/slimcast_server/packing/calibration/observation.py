@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,12 @@ from slimcast_server.packing.calibration.windows import sample_windows
 
 log = logging.getLogger(__name__)
 
+# These show how much each channel matters. Later batches' gradients only show where to look.
+GRADIENT_BATCHES = 32
+# A classifier's gradient is spread over more than this share of a layer's windows, so the later
+# batches can do without it. A detector's is on a few objects.
+EVENLY_SPREAD = 0.25
+
 
 @dataclass(frozen=True)
 class Observation:
@@ -24,34 +30,52 @@ class Observation:
     layer: Layer
     windows: Floats  # (taps, windows, groups * inputs), the more often where they matter more
     importances: Floats | None  # each output channel's squared gradient, if that is known
+    spread: float  # the share of the windows that the gradient is on, in effect
 
 
 def observe(
     model: onnx.ModelProto,
-    layers: Sequence[Layer],
-    feeds: Iterable[Tensors],
-    windows: int,
+    windows: Mapping[Layer, int],
+    feeds: Sequence[Tensors],
     measure: Measure | None = None,
-) -> Iterator[Observation]:
-    """Run each batch, and sample each layer's input.
+) -> Iterator[list[Observation]]:
+    """Run each batch, and sample so many `windows` of each layer's input.
 
     With a measure, the gradients are those of a random mix of the values that it reads.
     """
-    uses = [(layer, node) for layer in layers for node in layer.nodes]
+    uses = [(layer, node) for layer in windows for node in layer.nodes]
     if not uses:
         return
-    rng = np.random.default_rng(0)
-    nodes = [node for _, node in uses]
-    trace = Trace(model, [n.output[0] for n in nodes], [n.input[0] for n in nodes], measure)
-    if unknown := ", ".join(sorted(trace.unknown)):
-        log.info("No gradients pass %s, so the package will be a little larger.", unknown)
-    for feed in feeds:
-        tensors, gradients = trace(feed, rng)
+
+    def sample(
+        tensors: Tensors, gradients: dict[str, Floats], rng: np.random.Generator
+    ) -> list[Observation]:
+        found = []
         for layer, node in uses:
             if (x := tensors[node.input[0]]).size:
                 by_channel, by_window = _energies(layer, gradients.get(node.output[0]))
-                seen = sample_windows(layer, node, x, windows, rng, by_window)
-                yield Observation(layer, seen, by_channel)
+                seen = sample_windows(layer, node, x, windows[layer], rng, by_window)
+                found.append(Observation(layer, seen, by_channel, _spread(by_window)))
+        return found
+
+    starts, reads = [n.output[0] for _, n in uses], [n.input[0] for _, n in uses]
+    trace, spreads = Trace(model, starts, reads, measure), []
+    if unknown := ", ".join(sorted(trace.unknown)):
+        log.info("No gradients pass %s, so the package will be a little larger.", unknown)
+    for batch in trace.over(feeds[:GRADIENT_BATCHES], sample):
+        spreads += [each.spread for each in batch]
+        yield batch
+    if later := feeds[GRADIENT_BATCHES:]:
+        if measure and spreads and np.median(spreads) > EVENLY_SPREAD:
+            trace = Trace(model, starts, reads, None)
+        yield from trace.over(later, sample, GRADIENT_BATCHES)
+
+
+def _spread(energies: Floats | None) -> float:
+    if energies is None:
+        return 1.0
+    shares = energies / energies.sum()
+    return float(1 / (shares @ shares) / len(shares))
 
 
 def _energies(layer: Layer, gradient: Floats | None) -> tuple[Floats | None, Floats | None]:

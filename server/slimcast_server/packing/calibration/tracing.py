@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -11,6 +13,12 @@ import onnx
 from slimcast_server.errors import ModelError
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Backward, Floats, Runner, Tensors
+from slimcast_server.packing.cores import on_every_core
+from slimcast_server.progress import Counted
+
+T = TypeVar("T")
+# Takes one batch's tensors and gradients, and its own source of chance.
+Digest = Callable[[Tensors, dict[str, Floats], np.random.Generator], T]
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +37,24 @@ class Trace:
         reads: Sequence[str],
         measure: Measure | None,
     ) -> None:
-        self._model, self._reads, self._measure = model, reads, measure
+        self._measure = measure
         self._backward = Backward(model, set(starts), measure.reads if measure else ())
-        self._run = Runner(model, [*reads, *self._backward.reads])
+        runner = partial(Runner, model, place="gpu if any")
+        self._run = runner([*reads, *self._backward.reads])
+        self._run_plainly = cache(partial(runner, reads))
+        self._complain = cache(log.info)
         self.unknown = self._backward.unknown
 
-    def __call__(
-        self, feed: Tensors, rng: np.random.Generator
-    ) -> tuple[Tensors, dict[str, Floats]]:
+    def over(self, feeds: Sequence[Tensors], digest: Digest[T], seed: int = 0) -> Counted:
+        """Trace the batches on every core, and yield what `digest` keeps of each, in order."""
+
+        def trace(numbered: tuple[int, Tensors]) -> T:
+            rng = np.random.default_rng(numbered[0])
+            return digest(*self._trace(numbered[1], rng), rng)
+
+        return Counted(on_every_core(trace, enumerate(feeds, seed)), len(feeds))
+
+    def _trace(self, feed: Tensors, rng: np.random.Generator) -> tuple[Tensors, dict[str, Floats]]:
         if self._measure is None:
             return self._run(feed), {}
         try:
@@ -49,9 +67,8 @@ class Trace:
                 return tensors, self._backward(tensors, seeds)
         except (ModelError, ArithmeticError, ValueError) as error:  # an operator's rarer forms
             log.debug("The backward pass failed: %s", error)
-            log.info("This graph gives no gradients, so the package will be a little larger.")
-            self._measure, self._run = None, Runner(self._model, self._reads)
-            return self(feed, rng)
+            self._complain("This graph gives no gradients, so the package will be a little larger.")
+            return self._run_plainly()(feed), {}
 
 
 def _signs(shape: tuple[int, ...], rng: np.random.Generator) -> Floats:

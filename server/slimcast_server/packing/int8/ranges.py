@@ -13,6 +13,7 @@ from slimcast_codec.description import Int8Form
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Floats, Runner, Scale, Tensors
 from slimcast_server.packing.calibration.tracing import Trace
+from slimcast_server.progress import Progress
 
 BINS = 1024
 SHARES = np.geomspace(1, 1 / 64, 49)  # of a tensor's extremes, at which its range may end
@@ -34,7 +35,7 @@ def measure_extremes(
     model: onnx.ModelProto, names: Sequence[str], feeds: Iterable[Tensors]
 ) -> Extremes:
     """Find each channel's extremes, and zero. A tensor of changing width counts as one channel."""
-    run, found = Runner(model, names), dict[str, Floats]()
+    run, found = Runner(model, names, place="gpu if any"), dict[str, Floats]()
     for feed in feeds:
         for name, x in run(feed).items():
             others = tuple(axis for axis in range(x.ndim) if axis != 1)
@@ -52,23 +53,30 @@ def choose_ranges(
     groups: Sequence[Sequence[str]],
     extremes: Extremes,
     gains: Mapping[str, Floats],
-    feeds: Iterable[Tensors],
+    feeds: Sequence[Tensors],
     measure: Measure,
+    progress: Progress,
 ) -> Ranges:
     """Give each group of tensors one scale, for its values after their channels' `gains`."""
     histograms: dict[str, _Histogram] = {}
     for group in groups:
         ends = np.hstack([extremes[name] * gains.get(name, 1) for name in group])
         histograms |= {name: _Histogram(float(ends.min()), float(ends.max())) for name in group}
-    trace, rng = Trace(model, list(histograms), list(histograms), measure), np.random.default_rng(0)
-    for feed in feeds:
-        tensors, gradients = trace(feed, rng)
+
+    def tally(tensors: Tensors, gradients: dict[str, Floats], _: object) -> dict[str, Vector]:
+        found = {}
         for name, histogram in histograms.items():
             values, gradient = tensors[name], gradients.get(name)
             if name in gains:
                 gain = gains[name].reshape(-1, *[1] * (values.ndim - 2))
                 values, gradient = values * gain, None if gradient is None else gradient / gain
-            histogram.add(values, gradient)
+            found[name] = histogram.tally(values, gradient)
+        return found
+
+    trace = Trace(model, list(histograms), list(histograms), measure)
+    for tallies in progress(trace.over(feeds, tally), "Choosing INT8's ranges"):
+        for name, histogram in histograms.items():
+            histogram.add(tallies[name])
     scales, losses = dict[str, Scale](), dict[str, float]()
     for group in groups:
         lows, highs = histograms[group[0]].bounds(form)
@@ -97,14 +105,19 @@ class _Histogram:
     def has_gradients(self) -> bool:
         return bool(0 < self._weights.sum() < np.inf)
 
-    def add(self, values: Floats, gradient: Floats | None) -> None:
-        """Add one batch. Zeros are left out, since every scale has them exactly."""
+    def tally(self, values: Floats, gradient: Floats | None) -> Vector:
+        """Return one batch's counts and weights. Zeros are left out: every scale has them."""
         places = np.flatnonzero((values != 0) & np.isfinite(values))
         bins = (values.take(places) - np.float32(self._low)) / np.float32(self._width)
         bins = bins.clip(0, BINS - 1).astype(np.intp)
-        self._counts += np.bincount(bins, minlength=BINS)
+        weights = np.zeros(BINS)
         if gradient is not None:
-            self._weights += np.bincount(bins, np.square(gradient.take(places), dtype=float), BINS)
+            weights += np.bincount(bins, np.square(gradient.take(places), dtype=float), BINS)
+        return np.stack([np.bincount(bins, minlength=BINS), weights])
+
+    def add(self, tally: Vector) -> None:
+        self._counts += tally[0]
+        self._weights += tally[1]
         self._batches += 1
 
     def bounds(self, form: Int8Form) -> tuple[Vector, Vector]:

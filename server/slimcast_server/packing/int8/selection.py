@@ -70,8 +70,9 @@ class Int8Options:
         extremes = measure_extremes(model, names, progress(feeds, "Finding INT8's limits"))
         peaks = {name: np.abs(ends).max(0) for name, ends in extremes.items()}
         gains = channel_gains(model, quantisers, shapes, peaks)
-        shown = progress(feeds, "Choosing INT8's ranges")
-        ranges = choose_ranges(model, form, groups, extremes, gains, shown, judge.task.guide)
+        ranges = choose_ranges(
+            model, form, groups, extremes, gains, feeds, judge.task.guide, progress
+        )
         losses = dict(ranges.losses)
         for quantiser in (quantisers[each.layer] for each in operations if each.layer):
             error = IntegerLayer(quantiser, 1).error(gains)

@@ -47,10 +47,6 @@ class Anchored:
 
         return self.quantiser.round_by(step / finer, choose, step)
 
-    def serves(self) -> bool:
-        old = self.quantiser.layer.stored(self.old.transpose(0, 3, 2, 1))
-        return bool(np.mean(self.round(1.0).quantised.coefficients != old) <= MOST_MOVED)
-
 
 def read_grids(base: Package, layers: Sequence[Layer]) -> dict[Layer, Quantised]:
     """Return the previous release's form of each layer that has kept its name and shape."""
@@ -64,6 +60,9 @@ def read_grids(base: Package, layers: Sequence[Layer]) -> dict[Layer, Quantised]
     return grids
 
 
-def anchor(layer: Layer, old: Quantised, moments: Moments) -> Anchored:
+def anchor(layer: Layer, old: Quantised, moments: Moments) -> Anchored | None:
+    """Put the layer on its old grid, unless it has changed so much that this no longer serves."""
     quantiser, integers = old_quantiser(layer, old, moments)
-    return Anchored(quantiser, integers, 2 if trellis.find(old.matrix[: layer.block_rows]) else 1)
+    found = Anchored(quantiser, integers, 2 if trellis.find(old.matrix[: layer.block_rows]) else 1)
+    moved = np.mean(found.round(1.0).quantised.coefficients != old.coefficients)
+    return found if moved <= MOST_MOVED else None

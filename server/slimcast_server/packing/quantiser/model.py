@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -12,11 +13,14 @@ from slimcast_codec.package import Package
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Layer, Tensors, find_layers
 from slimcast_server.packing.calibration.moments import input_moments, tap_covariances
+from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.anchoring import Anchored, anchor, read_grids
 from slimcast_server.packing.quantiser.bases import fit_bases
 from slimcast_server.packing.quantiser.grids import new_quantiser
 from slimcast_server.packing.quantiser.rounding import Quantiser
-from slimcast_server.progress import Progress
+from slimcast_server.progress import Counted, Progress
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,16 @@ def calibrate(
     fitted = [(layer, fit_bases(layer, taps.get(layer.name))) for layer in layers]
     kept = [(layer, grid.bases.astype(np.float32)) for layer, grid in before.items()]
     moments = input_moments(model, fitted + kept, feeds, measure, progress)
-    new = [new_quantiser(*each, found) for each in fitted if (found := next(moments))]
-    old = {
-        layer: anchor(layer, before[layer], found) for layer in before if (found := next(moments))
-    }
-    return Grids(new, {layer: anchored for layer, anchored in old.items() if anchored.serves()})
+    new = [(*each, found) for each in fitted if (found := next(moments))]
+    old = [(*each, found) for each in before.items() if (found := next(moments))]
+    made = Counted(on_every_core(lambda each: new_quantiser(*each), _handed_over(new)), len(new))
+    quantisers = list(progress(made, "Fitting the grids"))
+    anchored = on_every_core(lambda each: anchor(*each), _handed_over(old))
+    return Grids(quantisers, {each.quantiser.layer: each for each in anchored if each})
+
+
+def _handed_over(items: list[T]) -> Iterator[T]:
+    """Empty the list from its front, so that each layer's moments are freed once they are used."""
+    items.reverse()
+    while items:
+        yield items.pop()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -23,7 +24,7 @@ LEAST_SHRINKAGE = 0.2
 VARIANCE_FLOOR = 0.15
 # Inputs are rounded in so many stages, and only later stages make up for earlier ones. The last
 # are the narrowest, as the strongest inputs are there.
-STAGES = 64
+STAGES = 24
 
 # Takes the values wanted for some inputs and those inputs' numbers, and gives whole numbers.
 Choose = Callable[[Floats, NDArray[np.intp]], Floats]
@@ -36,6 +37,15 @@ class LDL:
     inputs: NDArray[np.intp]
     carry: Floats  # (groups, bases, inputs, inputs): the share of each earlier error to take up
     variances: Floats  # (groups, bases, inputs): of what later inputs cannot stand in for
+
+    @cached_property
+    def stages(self) -> list[tuple[slice, Floats]]:
+        """Each stage's inputs, with the inverse of their own part of the factor."""
+        found = []
+        for stage in _stages(len(self.inputs)):
+            eye = np.eye(stage.stop - stage.start, dtype=np.float32)
+            found.append((stage, np.linalg.inv(self.carry[:, :, stage, stage] + eye)))
+        return found
 
     def whiten(self, values: Floats) -> Floats:
         """Return the coefficients of inputs that are uncorrelated, and have `variances`."""
@@ -51,6 +61,15 @@ def output_covariance(ldls: Sequence[LDL], first: Floats, second: Floats | None 
         product *= product if second is None else ldl.whiten(second)
         total += (ldl.variances[:, :, None] @ product).sum((1, 2))
     return total
+
+
+def weighted(ldls: Sequence[LDL], values: Floats) -> Floats:
+    """Multiply by the inputs' covariance. A sum of products with this is `output_covariance`."""
+    result = np.empty_like(values)
+    for ldl in ldls:
+        scaled = ldl.whiten(values) * ldl.variances[..., None]
+        result[:, :, ldl.inputs] = scaled + ldl.carry.swapaxes(2, 3) @ scaled
+    return result
 
 
 def factorise(covariance: Floats, first_input: int, windows: int) -> LDL:
@@ -80,10 +99,9 @@ def round_span(
     """Fill the span's part of `integers`, in units of `steps`, (groups, inputs)."""
     values = values[:, :, ldl.inputs]
     errors = np.empty_like(values)
-    for stage in _stages(len(ldl.inputs)):
+    for stage, untangle in ldl.stages:
         inputs, done = ldl.inputs[stage], slice(stage.start)
-        within = ldl.carry[:, :, stage, stage] + np.eye(len(inputs), dtype=np.float32)
-        carried = np.linalg.inv(within) @ (ldl.carry[:, :, stage, done] @ errors[:, :, done])
+        carried = untangle @ (ldl.carry[:, :, stage, done] @ errors[:, :, done])
         step = steps[:, None, inputs, None]
         integers[:, :, inputs] = whole = choose((values[:, :, stage] + carried) / step, inputs)
         errors[:, :, stage] = values[:, :, stage] - whole * step

@@ -17,7 +17,10 @@ RATE_TERM, LARGEST_SHIFT = 0.05, 0.35
 TRELLIS_SIZE = 0.8
 # It takes time on both sides, so a layer needs this share of lines for it, and so many weights.
 TRELLIS_SHARE, TRELLIS_WEIGHTS = 0.25, 4096
+TRELLIS_GAIN = 0.8  # of the squared error
 TRELLIS_ROWS = 16  # a shorter path gains less than its start loses
+# At fine steps, 2 ** (2 * bits) is this times the variance. Below this variance, most are zero.
+ENTROPY_GAIN, DEAD_ZONE = 18.0, 0.15
 LARGEST_WANTED = 2**15 - 4  # what int16 holds, after the trellis has moved it
 
 
@@ -45,6 +48,20 @@ class RateDistortion:
             and self.lines.size * self.outputs.size >= TRELLIS_WEIGHTS
             and np.mean(self.lines > TRELLIS_SIZE * step) > TRELLIS_SHARE
         )
+
+    def bits(self, step: float) -> float:
+        """Guess the integers' entropy, as that of a Laplacian of each line's size."""
+        ratios = np.square(self.lines / np.float32(step), dtype=np.float64)
+        each = 0.5 * np.log2(1 + ENTROPY_GAIN * ratios * ratios / (ratios + DEAD_ZONE))
+        return float(each.sum() * self.outputs.shape[3])
+
+    def error(self, step: float, trellis: bool) -> float:
+        """Guess the squared error. A line far smaller than the step errs only by its own size."""
+        squares, noise = np.square(self.lines, dtype=np.float64), step**2 / 12
+        each = squares * noise / np.hypot(squares, noise)
+        if trellis:
+            each[self.lines > TRELLIS_SIZE * step] *= TRELLIS_GAIN
+        return float(each.sum() * self.outputs.shape[3])
 
     def choose(self, step: float, parts: int, wanted: Floats, inputs: NDArray[np.intp]) -> Floats:
         """Round to whole steps or, with two `parts`, to half steps that follow the trellis."""

@@ -14,7 +14,13 @@ from slimcast_codec.entropy import Integers
 from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.quantiser.bases import coefficients
-from slimcast_server.packing.quantiser.optq import LDL, Choose, output_covariance, round_span
+from slimcast_server.packing.quantiser.optq import (
+    LDL,
+    Choose,
+    output_covariance,
+    round_span,
+    weighted,
+)
 from slimcast_server.packing.quantiser.rate_distortion import RateDistortion
 
 LARGEST_INTEGER = 16000  # half of int16, so that feedback and later releases have room
@@ -57,11 +63,8 @@ class Quantiser:
 
     def round(self, step: float, trellis: bool = True) -> Rounded:
         """Round the layer at this step. Bases whose coefficients all become zero are dropped."""
-        finest, coarsest = self.step_range
-        step = max(min(step, coarsest), finest)
-        parts = (
-            2 if trellis and step >= 2 * finest and self._rate_distortion.suits_trellis(step) else 1
-        )
+        step = self._allowed(step)
+        parts = 2 if trellis and self._can_halve(step) else 1
         rounded = self.round_by(step, partial(self._rate_distortion.choose, step, parts), parts)
         whole = rounded.quantised
         used = np.asarray(whole.coefficients.any((0, 1)))
@@ -79,13 +82,20 @@ class Quantiser:
             round_span(ldl, self.values, steps, choose, integers)
         # Each output's error is made independent of the output, as any shrinkage would add up
         # from layer to layer.
-        kept = output_covariance(self.ldls, integers * steps[:, None, :, None], self.values)
+        kept = (steps[:, None, None] @ (integers * self._weighted)).sum((1, 2))
         with np.errstate(all="ignore"):
             gains = np.where(kept > 0, self._variances / kept, 1)
         factors = step / parts * self.output_scales * gains.clip(1 / LARGEST_GAIN, LARGEST_GAIN)
         bits = max(OUTPUT_FACTOR_BITS, int(self.spread / step).bit_length() + SPARE_FACTOR_BITS)
         quantised = self._store(integers, factors, bits)
         return Rounded(quantised, self._corrected_bias(quantised, step))
+
+    def likely_bits(self, step: float) -> float:
+        return self._rate_distortion.bits(self._allowed(step))
+
+    def likely_error(self, step: float, trellis: bool = True) -> float:
+        step = self._allowed(step)
+        return self._rate_distortion.error(step, trellis and self._can_halve(step))
 
     def error(self, quantised: Quantised) -> float:
         """Return the variance of the outputs' errors, summed in units of the outputs' scales."""
@@ -94,12 +104,23 @@ class Quantiser:
         return float(output_covariance(self.ldls, missed).sum())
 
     @cached_property
+    def _weighted(self) -> Floats:
+        return weighted(self.ldls, self.values)
+
+    @cached_property
     def _variances(self) -> Floats:
-        return output_covariance(self.ldls, self.values)
+        return np.asarray((self.values * self._weighted).sum((1, 2)))
 
     @cached_property
     def _rate_distortion(self) -> RateDistortion:
         return RateDistortion.of(self.layer, self._in_steps(), self.spread)
+
+    def _allowed(self, step: float) -> float:
+        finest, coarsest = self.step_range
+        return max(min(step, coarsest), finest)
+
+    def _can_halve(self, step: float) -> bool:
+        return step >= 2 * self.step_range[0] and self._rate_distortion.suits_trellis(step)
 
     def _in_steps(self) -> Floats:
         return self.values / self.input_scales[:, None, :, None]

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import onnx
 
 from slimcast_server.fidelity import Evaluator
+from slimcast_server.graphs import Layer
 from slimcast_server.packing.assembly import Rounding
-from slimcast_server.packing.quantiser.rounding import Quantiser
+from slimcast_server.packing.cores import on_every_core
+from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
 from slimcast_server.packing.search.weighing import sensitivities
-from slimcast_server.progress import Progress
+from slimcast_server.progress import Counted, Progress
+
+LEAST_STEP = 0.5  # of a layer's finest: that adds up to four times the layer's share of the drift
+EXACT_BITS = 27  # of a float32, compressed
 
 
 @dataclass(frozen=True)
@@ -21,18 +27,55 @@ class Allocation:
 
     sensitivities: Mapping[Quantiser, float]  # default budgets per unit of a layer's error
 
-    def at(self, level: float) -> Rounding:
-        return {q.layer: q.round(level / math.sqrt(s)) for q, s in self.sensitivities.items()}
+    def at(self, level: float, progress: Progress, trellis: bool = True) -> Rounding:
+        jobs = {q.layer: partial(q.round, step, trellis) for q, step in self._steps(level).items()}
+        return round_each(jobs, progress)
 
-    def level_for(self, budgets: float) -> float:
-        """Guess the level for so many default budgets. Rounding adds a step's square over 12."""
-        count = sum(quantiser.values.size for quantiser in self.sensitivities)
-        return math.sqrt(12 * budgets / max(count, 1))
+    def weights(self, level: float) -> int:
+        """Count the weights that are rounded at this level."""
+        return sum(quantiser.layer.weights.size for quantiser in self._steps(level))
+
+    def likely_loss(self, level: float, trellis: bool = True) -> float:
+        """Guess the loss, in default budgets, without rounding anything."""
+        steps = self._steps(level).items()
+        return sum(self.sensitivities[q] * q.likely_error(step, trellis) for q, step in steps)
+
+    def likely_bits(self, level: float) -> float:
+        steps = self._steps(level)
+        return sum(
+            q.likely_bits(steps[q]) if q in steps else EXACT_BITS * q.layer.weights.size
+            for q in self.sensitivities
+        )
+
+    def level_for(self, loss: float) -> float:
+        return self._level_where(self.likely_loss, loss)
+
+    def level_for_bits(self, bits: float) -> float:
+        return self._level_where(lambda level: -self.likely_bits(level), -bits)
 
     def level_range(self) -> tuple[float, float]:
         """Return the levels beyond which no layer's step changes."""
         ends = [step * math.sqrt(s) for q, s in self.sensitivities.items() for step in q.step_range]
-        return min(ends, default=1.0), max(ends, default=1.0)
+        return LEAST_STEP / 2 * min(ends, default=1.0), max(ends, default=1.0)
+
+    def _level_where(self, rising: Callable[[float], float], value: float) -> float:
+        low, high = self.level_range()
+        while high > 1.002 * low:
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if rising(middle) < value else (low, middle)
+        return high
+
+    def _steps(self, level: float) -> dict[Quantiser, float]:
+        """A layer that needs a far finer step than its integers allow has none, and stays exact."""
+        steps = {q: level / math.sqrt(s) for q, s in self.sensitivities.items()}
+        return {q: step for q, step in steps.items() if step >= LEAST_STEP * q.step_range[0]}
+
+
+def round_each(
+    jobs: Mapping[Layer, Callable[[], Rounded]], progress: Progress
+) -> dict[Layer, Rounded]:
+    rounded = Counted(on_every_core(lambda job: job(), jobs.values()), len(jobs))
+    return dict(zip(jobs, progress(rounded, "Rounding layers"), strict=True))
 
 
 def allocate(

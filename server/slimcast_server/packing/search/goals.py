@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
+from statistics import geometric_mean
 
 from slimcast_codec.description import Drift
 from slimcast_server.fidelity import Evaluator
+from slimcast_server.graphs import computes_in_half, is_quantised
 from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.quantiser.model import Grids
 from slimcast_server.packing.search.allocation import Allocation
@@ -22,7 +25,13 @@ log = logging.getLogger(__name__)
 MARGIN = 1.0
 # New grids use this share of the budget, so that later releases can stay on them.
 HEADROOM = 0.8
+# Over so many weights, the drift follows the layers' errors, and two trials show by what factor.
+# A few close calls make each a fifth off or so. Trials that differ by more show another law.
+MANY_WEIGHTS, MOST_DISAGREEMENT = 500_000, 2.0
+FORESEEN_SHARE = 0.96  # of the aim: where a search that measures ends, on average
 ROUNDS = 6
+COMPLETION_BYTES = 2000  # room for the self-test and the drift, which a trial's package lacks
+COEFFICIENT_SHARE = 0.97  # of a package, as a first guess
 SIZE_TOLERANCE = 0.03
 # With a size to meet, a release on old grids may drift this much more than the one before.
 PATCH_DRIFT = 1.25
@@ -71,7 +80,8 @@ class Searcher:
         if self.grids.old:
             log.info("The base's grids cannot meet this size, so devices will fetch all of it.")
         # The self-test and the drift take room too, and are known only once a package is complete.
-        level, aim = allocation.level_for(1.0), most
+        aim = most - min(COMPLETION_BYTES, round(most * SIZE_TOLERANCE / 3))
+        level = allocation.level_for_bits(8 * aim * COEFFICIENT_SHARE)
         for _ in range(ROUNDS):
             trial = self._finest(aim, size_of, allocation, level)
             if (size := size_of(trial.rounding, True)) <= most or trial.value > aim:
@@ -81,7 +91,7 @@ class Searcher:
 
     def _quick_patch(self, budget: float) -> Rounding | None:
         if self.grids.old and len(self.grids.old) == len(self.grids.new):
-            return self._first_within(budget, on_old_steps(self.grids.old))
+            return self._first_within(budget, on_old_steps(self.grids.old, self.progress))
         return None
 
     def _patch(self, budget: float, allocation: Allocation) -> Rounding | None:
@@ -89,44 +99,72 @@ class Searcher:
         old, others = self.grids.old, {}
         if not old:
             return None
-        patches = on_half_steps(old, allocation)
+        patches = on_half_steps(old, allocation, self.progress)
         if len(old) < len(self.grids.new):
             others = dict(self._coarsest(budget * HEADROOM, allocation))
-            patches = chain(on_old_steps(old), patches)
+            patches = chain(on_old_steps(old, self.progress), patches)
         return self._first_within(budget, ({**others, **patch} for patch in patches))
 
     def _first_within(self, budget: float, roundings: Iterable[Rounding]) -> Rounding | None:
-        tried: Iterable[Rounding] = self.progress(roundings, "Searching")
         margin = MARGIN if self.refused else 0.0
-        return next((each for each in tried if self._drift(each, margin) <= budget), None)
+        return next((each for each in roundings if self._drift(each, margin) <= budget), None)
 
     def _coarsest(self, budget: float, allocation: Allocation) -> Rounding:
         """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""
 
         def attempt(level: float) -> Trial:
-            return Trial(level, rounding := allocation.at(level), self._drift(rounding))
+            return Trial(
+                level, rounding := allocation.at(level, self.progress), self._drift(rounding)
+            )
 
         measure = self.steering.task.measure
         budgets = 1.0 if measure.name == "custom" else budget / measure.default_budget
         start = allocation.level_for(budgets**measure.power)
+        if self._is_foreseeable(allocation.weights(start)) and (
+            level := self._foresee(budget, allocation, start)
+        ):
+            return allocation.at(level, self.progress)
         search = Search(slope=2 / measure.power, tolerance=0.08, resolution=0.02)
-        trial = search.run(attempt, budget, start, allocation.level_range(), self.progress)
-        if trial.value > budget and trial.rounding:
+        trial = search.run(attempt, budget, start, allocation.level_range())
+        if allocation.sensitivities and (trial.value > budget or not trial.rounding):
             log.warning(
-                "Even the finest steps drift by %.3g, so the weights are not rounded; give a "
-                "larger --max-drift, or --ratio.",
-                trial.value,
+                "Even the finest steps drift too far, so the weights are not rounded; give a "
+                "larger --max-drift, or --ratio."
             )
         return trial.rounding if trial.value <= budget else {}
 
+    def _is_foreseeable(self, weights: int) -> bool:
+        """Say whether the drift follows the layers' errors, so that the last level needs no trial.
+
+        The held-out samples still measure it. Once they have refused one, all are measured here.
+        """
+        graph = self.shipped.graph
+        other_loss = is_quantised(graph) or computes_in_half(graph)
+        own_measure = self.steering.task.measure.name == "custom"
+        return weights >= MANY_WEIGHTS and not (self.refused or other_loss or own_measure)
+
+    def _foresee(self, budget: float, allocation: Allocation, level: float) -> float | None:
+        """Work out the level for `budget` from two quick trials, if they bear each other out."""
+        power, scales = self.steering.task.measure.power, list[float]()
+        for _ in range(2):
+            drift = self._drift(allocation.at(level, self.progress, trellis=False))
+            if not 0 < drift < math.inf:
+                return None
+            scales.append(drift**power / allocation.likely_loss(level, trellis=False))
+            log.debug("Level %.3g drifts by %.3g: a scale of %.3g.", level, drift, scales[-1])
+            level = allocation.level_for(
+                (FORESEEN_SHARE * budget) ** power / geometric_mean(scales)
+            )
+        return level if max(scales) < MOST_DISAGREEMENT * min(scales) else None
+
     def _finest(self, most: int, size_of: SizeOf, allocation: Allocation, start: float) -> Trial:
         def attempt(level: float) -> Trial:
-            return Trial(level, rounding := allocation.at(level), size_of(rounding, False))
+            rounding = allocation.at(level, self.progress)
+            return Trial(level, rounding, size_of(rounding, False))
 
-        # Doubling the step saves about a bit a weight, and less as the bits run out.
-        bits = 8 * most / max(sum(each.layer.weights.size for each in self.grids.new), 1)
-        search = Search(slope=-1.44 / (bits + 0.7), tolerance=0.004, resolution=1e-4)
-        return search.run(attempt, most, start, allocation.level_range(), self.progress)
+        saved = allocation.likely_bits(start) - allocation.likely_bits(start * math.exp(0.1))
+        search = Search(min(-saved / (8 * most) / 0.1, -0.01), tolerance=0.008, resolution=1e-4)
+        return search.run(attempt, most, start, allocation.level_range())
 
     def _drift(self, rounding: Rounding, margin: float = MARGIN) -> float:
-        return self.steering.drift(self.shipped.assemble(rounding).model, margin)
+        return self.steering.drift(self.shipped.assemble(rounding).model, margin, self.progress)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from slimcast_server.packing.assembly import Rounding
-from slimcast_server.progress import Progress
 
 MAX_TRIALS = 16
 LONGEST_MOVE = 2.0  # in the level's logarithm, while the target is not yet bracketed
@@ -32,14 +31,13 @@ class Search:
         target: float,
         start: float,
         levels: tuple[float, float],
-        progress: Progress,
     ) -> Trial:
         """Return the trial nearest under `target` or, if all `levels` are over it, the last one."""
         aim = math.log(target * (1 - self.tolerance / 2))
         under: Trial | None = None
         over = last = None  # (level, value), as logarithms
         level = start
-        for _ in progress(iter(range(MAX_TRIALS)), "Searching"):
+        for _ in range(MAX_TRIALS):
             trial = attempt(level := min(max(level, levels[0]), levels[1]))
             point = (math.log(level), math.log(min(max(trial.value, 1e-30), 1e30)))
             if trial.value <= target:

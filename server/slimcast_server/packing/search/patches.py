@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 
 from slimcast_server.graphs import Layer
 from slimcast_server.packing.assembly import Rounding
 from slimcast_server.packing.quantiser.anchoring import Anchored
-from slimcast_server.packing.search.allocation import Allocation
+from slimcast_server.packing.quantiser.rounding import Rounded
+from slimcast_server.packing.search.allocation import Allocation, round_each
+from slimcast_server.progress import Progress
 
 # How far an integer may be from its value, in steps, before it moves.
 SLACKS = (3.0, 1.4, 1.1, 0.9, 0.8)
@@ -19,14 +21,15 @@ REFINED_SLACK = 0.6
 LAST_SLACKS = (0.7, 0.6, 0.5)  # these move many integers, but cost less than new grids
 
 
-def on_old_steps(old: Mapping[Layer, Anchored]) -> Iterator[Rounding]:
-    for slack in SLACKS:
-        yield {layer: anchored.round(slack) for layer, anchored in old.items()}
+def on_old_steps(old: Mapping[Layer, Anchored], progress: Progress) -> Iterator[Rounding]:
+    return (_with_slack(old, slack, progress) for slack in SLACKS)
 
 
-def on_half_steps(old: Mapping[Layer, Anchored], allocation: Allocation) -> Iterator[Rounding]:
+def on_half_steps(
+    old: Mapping[Layer, Anchored], allocation: Allocation, progress: Progress
+) -> Iterator[Rounding]:
     """Halve the steps of ever more layers, first those that add the most drift for their size."""
-    rounding = {layer: anchored.round(SLACKS[-1]) for layer, anchored in old.items()}
+    rounding = _with_slack(old, SLACKS[-1], progress)
     harm = {
         q.layer: sensitivity * q.error(rounding[q.layer].quantised) / q.values.size
         for q, sensitivity in allocation.sensitivities.items()
@@ -40,9 +43,13 @@ def on_half_steps(old: Mapping[Layer, Anchored], allocation: Allocation) -> Iter
             yield rounding | {layer: refined(layer) for layer in chosen}
         before = chosen
     for slack in LAST_SLACKS:
-        yield {
-            layer: refined(layer) if layer in before else old[layer].round(slack) for layer in old
-        }
+        yield _with_slack(old, slack, progress) | {layer: refined(layer) for layer in before}
+
+
+def _with_slack(
+    old: Mapping[Layer, Anchored], slack: float, progress: Progress
+) -> dict[Layer, Rounded]:
+    return round_each({layer: partial(each.round, slack) for layer, each in old.items()}, progress)
 
 
 def _first_that_fit(layers: list[Layer], share: float) -> list[Layer]:

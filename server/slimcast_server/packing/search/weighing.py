@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +11,12 @@ import onnx
 import onnx_ir as ir
 
 from slimcast_server.fidelity import Evaluator
-from slimcast_server.graphs import Editor, Floats, Layer
+from slimcast_server.graphs import Editor, Floats, Layer, Tensors
 from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.calibration.tracing import Trace
-from slimcast_server.packing.quantiser.rounding import Quantiser
-from slimcast_server.progress import Progress
+from slimcast_server.packing.cores import on_every_core
+from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
+from slimcast_server.progress import Counted, Progress
 
 # A layer is weighed with steps of this share of its coefficients' spread: about 4 bits a weight,
 # which stands well clear of FP16's and int8's own noise.
@@ -33,19 +33,25 @@ def sensitivities(
     progress: Progress,
 ) -> dict[Quantiser, float]:
     """Return, for each layer, the default budgets that a unit of its error costs."""
-    trials = {q: q.round(WEIGHING_STEP * q.spread, trellis=False) for q in quantisers}
+    made = Counted(on_every_core(_trial, quantisers), len(quantisers))
+    trials = dict(zip(quantisers, progress(made, "Trying the grids"), strict=True))
     losses = _by_gradients(
-        model, {q.layer: trial for q, trial in trials.items()}, evaluator, progress
+        model, {q.layer: trial for q, (trial, _) in trials.items()}, evaluator, progress
     )
     guide, found = evaluator.task.guide, {}
-    for quantiser, trial in trials.items():
-        if quantiser.layer in losses and (error := quantiser.error(trial.quantised)) > 0:
+    for quantiser, (_, error) in trials.items():
+        if quantiser.layer in losses and error > 0:
             found[quantiser] = losses[quantiser.layer] / guide.default_budget**guide.power / error
     if others := [quantiser for quantiser in quantisers if quantiser not in found]:
         found |= {
             q: _by_running(model, q, evaluator) for q in progress(others, "Weighing the rest")
         }
     return {quantiser: found[quantiser] for quantiser in quantisers}
+
+
+def _trial(quantiser: Quantiser) -> tuple[Rounded, float]:
+    rounded = quantiser.round(WEIGHING_STEP * quantiser.spread, trellis=False)
+    return rounded, quantiser.error(rounded.quantised)
 
 
 def _by_gradients(
@@ -59,17 +65,19 @@ def _by_gradients(
         return {}
     traced, errors = _with_errors(model, trials)
     trace = Trace(traced, list(errors), list(errors.values()), evaluator.task.guide)
-    feeds, rng = evaluator.original.feeds, np.random.default_rng(0)
-    losses: defaultdict[Layer, list[float]] = defaultdict(list)
-    for feed in progress(feeds, "Weighing layers"):
-        tensors, gradients = trace(feed, rng)
+
+    def weigh(tensors: Tensors, gradients: dict[str, Floats], _: object) -> dict[Layer, float]:
+        found = {}
         for layer, trial in trials.items():
             outputs = [node.output[0] for node in layer.nodes]
             if gradients.keys() >= set(outputs):
                 shift = 0 if trial.bias is None or layer.bias is None else trial.bias - layer.bias
                 moves = sum(_moves(layer, gradients[o], tensors[errors[o]], shift) for o in outputs)
-                losses[layer].append(float(np.square(moves, dtype=np.float64).sum()))
-    whole = {layer: np.mean(each) for layer, each in losses.items() if len(each) == len(feeds)}
+                found[layer] = float(np.square(moves, dtype=np.float64).sum())
+        return found
+
+    batches = list(progress(trace.over(evaluator.original.feeds, weigh), "Weighing layers"))
+    whole = {layer: np.mean([each.get(layer, math.nan) for each in batches]) for layer in trials}
     return {layer: float(loss) for layer, loss in whole.items() if 0 < loss < math.inf}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 import numpy as np
 import onnx
@@ -14,9 +15,9 @@ from slimcast_codec.description import Description, Probe, SelfTest, Sketch
 from slimcast_server.errors import ModelError
 from slimcast_server.graphs import (
     FLOAT_TYPES,
+    Change,
     Runner,
     Tensors,
-    all_tensors,
     emulate_half,
     is_quantised,
     selected_tensors,
@@ -39,6 +40,7 @@ ALLOWANCE = {"fp32": 4.0, "fp16": 10.0}
 # runtime may differ by as much as one whose steps are all a little off, but not by thrice that.
 STEP_NOISE, INT8_ALLOWANCE = 0.004, 3.0
 DAMAGE = 0.2  # the noise that stands for wrong weights
+DRAWS = 65521  # noise repeats after so many weights: a prime, so that no two rows get the same
 LEAST_POWER = 1.5
 # Runtimes approximate sigmoid and softmax differently, by about this much a value.
 APPROXIMATION = 1e-6
@@ -49,12 +51,14 @@ def record_self_test(
 ) -> SelfTest:
     """Record the model's answer to the quietest input that tells damage from rounding."""
     names = [port.name for port in described.outputs if port.dtype != "other"][:MAX_SKETCHES]
-    run = Runner(model, names)
-    probes = first_accepted(run, candidates)
+    runner = cache(lambda: Runner(model, names))
+    probes = first_accepted(runner(), candidates)
     tests: list[SelfTest] = []
     for louder in dict.fromkeys(tuple(_louder(p, gain) for p in probes) for gain in LOUDNESS):
         try:
-            power, test = _best_seed(model, described, names, run, louder)
+            answers = [runner()(selftest.inputs(SelfTest(seed, louder, ()))) for seed in SEEDS]
+            runner.cache_clear()  # one session at a time keeps the memory down
+            power, test = _best_seed(model, described, names, answers, louder)
         except ModelError:
             if not tests:
                 raise
@@ -80,26 +84,26 @@ def _best_seed(
     model: onnx.ModelProto,
     described: Description,
     names: Sequence[str],
-    run: Runner,
+    originals: Sequence[Tensors],
     probes: tuple[Probe, ...],
 ) -> tuple[float, SelfTest]:
     """Return the best test with its power: how many tolerances off a damaged model is."""
     feeds = [selftest.inputs(SelfTest(seed, probes, ())) for seed in SEEDS]
     rng, selected = np.random.default_rng(0), selected_tensors(model)
     length = min(MOST_VALUES, TOTAL_VALUES // max(len(names), 1))
-    sketches = [_sketches(run(feed), length, selected) for feed in feeds]
+    sketches = [_sketches(answer, length, selected) for answer in originals]
 
-    def distances(variant: onnx.ModelProto, noise: float) -> list[list[float]]:
-        other = Runner(variant, names, optimise=False)
-        answers = (other(_noisy_feed(feed, noise, rng)) for feed in feeds)
+    def distances(variant: onnx.ModelProto, noise: float, in_feed: float) -> list[list[float]]:
+        # Unoptimised, a quantised graph computes in floats, as some runtimes do.
+        other = Runner(
+            variant, names, not is_quantised(model), change=_adding_noise(model, noise, rng)
+        )
+        answers = (other(_noisy_feed(feed, in_feed, rng)) for feed in feeds)
         pairs = zip(sketches, answers, strict=True)
         return [[selftest.distance(s, answer[s.name]) for s in row] for row, answer in pairs]
 
-    rounded = [
-        distances(emulate_half(_noisy_model(model, ROUNDING_NOISE, rng)), ROUNDING_NOISE)
-        for _ in range(2)
-    ]
-    damaged = distances(_noisy_model(model, DAMAGE, rng), 0)
+    rounded = [distances(emulate_half(model), ROUNDING_NOISE, ROUNDING_NOISE) for _ in range(2)]
+    damaged = distances(model, DAMAGE, 0)
     scored = []
     allowance = INT8_ALLOWANCE if is_quantised(model) else ALLOWANCE[described.precision]
     for index, seed in enumerate(SEEDS):
@@ -143,11 +147,10 @@ def _sketches(outputs: Tensors, length: int, selected: set[str]) -> Sequence[Ske
     return sketches
 
 
-def _noisy_model(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    steps = {node.input[1] for node in copy.graph.node if node.op_type == "QuantizeLinear"}
-    for tensor in all_tensors(copy):
+def _adding_noise(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> Change:
+    steps = {node.input[1] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+
+    def change(tensor: onnx.TensorProto) -> None:
         if tensor.name in steps and not tensor.dims:
             step = onnx.numpy_helper.to_array(tensor)
             set_data(tensor, (step * (1 - STEP_NOISE * rng.uniform(0.5, 1))).astype(step.dtype))
@@ -156,9 +159,11 @@ def _noisy_model(model: onnx.ModelProto, noise: float, rng: np.random.Generator)
         if weights and (tensor.data_type in FLOAT_TYPES or (integers and noise >= DAMAGE)):
             array = onnx.numpy_helper.to_array(tensor)
             with np.errstate(all="ignore"):
-                noisy = array * (1 + noise * rng.standard_normal(array.shape, np.float32))
-                set_data(tensor, noisy.astype(array.dtype))
-    return copy
+                factors = 1 + noise * rng.standard_normal(min(array.size, DRAWS), np.float32)
+                noisy = array * np.resize(factors, array.shape)
+                set_data(tensor, noisy.astype(array.dtype, copy=False))
+
+    return change
 
 
 def _noisy_feed(feed: Tensors, noise: float, rng: np.random.Generator) -> Tensors:

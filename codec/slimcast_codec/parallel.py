@@ -1,0 +1,39 @@
+"""Work on several cores, whose results come in order and so never depend on how many there are."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Callable, Iterable, Iterator, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Each thread holds an item's memory, and more would only wait for the interpreter's lock.
+MOST_THREADS = 8
+
+
+def cores() -> int:
+    """How many this process may use, which `taskset` or a container can make fewer."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def in_order(
+    function: Callable[[T], R], items: Iterable[T], most: int = MOST_THREADS
+) -> Iterator[R]:
+    """Map on up to `most` threads. The caller's thread takes the items, only so many ahead."""
+    threads = min(cores(), most)
+    if threads == 1:
+        yield from map(function, items)
+        return
+    waiting: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            waiting.append(pool.submit(function, item))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

@@ -1,0 +1,29 @@
+"""What a rule of the backward pass is given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node as it ran, and one of its outputs. An input that was left out is empty."""
+
+    node: onnx.NodeProto
+    settings: Mapping[str, Any]
+    opset: int
+    inputs: Sequence[Array]
+    output: str
+    y: Array
+    memory: dict[Any, Any]  # what the rule keeps for this node from one pass to the next
+
+    @property
+    def x(self) -> Array:
+        return self.inputs[0]

@@ -1,0 +1,83 @@
+"""A convolution's gradient is another convolution, which ONNX Runtime runs faster than numpy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from slimcast_server.graphs.gradients.call import Array, Call
+from slimcast_server.graphs.runner import Runner
+from slimcast_server.graphs.sliding import Sizes, Sliding
+
+
+@dataclass(frozen=True)
+class _Adjoint:
+    """The operator that takes a node's gradient back, with the node's own strides and groups."""
+
+    op: str
+    pads: tuple[int, ...]
+    output_padding: tuple[int, ...] = ()
+    mirrored: bool = False
+
+
+def convolution(call: Call, g: Array) -> Array:
+    return _apply(_of_convolution, call, g)
+
+
+def transposed_convolution(call: Call, g: Array) -> Array:
+    return _apply(_of_transposed, call, g)[tuple(map(slice, call.x.shape))]
+
+
+def _of_convolution(call: Call) -> _Adjoint:
+    sliding = Sliding.of(call.settings, call.inputs[1].shape[2:], call.x.shape[2:])
+    over = _overhang(sliding)
+    pads = np.tile(sliding.reach - 1, 2) - np.concatenate([sliding.before, over])
+    if (sliding.strides == 1).all() and (pads >= 0).all():  # the faster operator will do
+        return _Adjoint("Conv", tuple(pads), mirrored=True)
+    return _Adjoint("ConvTranspose", (*sliding.before, *over.clip(0)), tuple((-over).clip(0)))
+
+
+def _of_transposed(call: Call) -> _Adjoint:
+    shapes = (each.shape[2:] for each in (call.inputs[1], call.y, call.x))
+    sliding = Sliding.of(call.settings, *shapes)
+    return _Adjoint("Conv", (*sliding.before, *_overhang(sliding).clip(0)))
+
+
+def _overhang(sliding: Sliding) -> Sizes:
+    """How far the last window reaches past the input's end. Strides can make it fall short."""
+    return (sliding.grid - 1) * sliding.strides + sliding.reach - sliding.before - sliding.sizes
+
+
+def _apply(adjoint_of: Callable[[Call], _Adjoint], call: Call, g: Array) -> Array:
+    """A session serves all inputs that have the same pads, for as long as the weights stay."""
+    if (shape := call.x.shape) not in call.memory:
+        call.memory[shape] = adjoint_of(call)
+    adjoint, weights = call.memory[shape], call.inputs[1]
+    known, run = call.memory.get(adjoint, (None, None))
+    if known is not weights and not np.array_equal(known, weights):
+        call.memory[adjoint] = weights, (run := _session(adjoint, call))
+    return np.asarray(run({"g": np.ascontiguousarray(g, np.float32)})["x"])
+
+
+def _session(adjoint: _Adjoint, call: Call) -> Runner:
+    settings = {name: call.settings.get(name) for name in ("strides", "dilations", "group")}
+    settings |= {"pads": adjoint.pads, "output_padding": adjoint.output_padding or None}
+    weights = call.inputs[1]
+    if adjoint.mirrored:
+        groups = settings["group"] or 1
+        swapped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1).swapaxes(
+            1, 2
+        )
+        weights = swapped[..., ::-1].reshape(-1, len(weights) // groups, *weights.shape[2:])
+    graph = helper.make_graph(
+        [helper.make_node(adjoint.op, ["g", "w"], ["x"], **settings)],
+        adjoint.op,
+        [helper.make_tensor_value_info("g", TensorProto.FLOAT, [None] * weights.ndim)],
+        [],
+        [numpy_helper.from_array(weights, "w")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
+    return Runner(model, ["x"], place="one core")
