@@ -48,7 +48,8 @@ def observe(path):
     (port,) = graphs.input_ports(model)
     feed = {port.name: rng.random([s if isinstance(s, int) else 1 for s in port.shape], np.float32)}
     shapes = graphs.activation_shapes(model, feed)
-    operations = graphs.find_operations(model, graphs.find_layers(model), shapes, "cpu")
+    layers = [layer for layer in graphs.find_layers(model) if layer.nodes]
+    operations = graphs.find_operations(model, layers, shapes, "cpu")
     partition, scales = (
         graphs.Partition(model, "cpu", operations, shapes),
         dict.fromkeys(shapes, graphs.Scale(0.02)),

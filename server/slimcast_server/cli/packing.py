@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 PATH = click.Path(path_type=Path)
 LOG_SECONDS = 5  # between the lines that tell a log of progress
+NOTABLE_SHARE = 0.005  # of the weights: left exact, they are a twentieth of a typical package
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 labels_option = click.option(
@@ -176,6 +177,10 @@ def echo_packed(packed: Packed) -> None:
         ("task", packed.task),
         ("drift", _drift(packed.drift)),
     ]
+    for left in (each for each in packed.exact if each.share >= NOTABLE_SHARE):
+        more = f" and {len(left.tensors) - 1} more" * (len(left.tensors) > 1)
+        names = f"{left.tensors[0]}{more}"
+        rows.append(("exact", f"{left.share:.1%} of the weights, {left.reason}: {names}"))
     if packed.int8:
         rows.append(("INT8", f"{len(packed.int8_layers)} layers, for {packed.int8}"))
     found = packed.fidelity

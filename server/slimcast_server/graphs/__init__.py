@@ -22,7 +22,7 @@ from slimcast_server.graphs.int8.operations import (
     scale_groups,
 )
 from slimcast_server.graphs.int8.partition import Partition
-from slimcast_server.graphs.layers import Floats, Layer, find_layers
+from slimcast_server.graphs.layers import Floats, Layer, find_layers, survey
 from slimcast_server.graphs.metadata import Notes, mark_int8, read_notes, write_notes
 from slimcast_server.graphs.onnx_file import (
     OnnxFile,
@@ -38,7 +38,7 @@ from slimcast_server.graphs.onnx_file import (
 from slimcast_server.graphs.runner import Runner, Tensors, open_session
 from slimcast_server.graphs.serialising import Change, serialised
 from slimcast_server.graphs.sliding import Sliding
-from slimcast_server.graphs.work import macs, parameters
+from slimcast_server.graphs.work import is_parameter, macs, parameters
 
 __all__ = [
     "FLOAT_TYPES",
@@ -71,6 +71,7 @@ __all__ = [
     "fold",
     "has_custom_operators",
     "input_ports",
+    "is_parameter",
     "is_quantised",
     "macs",
     "mark_int8",
@@ -87,6 +88,7 @@ __all__ = [
     "selected_tensors",
     "serialised",
     "set_data",
+    "survey",
     "to_half",
     "to_int8",
     "weight_units",

@@ -6,22 +6,27 @@ others down to nothing.
 
 from __future__ import annotations
 
+from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx.inliner import inline_local_functions
 
 from slimcast_server.graphs.editing import Editor, array_of, hand_over, only_reader
 from slimcast_server.graphs.index import FLOAT_TYPES, operator
+from slimcast_server.graphs.layers import MIN_WEIGHTS
 
 Vector = NDArray[np.float64]  # a value for each channel
 
 
 def fold(model: onnx.ModelProto) -> onnx.ModelProto:
-    edit = Editor(model)
+    edit = Editor(_inlined(model))
     graph = edit.graph
+    _lift_from_subgraphs(edit)
     for rewrite in (_lift_constant, _fold_into_layer):
         for node in graph:
             rewrite(edit, node)
@@ -33,6 +38,38 @@ def fold(model: onnx.ModelProto) -> onnx.ModelProto:
         elif model.ir_version < 4 and not value.is_graph_input():  # which lists every initializer
             graph.inputs.append(value)
     return edit.result()
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Put each local function's nodes in its callers' places, so that its layers can be seen."""
+    if model.functions:
+        with suppress(RuntimeError, ValueError):  # such as a function of another opset
+            return inline_local_functions(model)
+    return model
+
+
+def _lift_from_subgraphs(edit: Editor) -> None:
+    """Move the weights that subgraphs hold to the main graph, where those can still read them."""
+    subgraphs = list(edit.graph.subgraphs())
+    held = [value for graph in subgraphs for value in graph.initializers.values()]
+    made = [value for graph in subgraphs for node in graph for value in node.outputs]
+    names = Counter(value.name for value in (*held, *made))
+    names.update([*edit.graph.initializers, *(v.name for n in edit.graph for v in n.outputs)])
+    names.update(value.name for graph in (edit.graph, *subgraphs) for value in graph.inputs)
+    for value in (*held, *made):
+        node, graph, name = value.producer(), value.graph, str(value.name)
+        if value.is_graph_input() or value.is_graph_output() or not isinstance(graph, ir.Graph):
+            continue
+        array = _constant_result(node) if node and operator(node) == "Constant" else array_of(value)
+        if array is None or array.dtype.kind != "f" or array.ndim < 2 or array.size < MIN_WEIGHTS:
+            continue
+        value.replace_all_uses_with(
+            edit.constant(array, name if names[name] == 1 else edit.fresh(name))
+        )
+        if node:
+            graph.remove(node, safe=True)
+        else:
+            del graph.initializers[name]
 
 
 def _lift_constant(edit: Editor, node: ir.Node) -> None:

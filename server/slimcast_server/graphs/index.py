@@ -13,6 +13,8 @@ from onnx import helper, numpy_helper
 
 FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 
+Scope = tuple[int, ...]  # names a subgraph; the main graph's is empty
+
 
 class Graph:
     """A view for reading only. `readers` counts reads inside a node's subgraphs as that node's."""
@@ -56,6 +58,14 @@ def nested(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
     for graph in subgraphs(node):
         for inner in graph.node:
             yield from nested(inner)
+
+
+def scoped(graph: onnx.GraphProto, scope: Scope = ()) -> Iterator[tuple[onnx.GraphProto, Scope]]:
+    """Yield the graph and all graphs inside it, each with the way to it."""
+    yield graph, scope
+    for place, node in enumerate(graph.node):
+        for branch, inner in enumerate(subgraphs(node)):
+            yield from scoped(inner, (*scope, place, branch))
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -12,19 +12,23 @@ import onnx
 from numpy.typing import NDArray
 
 from slimcast_codec import limits
-from slimcast_server.graphs.index import FLOAT_TYPES, Graph, attributes, operator
+from slimcast_server.graphs.destinations import Destination, Destinations
+from slimcast_server.graphs.index import FLOAT_TYPES, Graph, Scope, attributes, operator
 
 Floats = NDArray[np.float32]
-Kind = Literal["conv", "transposed", "dense", "table"]
+Kind = Literal["conv", "transposed", "dense", "table", "opaque"]
 
 MIN_WEIGHTS = 64  # fewer cost less exactly than with their factors
 KERNELS_PER_TAP = 8  # with fewer kernels, storing the bases costs more than they save
-MIN_TABLE_WIDTH = 32  # a narrower table under Gather is more likely anchors than embeddings
 
 
 @dataclass(frozen=True)
 class Role:
-    """How an operator reads its weight."""
+    """How an operator reads its weight.
+
+    An opaque weight is multiplied by something that calibration cannot see: in a subgraph, in an
+    LSTM, from the other side, or in several ways at once. It has no `nodes`.
+    """
 
     kind: Kind
     inputs_first: bool  # whether the weight's first axis is the input's channels
@@ -46,6 +50,16 @@ class Layer:
     weights: Floats
     bias_name: str | None  # set when a bias of its own can take up a shift in its mean output
     bias: Floats | None
+    scopes: frozenset[Scope] = frozenset({()})  # the graphs that use it
+
+    @property
+    def has_input(self) -> bool:
+        return self.role.kind not in ("table", "opaque")
+
+    @property
+    def rows(self) -> int:
+        """How many the stored tensor has."""
+        return self.role.groups * int(self.weights.shape[1 + self.role.inputs_first])
 
     @property
     def taps(self) -> int:
@@ -54,7 +68,7 @@ class Layer:
     @property
     def block_rows(self) -> int:
         """How many rows of the stored tensor one block of a package holds."""
-        return min(self.shape[0], limits.block_rows(math.prod(self.shape[1:])))
+        return min(self.rows, limits.block_rows(self.weights.size // self.rows))
 
     def stored(self, array: NDArray[Any]) -> NDArray[Any]:
         """Rearrange an array like `weights` to the ONNX tensor's (rows, columns, ...)."""
@@ -67,30 +81,44 @@ class Layer:
 
 
 def find_layers(model: onnx.ModelProto) -> list[Layer]:
-    """List the layers. A weight that is also read in another way, as in a subgraph, is not one."""
-    graph = Graph(model)
-    layers = (_layer(graph, tensor) for tensor in model.graph.initializer)
-    return [layer for layer in layers if layer]
+    return [found for _, found in survey(model) if isinstance(found, Layer)]
 
 
-def _layer(graph: Graph, tensor: onnx.TensorProto) -> Layer | None:
+def survey(model: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, Layer | str]]:
+    """Yield each initializer with its layer, or with the reason why it is not one."""
+    graph, destinations = Graph(model), Destinations(model)
+    for tensor in model.graph.initializer:
+        yield tensor, _layer(graph, destinations.of(tensor.name), tensor)
+
+
+def _layer(graph: Graph, ends: set[Destination], tensor: onnx.TensorProto) -> Layer | str:
     shape = tuple(tensor.dims)
-    if tensor.data_type not in FLOAT_TYPES or len(shape) < 2 or math.prod(shape) < MIN_WEIGHTS:
-        return None
-    uses = list(_uses(graph, tensor.name))
-    roles = {None if node is None else _role(node, name, shape) for node, name in uses}
-    if len(roles) != 1 or (role := roles.pop()) is None or shape[0] % role.groups:
-        return None
+    if len(shape) < 2 or math.prod(shape) < MIN_WEIGHTS:
+        return "in vectors and small tensors"
+    if tensor.data_type not in FLOAT_TYPES:
+        return f"of type {tensor.DataType.Name(tensor.data_type).lower()}"
+    if others := sorted({end.op for end in ends if not end.takes_weights(shape[-1])}):
+        return f"read by {others[0]}"
     weights = onnx.numpy_helper.to_array(tensor).astype(np.float32, copy=False)
-    if not np.isfinite(weights).all() or not weights.any():
-        return None
+    if not (ends and np.isfinite(weights).all() and weights.any()):
+        return "unused, all zero or not finite"
+    has_kernels = all(end.op.startswith("Conv") for end in ends)
+    weights = weights if has_kernels else weights.reshape(-1, shape[-1])
     if weights[0].size > limits.BLOCK_WEIGHTS:
-        return None
-    taps = math.prod(shape[2:])
-    if taps > limits.TAPS or shape[0] * shape[1] < KERNELS_PER_TAP * taps:
+        return "in rows too long for a block"
+    taps = math.prod(weights.shape[2:])
+    if taps > limits.TAPS or math.prod(weights.shape[:2]) < KERNELS_PER_TAP * taps:
         taps = 1
-    weights = _canonical(weights.reshape(shape[0], -1, taps), role)
-    nodes = tuple(node for node, _ in uses if node is not None)
+    weights = weights.reshape(len(weights), -1, taps)
+
+    uses = list(_uses(graph, tensor.name))
+    role, *other_roles = {_role(node, name, shape) for node, name in uses}
+    if other_roles or role is None or shape[0] % role.groups:
+        scopes = frozenset(end.scope for end in ends)
+        return Layer(
+            tensor.name, shape, Role("opaque", False), (), weights[None], None, None, scopes
+        )
+    weights, nodes = _canonical(weights, role), tuple(node for node, _ in uses)
     name = _bias_name(graph, nodes[0], weights.shape[0] * weights.shape[1])
     if len(nodes) > 1 or name is None:
         return Layer(tensor.name, shape, role, nodes, weights, None, None)
@@ -103,14 +131,12 @@ def _canonical(array: NDArray[Any], role: Role) -> NDArray[Any]:
     return array.swapaxes(1, 2) if role.inputs_first else array
 
 
-def _uses(graph: Graph, name: str) -> Iterator[tuple[onnx.NodeProto | None, str]]:
-    """Yield each reader beyond any casts, with the name that it reads. None is the caller."""
-    if name in graph.outputs:
-        yield None, name
+def _uses(graph: Graph, name: str) -> Iterator[tuple[onnx.NodeProto, str]]:
+    """Yield each reader beyond any casts, with the name that it reads."""
     for node in graph.readers[name]:
         if operator(node) == "Cast" and attributes(node)["to"] in FLOAT_TYPES:
             yield from _uses(graph, node.output[0])
-        else:
+        elif operator(node) != "Shape":
             yield node, name
 
 
@@ -125,7 +151,7 @@ def _role(node: onnx.NodeProto, name: str, shape: tuple[int, ...]) -> Role | Non
     if kind in ("Gemm", "MatMul") and places == [1]:
         return Role("dense", not settings.get("transB"))
     embeds = kind == "Gather" and places == [0] and settings.get("axis", 0) == 0
-    return Role("table", False) if embeds and shape[1] >= MIN_TABLE_WIDTH else None
+    return Role("table", False) if embeds else None
 
 
 def _bias_name(graph: Graph, node: onnx.NodeProto, channels: int) -> str | None:

@@ -6,10 +6,10 @@ Protobuf's own serialiser needs three times their size to make them.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import onnx
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -22,7 +22,6 @@ Piece = onnx.ModelProto | onnx.GraphProto
 
 # Larger tensors go in a file of their own, which ONNX Runtime maps where it would copy them twice.
 SMALLEST_MAPPED, PAGE = 1 << 16, 1 << 12
-_LARGE = ("node", "initializer")
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _HAS_LENGTH = 2  # protobuf's wire type for a message
 
@@ -81,8 +80,12 @@ def _pieces(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         yield whole
         return
     for field, value in graph.ListFields():
-        parts: Iterable[Any] = ([each] for each in value) if field.name in _LARGE else [value]
-        yield from (onnx.GraphProto(**{field.name: part}) for part in parts)
+        if field.name not in ("node", "initializer"):
+            yield onnx.GraphProto(**{field.name: value})
+            continue
+        for each in value:
+            getattr(piece := onnx.GraphProto(), field.name).add().CopyFrom(each)
+            yield piece
 
 
 def _graph_header(length: int) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class Sliding:
     def reach(self) -> Sizes:
         return (self.kernel - 1) * self.dilations + 1
 
-    @property
+    @cached_property
     def offsets(self) -> Sizes:
         """(axes, taps): where each tap lies for the first output."""
         taps = np.indices(tuple(self.kernel)).reshape(len(self.kernel), -1)

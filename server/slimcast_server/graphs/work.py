@@ -16,12 +16,12 @@ PRODUCTS = ("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", "QGemm")
 WEIGHT_TYPES = ("float", "int8", "uint8")
 
 
+def is_parameter(tensor: onnx.TensorProto) -> bool:
+    return bool(tensor.dims) and dtype_name(tensor.data_type).startswith(WEIGHT_TYPES)
+
+
 def parameters(model: onnx.ModelProto) -> int:
-    return sum(
-        math.prod(tensor.dims)
-        for tensor in all_tensors(model)
-        if tensor.dims and dtype_name(tensor.data_type).startswith(WEIGHT_TYPES)
-    )
+    return sum(math.prod(tensor.dims) for tensor in all_tensors(model) if is_parameter(tensor))
 
 
 def macs(model: onnx.ModelProto, feed: Tensors) -> int:

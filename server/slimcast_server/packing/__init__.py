@@ -1,6 +1,7 @@
 """Making packages from ONNX files, and looking inside them. Start reading at `pipeline.pack`."""
 
 from slimcast_server.errors import ModelError, OptionError, SamplesError, TargetError, UsageError
+from slimcast_server.packing.exact import LeftExact
 from slimcast_server.packing.inspection import Inspection, LayerSummary, Unpacked, inspect, unpack
 from slimcast_server.packing.pipeline import Packed, pack
 from slimcast_server.samples import ImageOptions
@@ -9,6 +10,7 @@ __all__ = [
     "ImageOptions",
     "Inspection",
     "LayerSummary",
+    "LeftExact",
     "ModelError",
     "OptionError",
     "Packed",

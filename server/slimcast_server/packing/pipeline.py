@@ -27,6 +27,7 @@ from slimcast_server.errors import TargetError
 from slimcast_server.fidelity import Evaluator, Fidelity, Task, UserMeasure, record, settle_task
 from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
 from slimcast_server.packing.description import describe
+from slimcast_server.packing.exact import LeftExact, left_exact
 from slimcast_server.packing.loading import load_feeds, lossless_task
 from slimcast_server.packing.options import Goal, Int8Choice, Options
 from slimcast_server.packing.precision import Precisions
@@ -61,6 +62,7 @@ class Packed:
     original_top1: float | None
     rebuilt_top1: float | None
     patch_bytes: int | None  # from the base
+    exact: tuple[LeftExact, ...] = ()  # the weights that a lossy package did not round
 
 
 def pack(
@@ -165,7 +167,7 @@ def pack(
         _require_goal(verified, options.goal, budget, most_bytes, lossy)
 
         # 7. Write.
-        return _write(verified, output, previous)
+        return _write(verified, output, previous, left_exact(folded, shipped, rounding, weigh))
 
 
 def _check_output(
@@ -220,7 +222,9 @@ def _require_goal(
         )
 
 
-def _write(verified: Verified, output: Path, previous: Package | None) -> Packed:
+def _write(
+    verified: Verified, output: Path, previous: Package | None, exact: tuple[LeftExact, ...] = ()
+) -> Packed:
     patch = io.BytesIO()
     with atomic_write(output) as out:
         out.writelines(verified.pieces)
@@ -247,4 +251,5 @@ def _write(verified: Verified, output: Path, previous: Package | None) -> Packed
         original_top1=top1.original.value if top1 else None,
         rebuilt_top1=top1.rebuilt.value if top1 else None,
         patch_bytes=patch.tell() if previous else None,
+        exact=exact,
     )

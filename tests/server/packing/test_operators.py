@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 from slimcast_server.graphs.layers import find_layers
-from slimcast_server.packing.calibration.windows import sample_windows
+from slimcast_server.packing.calibration.windows import Windows
 from tests.support.graphs import Builder, run, smooth_noise
 
 CONVOLUTIONS = {
@@ -52,7 +52,7 @@ def test_a_layer_is_compressed_within_the_budget(packed, case):
 def test_windows_are_what_the_convolution_multiplies(case):
     model, x = one_layer(*CASES[case]), smooth_noise(2, *CASES[case][1])
     (layer,) = find_layers(model)
-    windows = sample_windows(layer, layer.nodes[0], x, 10**6, np.random.default_rng(0))
+    windows = Windows(layer, layer.nodes[0]).sample(x, 10**6, np.random.default_rng(0))
     grouped = windows.reshape(*windows.shape[:2], layer.role.groups, -1)
     product = np.einsum("goit,twgi->wgo", layer.weights, grouped)
     expected = np.moveaxis(run(model, {"x": x})[0], 1, -1)

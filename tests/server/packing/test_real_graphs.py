@@ -110,8 +110,8 @@ def test_what_is_not_understood_or_not_exercised_stays_exact(packed):
     muted = b.Mul(b.Relu(b.Conv(h, b.weight(8, 8, 3, 3, name="muted"))), b.constant(0))
     b.Add(chosen, muted, out="y")
     outcome = packed(b.model(IMAGES, {"y": None}))
-    assert outcome.compressed("w") and outcome.error(x=X) < 0.025
-    for name in ("mask", "taken", "untaken", "muted"):
+    assert outcome.compressed("w") and outcome.compressed("taken") and outcome.error(x=X) < 0.025
+    for name in ("mask", "untaken", "muted"):
         assert tensor(outcome.rebuilt, name).tobytes() == tensor(outcome.original, name).tobytes()
 
 

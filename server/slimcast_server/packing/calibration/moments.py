@@ -16,7 +16,7 @@ from slimcast_server.packing.calibration.observation import observe
 from slimcast_server.progress import Counted, Progress
 
 # A layer gets so many windows for each of its inputs over all the samples, within these bounds.
-WINDOWS_PER_INPUT, WINDOWS = 32, (4096, 32768)
+WINDOWS_PER_INPUT, WINDOWS = 32, (2048, 32768)
 SPAN = 2048  # wider layers are taken in spans, which keeps time and memory linear in the width
 TAP_SAMPLES, TAP_WINDOWS = 8, 1024  # a taps x taps matrix needs little data
 # An error that is the same all over an image survives pooling and later kernels, where one that
@@ -71,7 +71,7 @@ def input_moments(
     """
     sums: defaultdict[Layer, list[_Sums]] = defaultdict(list)
     for layer, bases in wanted:
-        if layer.role.kind != "table":
+        if layer.has_input:
             sums[layer].append(_Sums(layer, bases))
     totals = {
         layer: np.clip(WINDOWS_PER_INPUT * layer.weights.shape[2], *WINDOWS) for layer in sums
@@ -85,11 +85,11 @@ def input_moments(
         yield sums[layer].pop(0).moments() if layer in sums else _uniform(layer)
 
 
-def _uniform(table: Layer) -> Moments:
-    """A table has no input to measure: all its columns matter alike."""
-    width = table.weights.shape[2]
+def _uniform(layer: Layer) -> Moments:
+    """With no input to measure, all columns are taken to matter alike."""
+    width = layer.weights.shape[2]
     eyes = (np.eye(span.stop - span.start, dtype=np.float32)[None, None] for span in _spans(width))
-    return Moments(tuple(eyes), np.zeros((1, width, 1), np.float32), 1)
+    return Moments(tuple(eyes), np.zeros((1, width, layer.taps), np.float32), 1)
 
 
 class _Sums:
@@ -99,7 +99,7 @@ class _Sums:
         self._layer = layer
         self._bases = bases if layer.role.kind == "conv" else np.ones((1, 1), np.float32)
         self._waiting: list[Floats] = []
-        self._count = 0
+        self._seen = self._count = 0  # windows, with and without those that wait
         self._importances: Floats | None = None
         groups, _, inputs, _ = layer.weights.shape
         count, taps = self._bases.shape
@@ -113,8 +113,11 @@ class _Sums:
         if importances is not None:
             before = 0 if self._importances is None else self._importances
             self._importances = before + importances / importances.sum()
-        self._waiting.append(windows + (COHERENCE - 1) * windows.mean(1, keepdims=True))
-        if sum(batch.shape[1] for batch in self._waiting) >= BATCH_WINDOWS:
+        self._waiting.append(
+            windows + (COHERENCE - 1) / windows.shape[1] * windows.sum(1, keepdims=True)
+        )
+        self._seen += windows.shape[1]
+        if self._seen - self._count >= BATCH_WINDOWS:
             self._flush()
 
     def moments(self) -> Moments | None:

@@ -12,7 +12,7 @@ import onnx
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Floats, Layer, Tensors
 from slimcast_server.packing.calibration.tracing import Trace
-from slimcast_server.packing.calibration.windows import sample_windows
+from slimcast_server.packing.calibration.windows import Windows
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def observe(
 
     With a measure, the gradients are those of a random mix of the values that it reads.
     """
-    uses = [(layer, node) for layer in windows for node in layer.nodes]
+    uses = [(layer, node, Windows(layer, node)) for layer in windows for node in layer.nodes]
     if not uses:
         return
 
@@ -51,14 +51,14 @@ def observe(
         tensors: Tensors, gradients: dict[str, Floats], rng: np.random.Generator
     ) -> list[Observation]:
         found = []
-        for layer, node in uses:
+        for layer, node, source in uses:
             if (x := tensors[node.input[0]]).size:
                 by_channel, by_window = _energies(layer, gradients.get(node.output[0]))
-                seen = sample_windows(layer, node, x, windows[layer], rng, by_window)
+                seen = source.sample(x, windows[layer], rng, by_window)
                 found.append(Observation(layer, seen, by_channel, _spread(by_window)))
         return found
 
-    starts, reads = [n.output[0] for _, n in uses], [n.input[0] for _, n in uses]
+    starts, reads = [n.output[0] for _, n, _ in uses], [n.input[0] for _, n, _ in uses]
     trace, spreads = Trace(model, starts, reads, measure), []
     if unknown := ", ".join(sorted(trace.unknown)):
         log.info("No gradients pass %s, so the package will be a little larger.", unknown)

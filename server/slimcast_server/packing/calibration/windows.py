@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,45 +12,45 @@ from numpy.typing import NDArray
 
 from slimcast_server.graphs import Floats, Layer, Sliding, attributes
 
-
-def sample_windows(
-    layer: Layer,
-    node: onnx.NodeProto,
-    x: NDArray[Any],
-    count: int,
-    rng: np.random.Generator,
-    chances: Floats | None = None,
-) -> Floats:
-    """Draw up to `count` random windows, as (taps, windows, groups * inputs).
-
-    A transposed convolution spreads one input value over all its taps, so it gives one tap.
-    """
-    settings, choose = attributes(node), partial(_choose, count, rng, chances)
-    if layer.role.kind == "conv":
-        windows = _convolution(x, layer.shape[2:], settings, choose)
-        if layer.taps == 1:
-            windows = windows.transpose(1, 2, 0).reshape(1, windows.shape[1], -1)
-        return windows
-    if layer.role.kind == "transposed" or settings.get("transA"):
-        x = np.moveaxis(x, 0 if settings.get("transA") else 1, -1)
-    rows = x.reshape(-1, x.shape[-1])
-    return rows[None, choose(len(rows))].astype(np.float32)
+SHAPES = 64  # of inputs, for which the kernel's places are kept
 
 
-def _convolution(
-    x: NDArray[Any],
-    kernel: tuple[int, ...],
-    settings: dict[str, Any],
-    choose: Callable[[int], NDArray[np.intp]],
-) -> Floats:
-    sliding = Sliding.of(settings, kernel, x.shape[2:])
-    grid = (len(x), *sliding.grid)
-    sample, *corner = np.unravel_index(choose(math.prod(grid)), grid)
+class Windows:
+    """Draws from the input of one of a layer's nodes."""
+
+    def __init__(self, layer: Layer, node: onnx.NodeProto) -> None:
+        self._layer, self._settings = layer, attributes(node)
+        self._sliding = lru_cache(SHAPES)(partial(Sliding.of, self._settings, layer.shape[2:]))
+
+    def sample(
+        self, x: NDArray[Any], count: int, rng: np.random.Generator, chances: Floats | None = None
+    ) -> Floats:
+        """Draw up to `count` random windows, as (taps, windows, groups * inputs).
+
+        A transposed convolution spreads one input value over all its taps, so it gives one tap.
+        """
+        layer, turned = self._layer, self._settings.get("transA")
+        if layer.role.kind == "conv":
+            sliding = self._sliding(x.shape[2:])
+            chosen = _choose(count, rng, chances, len(x) * math.prod(sliding.grid))
+            windows = _under_kernel(x, sliding, chosen)
+            if layer.taps == 1:
+                windows = windows.transpose(1, 2, 0).reshape(1, len(chosen), -1)
+            return windows
+        if layer.role.kind == "transposed" or turned:
+            x = np.moveaxis(x, 0 if turned else 1, -1)
+        rows = x.reshape(-1, x.shape[-1])
+        return rows[None, _choose(count, rng, chances, len(rows))].astype(np.float32, copy=False)
+
+
+def _under_kernel(x: NDArray[Any], sliding: Sliding, chosen: NDArray[np.intp]) -> Floats:
+    sample, *corner = np.unravel_index(chosen, (len(x), *sliding.grid))
     # (axes, taps, windows): where each tap of each window lies
     places = sliding.offsets[:, :, None] + (np.array(corner) * sliding.strides[:, None])[:, None, :]
-    inside = ((places >= 0) & (places < sliding.sizes[:, None, None])).all(0)
-    windows = np.moveaxis(x, 1, -1)[(sample, *np.where(inside, places, 0))].astype(np.float32)
-    windows[~inside] = 0
+    outside = ((places < 0) | (places >= sliding.sizes[:, None, None])).any(0)
+    flat = np.ravel_multi_index(tuple(places), x.shape[2:], "clip")
+    windows = x.reshape(*x.shape[:2], -1)[sample, :, flat].astype(np.float32, copy=False)
+    windows[outside] = 0
     return np.asarray(windows)
 
 
@@ -60,6 +59,8 @@ def _choose(
 ) -> NDArray[np.intp]:
     """Draw one from each equal share of the chances, which repeats and misses as few as can be."""
     count = min(count, available)
-    ends = np.cumsum(np.ones(available) if chances is None else chances, dtype=np.float64)
     shares = (np.arange(count) + rng.random(count)) / count
+    if chances is None:
+        return (shares * available).astype(np.intp).clip(max=available - 1)
+    ends = np.cumsum(chances, dtype=np.float64)
     return np.asarray(np.searchsorted(ends, shares * ends[-1]))

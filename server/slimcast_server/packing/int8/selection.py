@@ -61,7 +61,7 @@ class Int8Options:
         progress: Progress,
     ) -> Int8Options | None:
         """Return None if no layer can compute in integers."""
-        quantisers = {each.layer: each for each in allocation.sensitivities}
+        quantisers = {each.layer: each for each in allocation.sensitivities if each.layer.nodes}
         feeds, shapes = feeds[:RANGE_BATCHES], activation_shapes(model, feeds[0])
         if not (operations := find_operations(model, quantisers, shapes, form)):
             return None

@@ -67,8 +67,9 @@ class Int8Shipped(Shipped):
         return tuple(layer.name for layer in self.layers)
 
     def assemble(self, rounding: Rounding) -> Assembled:
-        forms, arrays = {}, dict[Any, NDArray[Any]]()
-        for layer in {*rounding, *self.layers, *self.rescaled}:
+        forms = {layer.name: each.quantised for layer, each in rounding.items()}
+        arrays = dict[Any, NDArray[Any]]()
+        for layer in (each for each in {*rounding, *self.layers, *self.rescaled} if each.nodes):
             rounded, units = rounding.get(layer), _units(layer, self.gains)
             bias = rounded.bias if rounded else layer.bias
             weights = _stored(layer, rounded.quantised if rounded else None)
@@ -88,9 +89,7 @@ class Int8Shipped(Shipped):
                 arrays[layer.bias_name] = bias * gain
             if not rounded:
                 arrays[layer.name] = stored
-            elif all((each == 1).all() for each in units):
-                forms[layer.name] = rounded.quantised
-            else:
+            elif any((each != 1).any() for each in units):
                 forms[layer.name] = replace(rounded.quantised, units=units)
         return self._filled(forms, arrays)
 

@@ -49,15 +49,18 @@ class RateDistortion:
             and np.mean(self.lines > TRELLIS_SIZE * step) > TRELLIS_SHARE
         )
 
-    def bits(self, step: float) -> float:
+    def bits(self, step: float, widening: Floats) -> float:
         """Guess the integers' entropy, as that of a Laplacian of each line's size."""
-        ratios = np.square(self.lines / np.float32(step), dtype=np.float64)
+        ratios = np.square(self.lines / (step * widening[:, None]), dtype=np.float64)
         each = 0.5 * np.log2(1 + ENTROPY_GAIN * ratios * ratios / (ratios + DEAD_ZONE))
         return float(each.sum() * self.outputs.shape[3])
 
-    def error(self, step: float, trellis: bool) -> float:
+    def error(self, step: float, widening: Floats, trellis: bool) -> float:
         """Guess the squared error. A line far smaller than the step errs only by its own size."""
-        squares, noise = np.square(self.lines, dtype=np.float64), step**2 / 12
+        squares, noise = (
+            np.square(self.lines, dtype=np.float64),
+            np.square(step * widening[:, None], dtype=np.float64) / 12,
+        )
         each = squares * noise / np.hypot(squares, noise)
         if trellis:
             each[self.lines > TRELLIS_SIZE * step] *= TRELLIS_GAIN

@@ -59,13 +59,16 @@ class Quantiser:
 
     @cached_property
     def step_range(self) -> tuple[float, float]:
-        return float(np.abs(self._in_steps()).max()) / LARGEST_INTEGER, COARSEST_STEP * self.spread
+        """The finest step that a typical input's integers allow, and the coarsest step."""
+        finest = np.sqrt(np.square(self._finest, dtype=float).mean())
+        return float(finest), COARSEST_STEP * self.spread
 
     def round(self, step: float, trellis: bool = True) -> Rounded:
         """Round the layer at this step. Bases whose coefficients all become zero are dropped."""
-        step = self._allowed(step)
+        step = min(step, self.step_range[1])
         parts = 2 if trellis and self._can_halve(step) else 1
-        rounded = self.round_by(step, partial(self._rate_distortion.choose, step, parts), parts)
+        choose = partial(self._rate_distortion.choose, step, parts)
+        rounded = self.round_by(step, choose, parts, self._widening(step / parts))
         whole = rounded.quantised
         used = np.asarray(whole.coefficients.any((0, 1)))
         used[0] |= not used.any()
@@ -74,10 +77,13 @@ class Quantiser:
         kept = replace(whole, bases=whole.bases[used], coefficients=whole.coefficients[:, :, used])
         return replace(rounded, quantised=kept)
 
-    def round_by(self, step: float, choose: Choose, parts: int = 1) -> Rounded:
+    def round_by(
+        self, step: float, choose: Choose, parts: int = 1, widening: Floats | int = 1
+    ) -> Rounded:
         """Round by OPTQ, with `choose` picking the integers, which count in `parts` of a step."""
         integers = np.empty(self.values.shape, np.int16)
-        steps = np.float32(step / parts) * self.input_scales
+        scales = self.input_scales * widening
+        steps = np.float32(step / parts) * scales
         for ldl in self.ldls:
             round_span(ldl, self.values, steps, choose, integers)
         # Each output's error is made independent of the output, as any shrinkage would add up
@@ -87,15 +93,18 @@ class Quantiser:
             gains = np.where(kept > 0, self._variances / kept, 1)
         factors = step / parts * self.output_scales * gains.clip(1 / LARGEST_GAIN, LARGEST_GAIN)
         bits = max(OUTPUT_FACTOR_BITS, int(self.spread / step).bit_length() + SPARE_FACTOR_BITS)
-        quantised = self._store(integers, factors, bits)
+        quantised = self._store(integers, factors, scales, bits)
         return Rounded(quantised, self._corrected_bias(quantised, step))
 
     def likely_bits(self, step: float) -> float:
-        return self._rate_distortion.bits(self._allowed(step))
+        step = min(step, self.step_range[1])
+        return self._rate_distortion.bits(step, self._widening(step))
 
     def likely_error(self, step: float, trellis: bool = True) -> float:
-        step = self._allowed(step)
-        return self._rate_distortion.error(step, trellis and self._can_halve(step))
+        step = min(step, self.step_range[1])
+        return self._rate_distortion.error(
+            step, self._widening(step), trellis and self._can_halve(step)
+        )
 
     def error(self, quantised: Quantised) -> float:
         """Return the variance of the outputs' errors, summed in units of the outputs' scales."""
@@ -115,9 +124,14 @@ class Quantiser:
     def _rate_distortion(self) -> RateDistortion:
         return RateDistortion.of(self.layer, self._in_steps(), self.spread)
 
-    def _allowed(self, step: float) -> float:
-        finest, coarsest = self.step_range
-        return max(min(step, coarsest), finest)
+    @cached_property
+    def _finest(self) -> Floats:
+        return np.asarray(np.abs(self._in_steps()).max((0, 1, 3)) / np.float32(LARGEST_INTEGER))
+
+    def _widening(self, step: float) -> Floats:
+        """Return each input's multiple of `step`, so that an outlier coarsens only its own."""
+        octaves = np.ceil(np.log2(np.maximum(self._finest / np.float32(step), 1)))
+        return np.asarray(np.exp2(octaves))
 
     def _can_halve(self, step: float) -> bool:
         return step >= 2 * self.step_range[0] and self._rate_distortion.suits_trellis(step)
@@ -126,14 +140,16 @@ class Quantiser:
         return self.values / self.input_scales[:, None, :, None]
 
     def _missed(self, quantised: Quantised) -> Floats:
-        rebuilt = quantised.weights().reshape(self.layer.shape[0], -1, self.layer.taps)
+        rebuilt = quantised.weights().reshape(self.layer.rows, -1, self.layer.taps)
         return np.asarray(self.layer.weights - self.layer.canonical(rebuilt))
 
-    def _store(self, integers: Integers, output_factors: Floats, bits: int) -> Quantised:
+    def _store(
+        self, integers: Integers, output_factors: Floats, input_factors: Floats, bits: int
+    ) -> Quantised:
         """Lay the integers out as the package does, where the groups share the columns' factors."""
-        rows, columns = keep_bits(output_factors, bits), self.input_scales[0]
+        rows, columns = keep_bits(output_factors, bits), input_factors[0]
         if self.layer.role.inputs_first:
-            rows, columns = self.input_scales, keep_bits(output_factors.mean(0), bits)
+            rows, columns = input_factors, keep_bits(output_factors.mean(0), bits)
         stored = self.layer.stored(integers.transpose(0, 3, 2, 1))
         return Quantised(self.bases, rows.reshape(-1), columns, stored)
 

@@ -17,7 +17,9 @@ from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
 from slimcast_server.packing.search.weighing import sensitivities
 from slimcast_server.progress import Counted, Progress
 
-LEAST_STEP = 0.5  # of a layer's finest: that adds up to four times the layer's share of the drift
+# A layer that needs under this share of its finest step would add 20 times its share of the drift.
+# Making up for that in the others costs as many bits as leaving it exact does.
+LEAST_STEP = 0.3
 EXACT_BITS = 27  # of a float32, compressed
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ WEIGHING_STEP = 0.3
 # Past this many default budgets, drift no longer grows as the error does, so try a finer step.
 LINEAR_RANGE = 4.0
 WEIGHING_TRIES = 4
+MOST_RUNS = 32  # so that the time stays linear in the graph
 
 
 def sensitivities(
@@ -33,8 +35,9 @@ def sensitivities(
     progress: Progress,
 ) -> dict[Quantiser, float]:
     """Return, for each layer, the default budgets that a unit of its error costs."""
-    made = Counted(on_every_core(_trial, quantisers), len(quantisers))
-    trials = dict(zip(quantisers, progress(made, "Trying the grids"), strict=True))
+    visible = [quantiser for quantiser in quantisers if quantiser.layer.nodes]
+    made = Counted(on_every_core(_trial, visible), len(visible))
+    trials = dict(zip(visible, progress(made, "Trying the grids"), strict=True))
     losses = _by_gradients(
         model, {q.layer: trial for q, (trial, _) in trials.items()}, evaluator, progress
     )
@@ -43,9 +46,8 @@ def sensitivities(
         if quantiser.layer in losses and error > 0:
             found[quantiser] = losses[quantiser.layer] / guide.default_budget**guide.power / error
     if others := [quantiser for quantiser in quantisers if quantiser not in found]:
-        found |= {
-            q: _by_running(model, q, evaluator) for q in progress(others, "Weighing the rest")
-        }
+        for group in progress(_groups(others), "Weighing the rest"):
+            found |= _by_running(model, group, evaluator)
     return {quantiser: found[quantiser] for quantiser in quantisers}
 
 
@@ -126,15 +128,29 @@ def _type_of(weights: ir.Value | None) -> np.dtype[Any]:
     return weights.const_value.dtype.numpy()
 
 
-def _by_running(model: onnx.ModelProto, quantiser: Quantiser, evaluator: Evaluator) -> float:
-    """Round one layer that no gradient reaches, and see how far the outputs move for its error."""
-    step = WEIGHING_STEP * quantiser.spread
+def _groups(quantisers: Sequence[Quantiser]) -> list[list[Quantiser]]:
+    """Put neighbours together, if there are too many to run the model for each.
+
+    Those of different subgraphs stay apart, since the samples may reach only some of them.
+    """
+    size, by_scopes = -(-len(quantisers) // MOST_RUNS), defaultdict(list)
+    for quantiser in quantisers:
+        by_scopes[quantiser.layer.scopes].append(quantiser)
+    return [each[i : i + size] for each in by_scopes.values() for i in range(0, len(each), size)]
+
+
+def _by_running(
+    model: onnx.ModelProto, group: Sequence[Quantiser], evaluator: Evaluator
+) -> dict[Quantiser, float]:
+    """Round layers that no gradient reaches, and share out how far that moves the outputs."""
+    share = WEIGHING_STEP
     for _ in range(WEIGHING_TRIES):
-        rounded = quantiser.round(step, trellis=False)
-        trial = Shipped(model, {}).assemble({quantiser.layer: rounded})
-        disturbance = evaluator.disturbance(trial.model)
+        rounding = {q.layer: q.round(share * q.spread, trellis=False) for q in group}
+        disturbance = evaluator.disturbance(Shipped(model, {}).assemble(rounding).model)
         if disturbance <= LINEAR_RANGE:
             break
-        step /= math.sqrt(disturbance) if math.isfinite(disturbance) else 30
-    error = quantiser.error(rounded.quantised)
-    return disturbance / error if error > 0 else 0.0
+        share /= math.sqrt(disturbance) if math.isfinite(disturbance) else 30
+    errors = {q: q.error(rounding[q.layer].quantised) for q in group}
+    return {
+        q: disturbance / len(group) / error if error > 0 else 0.0 for q, error in errors.items()
+    }
