@@ -30,5 +30,5 @@ $(BIN)/pip:
 
 # A stamp for each extra that is installed.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable ".[$*]"
+	$(BIN)/pip install $(if $(filter demo,$*),--no-compile) --editable ".[$*]"
 	touch $@

@@ -41,11 +41,23 @@ def parser(description, **options):
 def onnx_model(name, work):
     path = work / f"{name}.onnx"
     if not path.exists():
-        from slimcast_server.demo import export_pretrained
-
         work.mkdir(parents=True, exist_ok=True)
         export_pretrained(MODELS[name], path)
     return path
+
+
+def export_pretrained(name, path):
+    """One of timm's ImageNet classifiers, with its class names."""
+    import timm
+    import torch
+    from timm.data.imagenet_info import ImageNetInfo
+
+    from slimcast_server.training import export_onnx
+
+    network, info = timm.create_model(name, pretrained=True), ImageNetInfo()
+    names = [info.index_to_description(index).partition(",")[0] for index in range(1000)]
+    samples = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    export_onnx(network, samples, path, class_names=names, task="classifier", force=True)
 
 
 def rebuilt(package):

@@ -12,7 +12,7 @@ EXTRAS = {
     **dict.fromkeys(("google", "jinja2", "onnx", "onnx_ir", "onnxruntime", "tqdm"), "server"),
     **dict.fromkeys(("networkx", "threadpoolctl"), "server"),
     **dict.fromkeys(("safetensors", "timm", "torch", "torchvision"), "train"),
-    "skimage": "demo",
+    **dict.fromkeys(("huggingface_hub", "skimage"), "demo"),
 }
 
 

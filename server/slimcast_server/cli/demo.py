@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from slimcast_client.terminal import echo_json, echo_table, json_option, printable
+from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
 from slimcast_server.cli.packing import PATH, echo_packed, progress_bar
 
 POOR_WIFI_BITS = 2e6  # a second
@@ -17,8 +17,8 @@ POOR_WIFI_BITS = 2e6  # a second
 @click.option("--dir", "folder", type=PATH, default="slimcast-demo", show_default=True)
 @json_option
 def demo(data: Path | None, folder: Path, as_json: bool) -> None:
-    """Pack a pretrained ResNet-18, publish it, update a device and classify a photo."""
-    from slimcast_server.demo import NAME, demo
+    """Pack a pretrained ResNet-18, update a device, classify a photo, and ship a patch."""
+    from slimcast_server.demo import NAME, NUDGE, demo
 
     shown = demo(folder, data, progress_bar)
     if as_json:
@@ -34,7 +34,12 @@ def demo(data: Path | None, folder: Path, as_json: bool) -> None:
         [
             ("download", f"{after:.0f} s in place of {before:.0f} s, computed for 2 Mbit/s"),
             ("update", f"{shown.update_seconds:.1f} s to verify, rebuild and self-test, measured"),
+            ("inference", f"{shown.times_faster:.1f} times as fast as the original, measured"),
             (shown.photo.name, answers),
+            (
+                "patch",
+                f"{human_bytes(shown.patch_bytes)}, once every weight has moved by {NUDGE:.0%}",
+            ),
         ]
     )
     if not shown.own_data:

@@ -1,0 +1,134 @@
+"""`demo`: two releases of one model, from its weights to a device's answer."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import statistics
+import time
+import timeit
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from slimcast_client import Device
+from slimcast_client.answers import Prediction
+from slimcast_client.paths import local_path
+from slimcast_codec.errors import SlimcastError
+from slimcast_server.demo.photos import CAT, photo, photo_crops
+from slimcast_server.demo.resnet import MODEL, pretrained, resnet
+from slimcast_server.graphs import Floats, Runner, Tensors
+from slimcast_server.packing import Packed, pack
+from slimcast_server.progress import Progress, silent
+from slimcast_server.publishing import keygen, publish
+
+log = logging.getLogger(__name__)
+
+NAME = "resnet18"
+CROPS_PER_PHOTO = 12
+# So few samples measure a drift loosely. The first release gets the size that real photos give it
+# by default, and the second has room for their noise.
+RATIO, PATCH_DRIFT = 13, 0.05
+NUDGE = 0.01  # of each weight, at random: it stands in for a light fine-tune
+TURNS = 15  # of timing
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    packed: Packed  # the first release
+    own_data: bool
+    store: Path
+    device: Path
+    update_seconds: float  # to verify, rebuild and self-test it
+    photo: Path
+    predictions: list[Prediction]
+    times_faster: float  # than the original, on this machine
+    patch_bytes: int  # that the device fetched for the second release
+
+
+def demo(
+    folder: str | Path, data: str | Path | None = None, progress: Progress = silent
+) -> Demonstration:
+    """Everything is left in `folder`, to try the commands on."""
+    folder = local_path(folder)
+    store, device, key = folder / "store", Device(folder / "device"), folder / "demo.key"
+    _start_afresh(folder, key, store, folder / "device")
+    samples, cat = data or photo_crops(folder / "samples", CROPS_PER_PHOTO), folder / "cat.png"
+    photo(CAT).save(cat)
+    log.info("Fetching %s.", MODEL)
+    weights, class_names = pretrained()
+
+    def release(name: str, model: onnx.ModelProto, **goal: Any) -> Packed:
+        onnx.save(model, source := folder / f"{name}.onnx")
+        log.info("Packing %s, signing it and publishing it to %s.", source, store)
+        packed = pack(
+            source,
+            source.with_suffix(".slim"),
+            data=samples,
+            preprocess="imagenet",
+            int8="cpu",
+            progress=progress,
+            **goal,
+        )
+        publish(packed.path, store, NAME, key=key)
+        return packed
+
+    update = partial(device.update, store, NAME, trust=key.with_suffix(".pub"))
+    first = release(NAME, original := resnet(weights, class_names), ratio=RATIO)
+    started = time.perf_counter()
+    update()
+    seconds = time.perf_counter() - started
+    with device.load(NAME) as loaded:
+        predictions, feed = loaded.classify(cat, top=3), {"image": loaded.prepare(cat)}
+    faster = _times_faster(original, onnx.load(device.path(NAME)), feed)
+
+    release(
+        f"{NAME}-nudged",
+        resnet(_nudged(weights), class_names),
+        base=first.path,
+        max_drift=PATCH_DRIFT,
+    )
+    return Demonstration(
+        packed=first,
+        own_data=data is not None,
+        store=store,
+        device=folder / "device",
+        update_seconds=seconds,
+        photo=cat,
+        predictions=predictions,
+        times_faster=faster,
+        patch_bytes=update().downloaded_bytes,
+    )
+
+
+def _start_afresh(folder: Path, key: Path, *made: Path) -> None:
+    """The demo's key shows that a folder is its own."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not key.exists():
+        if any(folder.iterdir()):
+            raise SlimcastError(f"{folder} holds other files; give the demo a new --dir.")
+        keygen(key.with_suffix(""))
+    for each in filter(Path.exists, made):
+        shutil.rmtree(each)
+
+
+def _nudged(weights: Mapping[str, Floats]) -> dict[str, Floats]:
+    rng = np.random.default_rng(0)
+    return {
+        name: array * (1 + NUDGE * rng.standard_normal(array.shape, np.float32))
+        if array.ndim > 1
+        else array
+        for name, array in weights.items()
+    }
+
+
+def _times_faster(original: onnx.ModelProto, rebuilt: onnx.ModelProto, feed: Tensors) -> float:
+    """The two take turns, so that other work slows both alike."""
+    runs = [partial(Runner(model, ["scores"]), feed) for model in (original, rebuilt)]
+    turns = ([timeit.timeit(run, number=1) for run in runs] for _ in range(TURNS))
+    return statistics.median(before / after for before, after in turns)
