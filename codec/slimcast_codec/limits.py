@@ -5,7 +5,7 @@ MODEL_BYTES = 2**31 - 1
 # Room for 100,000 tensors and as many class names.
 MANIFEST_BYTES = 32 << 20
 FRAMES = 200_000
-# A rebuild holds one block at a time, so these two bound its memory.
+# A rebuild holds a few blocks at a time, so these two bound its memory.
 BLOCK_WEIGHTS = 3 << 20
 BLOCK_BYTES = 4 << 20
 # The most that a frame may hold, packed or unpacked: many times what the worst block needs.

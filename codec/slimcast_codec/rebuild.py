@@ -1,14 +1,15 @@
-"""From a package back to the ONNX file, a block at a time and with no ONNX library."""
+"""From a package back to the ONNX file, a few blocks at a time and with no ONNX library."""
 
 from __future__ import annotations
 
 import hashlib
-from typing import Any, BinaryIO, Iterator
+from itertools import islice
+from typing import Any, BinaryIO, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_codec.blocks import Exact
+from slimcast_codec.blocks import Block, Exact
 from slimcast_codec.errors import ChecksumError
 from slimcast_codec.package import Package
 
@@ -26,7 +27,9 @@ def rebuild(package: Package, out: BinaryIO) -> None:
 
 def _pieces(package: Package) -> Iterator[NDArray[Any]]:
     """The graph's bytes, with each tensor's put back in its hole."""
-    graph = _part(package, 0, "uint8")
+    graph = _bytes(package, map(package.block, package.indices(0)), "uint8")
+    # Later blocks are decoded on other cores, while this one multiplies out, hashes and writes.
+    blocks = package.blocks(range(package.indices(0).stop, len(package.layouts)))
     unread = np.empty(0, np.uint8)
     for part, tensor in enumerate(package.manifest.tensors, 1):
         gap = tensor.gap
@@ -35,14 +38,13 @@ def _pieces(package: Package) -> Iterator[NDArray[Any]]:
             gap, unread = gap - len(unread), next(graph)
         yield unread[:gap]
         unread = unread[gap:]
-        yield from _part(package, part, tensor.dtype)
+        yield from _bytes(package, islice(blocks, len(package.indices(part))), tensor.dtype)
     yield unread
     yield from graph
 
 
-def _part(package: Package, part: int, dtype: str) -> Iterator[NDArray[Any]]:
-    for index in package.indices(part):
-        block = package.block(index)
+def _bytes(package: Package, blocks: Iterable[Block], dtype: str) -> Iterator[NDArray[Any]]:
+    for block in blocks:
         if isinstance(block, Exact):
             yield block.data
             continue

@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 
-from slimcast_codec import limits
+from slimcast_codec import limits, parallel
 from slimcast_codec.description import Description, SelfTest
 from slimcast_codec.package import Hole, Package, encode_package
 from slimcast_codec.quantised import Quantised
@@ -33,6 +33,13 @@ def test_weights_are_exact_integer_sums_scaled_in_a_fixed_order(dtype, taps, bas
         rng.integers(-largest, largest + 1, (70, 50, bases)).astype(np.int16),
     )
     assert q.weights(dtype).tobytes() == by_the_specification(q, dtype)
+
+
+def test_blocks_are_decoded_ahead_in_order_and_only_so_far(monkeypatch):
+    monkeypatch.setattr(parallel, "cores", lambda: 4)
+    items = iter(range(10))
+    results = parallel.in_order(lambda item: -item, items, most=2)
+    assert (next(results), next(items), list(results)) == (0, 3, [-1, -2, -4, -5, -6, -7, -8, -9])
 
 
 def test_a_zero_sum_has_no_sign():
