@@ -184,7 +184,7 @@ def test_a_size_with_a_drift_fails_and_without_one_is_said_plainly(deploy, tmp_p
     with pytest.raises(packing.TargetError, match="At this size"):
         deploy(detector(), ratio=11, max_drift=0.01)
     assert not (tmp_path / "a/m.slim").exists()
-    deploy(detector(), "b", ratio=11)
+    deploy(detector(), "b", ratio=13)
     assert "times the default budget" in caplog.text
 
 

@@ -4,7 +4,7 @@ from slimcast_server.fidelity.classifier import kind_of_scores
 from slimcast_server.fidelity.evaluator import Evaluator
 from slimcast_server.fidelity.figures import Fidelity
 from slimcast_server.fidelity.measures import MEASURES, Measure, UserMeasure
-from slimcast_server.fidelity.recording import NotFiniteError, Recording, record
+from slimcast_server.fidelity.recording import NotFiniteError, Recording, record, require_finite
 from slimcast_server.fidelity.settling import Stated, settle_task
 from slimcast_server.fidelity.spread import Spread
 from slimcast_server.fidelity.task import Task
@@ -22,5 +22,6 @@ __all__ = [
     "UserMeasure",
     "kind_of_scores",
     "record",
+    "require_finite",
     "settle_task",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from slimcast_server.errors import ModelError
-from slimcast_server.graphs import Part, Runner, emulate_half, output_parts, output_ports
+from slimcast_server.graphs import Part, Runner, Tensors, emulate_half, output_parts, output_ports
 from slimcast_server.progress import Progress
 from slimcast_server.samples import Feeds, Origin, Spool
 
@@ -44,6 +44,14 @@ class Recording:
         return [each for batch in range(len(self)) for each in self.feeds.origins_of(batch)]
 
 
+def require_finite(outputs: Tensors) -> None:
+    if not all(np.isfinite(array).all() for array in outputs.values()):
+        raise NotFiniteError(
+            "The original model gives NaN or infinity on a sample, so no loss can be "
+            "measured; check the preprocessing, or use --lossless."
+        )
+
+
 def record(
     model: onnx.ModelProto,
     feeds: Feeds,
@@ -56,11 +64,6 @@ def record(
     numeric = [port.name for port in output_ports(model) if port.dtype != "other"]
     run = Runner(emulate_half(model), [*numeric, *(part.name for part in parts)])
     for feed in progress(feeds, "Running the original"):
-        tensors = run(feed)
-        if not all(np.isfinite(array).all() for array in tensors.values()):
-            raise NotFiniteError(
-                "The original model gives NaN or infinity on a sample, so no loss can be "
-                "measured; check the preprocessing, or use --lossless."
-            )
+        require_finite(tensors := run(feed))
         outputs.append(tensors)
     return Recording(feeds, outputs, [p for p in parts if tensors[p.name].dtype.kind == "f"])

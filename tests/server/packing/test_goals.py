@@ -118,6 +118,17 @@ def test_a_large_model_meets_its_budget_after_two_trials(packed, monkeypatch):
     assert 0.014 < outcome.result.drift.value < 0.017
 
 
+def test_nan_on_a_sample_that_only_calibrates_is_refused(packed, monkeypatch):
+    monkeypatch.setattr("slimcast_server.packing.splits.SETTLING_BATCHES", 1)
+    b = Builder()
+    b.MatMul(b.Log("x"), b.weight(8, 8), out="y")
+    samples = np.random.default_rng(0).uniform(1, 2, (64, 8)).astype(np.float32)
+    samples[6] *= -1  # samples are ordered by their hash, and this one comes late
+    with pytest.raises(packing.ModelError, match="NaN") as raised:
+        packed(b.model({"x": [1, 8]}, {"y": [1, 8]}), {"x": samples})
+    assert any(entry.name == "calibrate" for entry in raised.traceback)
+
+
 def test_fp16_is_inside_the_budget(packed):
     outcome = packed(classifier(), SAMPLES, fp16=True)
     assert outcome.layers["body"].dtype == "float16" and outcome.compressed("body")

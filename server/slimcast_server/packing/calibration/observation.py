@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from slimcast_server.fidelity import Measure
+from slimcast_server.fidelity import Measure, require_finite
 from slimcast_server.graphs import Floats, Layer, Tensors
 from slimcast_server.packing.calibration.tracing import Trace
 from slimcast_server.packing.calibration.windows import Windows
@@ -43,6 +43,7 @@ def observe(
 
     With a measure, the gradients are those of a random mix of the values that it reads.
     """
+    results = measure.reads if measure else ()
     uses = [(layer, node, Windows(layer, node)) for layer in windows for node in layer.nodes]
     if not uses:
         return
@@ -50,6 +51,7 @@ def observe(
     def sample(
         tensors: Tensors, gradients: dict[str, Floats], rng: np.random.Generator
     ) -> list[Observation]:
+        require_finite({name: tensors[name] for name in results})
         found = []
         for layer, node, source in uses:
             if (x := tensors[node.input[0]]).size:
@@ -58,7 +60,7 @@ def observe(
                 found.append(Observation(layer, seen, by_channel, _spread(by_window)))
         return found
 
-    starts, reads = [n.output[0] for _, n, _ in uses], [n.input[0] for _, n, _ in uses]
+    starts, reads = [n.output[0] for _, n, _ in uses], [*results, *(n.input[0] for _, n, _ in uses)]
     trace, spreads = Trace(model, starts, reads, measure), []
     if unknown := ", ".join(sorted(trace.unknown)):
         log.info("No gradients pass %s, so the package will be a little larger.", unknown)
