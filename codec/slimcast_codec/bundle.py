@@ -117,7 +117,9 @@ def write_bundle(out: BinaryIO, sources: Sequence[Tuple[Member, Path]]) -> None:
 
     members = tuple(member for member, _ in sources)
     lengths = [length for member in members for length in _frame_lengths(member)]
-    container.stream(out, "bundle", BUNDLE_FORMAT, BundleManifest(members), lengths, frames())
+    manifest = BundleManifest(members)
+    for piece in container.encode("bundle", BUNDLE_FORMAT, manifest, lengths, frames()):
+        out.write(piece)
 
 
 def _frame_lengths(member: Member) -> list[int]:

@@ -32,29 +32,29 @@ _CHECKSUM_BYTES = 32
 T = TypeVar("T")
 
 
-def write(
-    out: BinaryIO, kind: str, version: int, manifest: msgspec.Struct, blocks: Sequence[bytes]
-) -> None:
-    stream(out, kind, version, manifest, list(map(len, blocks)), blocks)
-
-
-def stream(
-    out: BinaryIO,
+def encode(
     kind: str,
     version: int,
     manifest: msgspec.Struct,
     lengths: Sequence[int],
     blocks: Iterable[bytes],
-) -> None:
-    """Write blocks whose `lengths` are known ahead, holding one at a time."""
+) -> Iterator[bytes]:
+    """Yield the file's bytes in pieces. Since `lengths` are known ahead, it holds one block."""
     first = frames.compress([msgspec.json.encode(manifest)], level=19)
     header = _HEADER.pack(MAGIC[kind], version, 1 + len(lengths))
     table = struct.pack(f"<{1 + len(lengths)}I", len(first), *lengths)
     digest = hashlib.sha256()
-    for part in chain((header, table, first), blocks):
-        digest.update(part)
-        out.write(part)
-    out.write(digest.digest())
+    for piece in chain((header, table, first), blocks):
+        digest.update(piece)
+        yield piece
+    yield digest.digest()
+
+
+def write(
+    out: BinaryIO, kind: str, version: int, manifest: msgspec.Struct, blocks: Sequence[bytes]
+) -> None:
+    for piece in encode(kind, version, manifest, list(map(len, blocks)), blocks):
+        out.write(piece)
 
 
 class Container:

@@ -3,9 +3,9 @@ import io
 import numpy as np
 import pytest
 
-from slimcast_codec import limits
+from slimcast_codec import limits, parallel
 from slimcast_codec.description import Description, SelfTest
-from slimcast_codec.package import Hole, Package, write_package
+from slimcast_codec.package import Hole, Package, encode_package
 from slimcast_codec.quantised import Quantised
 from slimcast_codec.rebuild import rebuild
 from tests.support.packages import random_quantised
@@ -35,6 +35,13 @@ def test_weights_are_exact_integer_sums_scaled_in_a_fixed_order(dtype, taps, bas
     assert q.weights(dtype).tobytes() == by_the_specification(q, dtype)
 
 
+def test_blocks_are_decoded_ahead_in_order_and_only_so_far(monkeypatch):
+    monkeypatch.setattr(parallel, "cores", lambda: 4)
+    items = iter(range(10))
+    results = parallel.in_order(lambda item: -item, items, most=2)
+    assert (next(results), next(items), list(results)) == (0, 3, [-1, -2, -4, -5, -6, -7, -8, -9])
+
+
 def test_a_zero_sum_has_no_sign():
     one = np.ones(1, np.float32)
     q = Quantised(np.array([[-1]], np.int16), one, one, np.zeros((1, 1, 1), np.int16))
@@ -53,7 +60,7 @@ def test_tensors_and_graph_of_many_blocks_go_back_in_place(tmp_path, monkeypatch
         Hole("e", "int64", (125,), 300 + len(weights), 1000, 8),
     ]
     with (tmp_path / "p").open("wb") as out:
-        write_package(out, model, holes, BARE)
+        out.writelines(encode_package([(model, holes)], BARE))
     rebuilt = io.BytesIO()
     with Package(tmp_path / "p") as package:
         rebuild(package, rebuilt)

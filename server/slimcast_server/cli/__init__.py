@@ -20,8 +20,9 @@ from slimcast_server.errors import UsageError
 # The extra that brings each package that a plain install lacks.
 EXTRAS = {
     **dict.fromkeys(("google", "jinja2", "onnx", "onnx_ir", "onnxruntime", "tqdm"), "server"),
-    **dict.fromkeys(("networkx", "safetensors", "timm", "torch", "torchvision"), "train"),
-    "skimage": "demo",
+    **dict.fromkeys(("networkx", "threadpoolctl"), "server"),
+    **dict.fromkeys(("safetensors", "timm", "torch", "torchvision"), "train"),
+    **dict.fromkeys(("huggingface_hub", "skimage"), "demo"),
 }
 
 

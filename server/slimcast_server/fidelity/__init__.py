@@ -9,7 +9,7 @@ from slimcast_server.fidelity.feeding import load_feeds
 from slimcast_server.fidelity.figures import Fidelity
 from slimcast_server.fidelity.measures import MEASURES, Measure, Odds, UserMeasure
 from slimcast_server.fidelity.narrowing import chosen_classes, narrowed
-from slimcast_server.fidelity.recording import NotFiniteError, Recording, record
+from slimcast_server.fidelity.recording import NotFiniteError, Recording, record, require_finite
 from slimcast_server.fidelity.settling import Stated, settle_task
 from slimcast_server.fidelity.spread import Spread
 from slimcast_server.fidelity.task import Task
@@ -35,5 +35,6 @@ __all__ = [
     "load_feeds",
     "narrowed",
     "record",
+    "require_finite",
     "settle_task",
 ]

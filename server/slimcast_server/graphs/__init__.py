@@ -29,7 +29,7 @@ from slimcast_server.graphs.int8.operations import (
     scale_groups,
 )
 from slimcast_server.graphs.int8.partition import Partition
-from slimcast_server.graphs.layers import Floats, Layer, find_layers
+from slimcast_server.graphs.layers import Floats, Layer, find_layers, survey
 from slimcast_server.graphs.metadata import Notes, mark_int8, read_notes, write_notes
 from slimcast_server.graphs.onnx_file import (
     OnnxFile,
@@ -43,6 +43,7 @@ from slimcast_server.graphs.onnx_file import (
     set_data,
 )
 from slimcast_server.graphs.runner import Runner, Tensors, open_session
+from slimcast_server.graphs.serialising import TensorEdit, serialised
 from slimcast_server.graphs.sliding import Sliding
 from slimcast_server.graphs.timing import timed_in_turns
 from slimcast_server.graphs.trunk import (
@@ -52,7 +53,7 @@ from slimcast_server.graphs.trunk import (
     learned_layers,
     varying_tensors,
 )
-from slimcast_server.graphs.work import macs, parameters
+from slimcast_server.graphs.work import is_parameter, macs, parameters
 
 __all__ = [
     "FLOAT_TYPES",
@@ -70,6 +71,7 @@ __all__ = [
     "Runner",
     "Scale",
     "Sliding",
+    "TensorEdit",
     "Tensors",
     "activation_shapes",
     "all_tensors",
@@ -86,6 +88,7 @@ __all__ = [
     "fold",
     "has_custom_operators",
     "input_ports",
+    "is_parameter",
     "is_quantised",
     "last_layers",
     "learned_layers",
@@ -104,7 +107,9 @@ __all__ = [
     "ready_for_int8",
     "scale_groups",
     "selected_tensors",
+    "serialised",
     "set_data",
+    "survey",
     "timed_in_turns",
     "to_half",
     "to_int8",

@@ -9,6 +9,7 @@ from slimcast_server.packing.bundles import (
     is_bundle,
     unpack_bundle,
 )
+from slimcast_server.packing.exact import LeftExact
 from slimcast_server.packing.inspection import Inspection, LayerSummary, Unpacked, inspect, unpack
 from slimcast_server.packing.pipeline import Packed, pack
 from slimcast_server.samples import ImageOptions
@@ -19,6 +20,7 @@ __all__ = [
     "ImageOptions",
     "Inspection",
     "LayerSummary",
+    "LeftExact",
     "ModelError",
     "OptionError",
     "Packed",

@@ -14,7 +14,13 @@ from slimcast_codec.entropy import Integers
 from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.quantiser.bases import coefficients
-from slimcast_server.packing.quantiser.optq import LDL, Choose, output_covariance, round_span
+from slimcast_server.packing.quantiser.optq import (
+    LDL,
+    Choose,
+    output_covariance,
+    round_span,
+    weighted,
+)
 from slimcast_server.packing.quantiser.rate_distortion import RateDistortion
 
 LARGEST_INTEGER = 16000  # half of int16, so that feedback and later releases have room
@@ -53,16 +59,16 @@ class Quantiser:
 
     @cached_property
     def step_range(self) -> tuple[float, float]:
-        return float(np.abs(self._in_steps()).max()) / LARGEST_INTEGER, COARSEST_STEP * self.spread
+        """The finest step that a typical input's integers allow, and the coarsest step."""
+        finest = np.sqrt(np.square(self._finest, dtype=float).mean())
+        return float(finest), COARSEST_STEP * self.spread
 
     def round(self, step: float, trellis: bool = True) -> Rounded:
         """Round the layer at this step. Bases whose coefficients all become zero are dropped."""
-        finest, coarsest = self.step_range
-        step = max(min(step, coarsest), finest)
-        parts = (
-            2 if trellis and step >= 2 * finest and self._rate_distortion.suits_trellis(step) else 1
-        )
-        rounded = self.round_by(step, partial(self._rate_distortion.choose, step, parts), parts)
+        step = min(step, self.step_range[1])
+        parts = 2 if trellis and self._can_halve(step) else 1
+        choose = partial(self._rate_distortion.choose, step, parts)
+        rounded = self.round_by(step, choose, parts, self._widening(step / parts))
         whole = rounded.quantised
         used = np.asarray(whole.coefficients.any((0, 1)))
         used[0] |= not used.any()
@@ -71,21 +77,34 @@ class Quantiser:
         kept = replace(whole, bases=whole.bases[used], coefficients=whole.coefficients[:, :, used])
         return replace(rounded, quantised=kept)
 
-    def round_by(self, step: float, choose: Choose, parts: int = 1) -> Rounded:
+    def round_by(
+        self, step: float, choose: Choose, parts: int = 1, widening: Floats | int = 1
+    ) -> Rounded:
         """Round by OPTQ, with `choose` picking the integers, which count in `parts` of a step."""
         integers = np.empty(self.values.shape, np.int16)
-        steps = np.float32(step / parts) * self.input_scales
+        scales = self.input_scales * widening
+        steps = np.float32(step / parts) * scales
         for ldl in self.ldls:
             round_span(ldl, self.values, steps, choose, integers)
         # Each output's error is made independent of the output, as any shrinkage would add up
         # from layer to layer.
-        kept = output_covariance(self.ldls, integers * steps[:, None, :, None], self.values)
+        kept = (steps[:, None, None] @ (integers * self._weighted)).sum((1, 2))
         with np.errstate(all="ignore"):
             gains = np.where(kept > 0, self._variances / kept, 1)
         factors = step / parts * self.output_scales * gains.clip(1 / LARGEST_GAIN, LARGEST_GAIN)
         bits = max(OUTPUT_FACTOR_BITS, int(self.spread / step).bit_length() + SPARE_FACTOR_BITS)
-        quantised = self._store(integers, factors, bits)
+        quantised = self._store(integers, factors, scales, bits)
         return Rounded(quantised, self._corrected_bias(quantised, step))
+
+    def likely_bits(self, step: float) -> float:
+        step = min(step, self.step_range[1])
+        return self._rate_distortion.bits(step, self._widening(step))
+
+    def likely_error(self, step: float, trellis: bool = True) -> float:
+        step = min(step, self.step_range[1])
+        return self._rate_distortion.error(
+            step, self._widening(step), trellis and self._can_halve(step)
+        )
 
     def error(self, quantised: Quantised) -> float:
         """Return the variance of the outputs' errors, summed in units of the outputs' scales."""
@@ -94,25 +113,43 @@ class Quantiser:
         return float(output_covariance(self.ldls, missed).sum())
 
     @cached_property
+    def _weighted(self) -> Floats:
+        return weighted(self.ldls, self.values)
+
+    @cached_property
     def _variances(self) -> Floats:
-        return output_covariance(self.ldls, self.values)
+        return np.asarray((self.values * self._weighted).sum((1, 2)))
 
     @cached_property
     def _rate_distortion(self) -> RateDistortion:
         return RateDistortion.of(self.layer, self._in_steps(), self.spread)
 
+    @cached_property
+    def _finest(self) -> Floats:
+        return np.asarray(np.abs(self._in_steps()).max((0, 1, 3)) / np.float32(LARGEST_INTEGER))
+
+    def _widening(self, step: float) -> Floats:
+        """Return each input's multiple of `step`, so that an outlier coarsens only its own."""
+        octaves = np.ceil(np.log2(np.maximum(self._finest / np.float32(step), 1)))
+        return np.asarray(np.exp2(octaves))
+
+    def _can_halve(self, step: float) -> bool:
+        return step >= 2 * self.step_range[0] and self._rate_distortion.suits_trellis(step)
+
     def _in_steps(self) -> Floats:
         return self.values / self.input_scales[:, None, :, None]
 
     def _missed(self, quantised: Quantised) -> Floats:
-        rebuilt = quantised.weights().reshape(self.layer.shape[0], -1, self.layer.taps)
+        rebuilt = quantised.weights().reshape(self.layer.rows, -1, self.layer.taps)
         return np.asarray(self.layer.weights - self.layer.canonical(rebuilt))
 
-    def _store(self, integers: Integers, output_factors: Floats, bits: int) -> Quantised:
+    def _store(
+        self, integers: Integers, output_factors: Floats, input_factors: Floats, bits: int
+    ) -> Quantised:
         """Lay the integers out as the package does, where the groups share the columns' factors."""
-        rows, columns = keep_bits(output_factors, bits), self.input_scales[0]
+        rows, columns = keep_bits(output_factors, bits), input_factors[0]
         if self.layer.role.inputs_first:
-            rows, columns = self.input_scales, keep_bits(output_factors.mean(0), bits)
+            rows, columns = input_factors, keep_bits(output_factors.mean(0), bits)
         stored = self.layer.stored(integers.transpose(0, 3, 2, 1))
         return Quantised(self.bases, rows.reshape(-1), columns, stored)
 

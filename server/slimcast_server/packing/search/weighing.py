@@ -12,11 +12,12 @@ import onnx
 import onnx_ir as ir
 
 from slimcast_server.fidelity import Evaluator
-from slimcast_server.graphs import Editor, Floats, Layer
+from slimcast_server.graphs import Editor, Floats, Layer, Tensors
 from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.calibration.tracing import Trace
-from slimcast_server.packing.quantiser.rounding import Quantiser
-from slimcast_server.progress import Progress
+from slimcast_server.packing.cores import on_every_core
+from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
+from slimcast_server.progress import Counted, Progress
 
 # A layer is weighed with steps of this share of its coefficients' spread: about 4 bits a weight,
 # which stands well clear of FP16's and int8's own noise.
@@ -24,6 +25,7 @@ WEIGHING_STEP = 0.3
 # Past this many default budgets, drift no longer grows as the error does, so try a finer step.
 LINEAR_RANGE = 4.0
 WEIGHING_TRIES = 4
+MOST_RUNS = 32  # so that the time stays linear in the graph
 
 
 def sensitivities(
@@ -33,19 +35,25 @@ def sensitivities(
     progress: Progress,
 ) -> dict[Quantiser, float]:
     """Return, for each layer, the default budgets that a unit of its error costs."""
-    trials = {q: q.round(WEIGHING_STEP * q.spread, trellis=False) for q in quantisers}
+    visible = [quantiser for quantiser in quantisers if quantiser.layer.nodes]
+    made = Counted(on_every_core(_trial, visible), len(visible))
+    trials = dict(zip(visible, progress(made, "Trying the grids"), strict=True))
     losses = _by_gradients(
-        model, {q.layer: trial for q, trial in trials.items()}, evaluator, progress
+        model, {q.layer: trial for q, (trial, _) in trials.items()}, evaluator, progress
     )
     guide, found = evaluator.task.guide, {}
-    for quantiser, trial in trials.items():
-        if quantiser.layer in losses and (error := quantiser.error(trial.quantised)) > 0:
+    for quantiser, (_, error) in trials.items():
+        if quantiser.layer in losses and error > 0:
             found[quantiser] = losses[quantiser.layer] / guide.default_budget**guide.power / error
     if others := [quantiser for quantiser in quantisers if quantiser not in found]:
-        found |= {
-            q: _by_running(model, q, evaluator) for q in progress(others, "Weighing the rest")
-        }
+        for group in progress(_groups(others), "Weighing the rest"):
+            found |= _by_running(model, group, evaluator)
     return {quantiser: found[quantiser] for quantiser in quantisers}
+
+
+def _trial(quantiser: Quantiser) -> tuple[Rounded, float]:
+    rounded = quantiser.round(WEIGHING_STEP * quantiser.spread, trellis=False)
+    return rounded, quantiser.error(rounded.quantised)
 
 
 def _by_gradients(
@@ -59,17 +67,19 @@ def _by_gradients(
         return {}
     traced, errors = _with_errors(model, trials)
     trace = Trace(traced, list(errors), list(errors.values()), evaluator.task.guide)
-    feeds, rng = evaluator.original.feeds, np.random.default_rng(0)
-    losses: defaultdict[Layer, list[float]] = defaultdict(list)
-    for feed in progress(feeds, "Weighing layers"):
-        tensors, gradients = trace(feed, rng)
+
+    def weigh(tensors: Tensors, gradients: dict[str, Floats], _: object) -> dict[Layer, float]:
+        found = {}
         for layer, trial in trials.items():
             outputs = [node.output[0] for node in layer.nodes]
             if gradients.keys() >= set(outputs):
                 shift = 0 if trial.bias is None or layer.bias is None else trial.bias - layer.bias
                 moves = sum(_moves(layer, gradients[o], tensors[errors[o]], shift) for o in outputs)
-                losses[layer].append(float(np.square(moves, dtype=np.float64).sum()))
-    whole = {layer: np.mean(each) for layer, each in losses.items() if len(each) == len(feeds)}
+                found[layer] = float(np.square(moves, dtype=np.float64).sum())
+        return found
+
+    batches = list(progress(trace.over(evaluator.original.feeds, weigh), "Weighing layers"))
+    whole = {layer: np.mean([each.get(layer, math.nan) for each in batches]) for layer in trials}
     return {layer: float(loss) for layer, loss in whole.items() if 0 < loss < math.inf}
 
 
@@ -118,15 +128,29 @@ def _type_of(weights: ir.Value | None) -> np.dtype[Any]:
     return weights.const_value.dtype.numpy()
 
 
-def _by_running(model: onnx.ModelProto, quantiser: Quantiser, evaluator: Evaluator) -> float:
-    """Round one layer that no gradient reaches, and see how far the outputs move for its error."""
-    step = WEIGHING_STEP * quantiser.spread
+def _groups(quantisers: Sequence[Quantiser]) -> list[list[Quantiser]]:
+    """Put neighbours together, if there are too many to run the model for each.
+
+    Those of different subgraphs stay apart, since the samples may reach only some of them.
+    """
+    size, by_scopes = -(-len(quantisers) // MOST_RUNS), defaultdict(list)
+    for quantiser in quantisers:
+        by_scopes[quantiser.layer.scopes].append(quantiser)
+    return [each[i : i + size] for each in by_scopes.values() for i in range(0, len(each), size)]
+
+
+def _by_running(
+    model: onnx.ModelProto, group: Sequence[Quantiser], evaluator: Evaluator
+) -> dict[Quantiser, float]:
+    """Round layers that no gradient reaches, and share out how far that moves the outputs."""
+    share = WEIGHING_STEP
     for _ in range(WEIGHING_TRIES):
-        rounded = quantiser.round(step, trellis=False)
-        trial = Shipped(model, {}).assemble({quantiser.layer: rounded})
-        disturbance = evaluator.disturbance(trial.model)
+        rounding = {q.layer: q.round(share * q.spread, trellis=False) for q in group}
+        disturbance = evaluator.disturbance(Shipped(model, {}).assemble(rounding).model)
         if disturbance <= LINEAR_RANGE:
             break
-        step /= math.sqrt(disturbance) if math.isfinite(disturbance) else 30
-    error = quantiser.error(rounded.quantised)
-    return disturbance / error if error > 0 else 0.0
+        share /= math.sqrt(disturbance) if math.isfinite(disturbance) else 30
+    errors = {q: q.error(rounding[q.layer].quantised) for q in group}
+    return {
+        q: disturbance / len(group) / error if error > 0 else 0.0 for q, error in errors.items()
+    }
