@@ -15,8 +15,8 @@ from slimcast_codec.description import Description, Probe, SelfTest, Sketch
 from slimcast_server.errors import ModelError
 from slimcast_server.graphs import (
     FLOAT_TYPES,
-    Change,
     Runner,
+    TensorEdit,
     Tensors,
     emulate_half,
     is_quantised,
@@ -147,7 +147,7 @@ def _sketches(outputs: Tensors, length: int, selected: set[str]) -> Sequence[Ske
     return sketches
 
 
-def _adding_noise(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> Change:
+def _adding_noise(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> TensorEdit:
     steps = {node.input[1] for node in model.graph.node if node.op_type == "QuantizeLinear"}
 
     def change(tensor: onnx.TensorProto) -> None:
