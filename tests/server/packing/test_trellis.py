@@ -8,13 +8,17 @@ import pytest
 from slimcast_codec import blocks, limits, trellis
 from slimcast_codec.package import Package
 from slimcast_server.packing.quantiser import rate_distortion
-from slimcast_server.packing.quantiser.trellis import nearest_paths
+from slimcast_server.packing.quantiser.trellis import cheapest_paths
 from tests.support.graphs import Builder
 from tests.support.packages import random_quantised
 
 
 def wanted(rows, columns=200, spread=8):
     return np.random.default_rng(0).normal(0, spread, (rows, columns)).astype(np.float32)
+
+
+def nearest_paths(values):
+    return cheapest_paths(values, np.zeros_like(values))
 
 
 def stored_bytes(matrix):
@@ -32,6 +36,19 @@ def test_it_costs_what_even_integers_do_and_errs_a_fifth_less(rows):
     coded, even = nearest_paths(values), 2 * np.rint(values / 2)
     assert np.mean((coded - values) ** 2) < 0.81 * np.mean((even - values) ** 2)
     assert stored_bytes(coded) < 1.01 * stored_bytes(even / 2)
+
+
+def test_a_price_on_bits_beats_moving_the_values_toward_zero_first():
+    values, shift = wanted(512, 400, spread=1.2), np.float32(0.25)
+
+    def cost(coded):  # in bits, with the error at its slope for steps of 2
+        return 8 * stored_bytes(coded) + np.square(coded - values).sum() / (
+            0.8 * 4 * np.log(4) / 12
+        )
+
+    priced = cheapest_paths(values, np.full_like(values, shift))
+    moved = nearest_paths(values - values.clip(-shift, shift))
+    assert cost(priced) < cost(moved) - 0.03 * values.size
 
 
 def test_changed_values_and_even_columns_cost_little():
@@ -61,11 +78,20 @@ def paths(package):
 def test_each_block_of_a_large_layer_has_paths_of_its_own(packed, monkeypatch):
     monkeypatch.setattr(limits, "BLOCK_WEIGHTS", 130 * 96)
     found = paths(packed(dense(wanted(330, 96, 0.1)), task="other").result.path)
-    assert [(path.lag, path.faults.any()) for path in found] == [(2, False)] * 2 + [(1, False)]
+    assert [(path.lag, path.faults.any()) for path in found] == [(1, False)] * 3
+
+
+def test_a_grouped_layer_follows_one_path_through_all_its_groups(packed):
+    b = Builder()
+    weights = b.constant(wanted(512, 9, 0.1).reshape(512, 1, 3, 3), name="w")
+    b.Conv("x", weights, group=512, out="y")
+    model = b.model({"x": ["n", 512, 4, 4]}, {"y": ["n", 512, 2, 2]})
+    (path,) = paths(packed(model, task="other").result.path)
+    assert not path.faults.any()
 
 
 def test_a_layer_of_few_outputs_is_rounded_plainly(packed, monkeypatch):
-    monkeypatch.setattr(rate_distortion, "nearest_paths", None)
+    monkeypatch.setattr(rate_distortion, "cheapest_paths", None)
     assert packed(dense(wanted(4, 1200, 0.1)), task="other").compressed("w")
 
 

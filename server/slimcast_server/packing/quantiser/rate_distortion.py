@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slimcast_server.graphs import Floats, Layer
-from slimcast_server.packing.quantiser.trellis import nearest_paths
+from slimcast_server.packing.quantiser.trellis import cheapest_paths
 
 # A smaller integer saves bits, by the inverse of its likely size. So a value is moved toward zero
 # by this over that size, in steps, before it is rounded.
-RATE_TERM, LARGEST_SHIFT = 0.05, 0.35
+RATE_TERM, LARGEST_SHIFT = 0.06, 0.35
 # The trellis loses on a line whose likely size is fewer steps than this.
-TRELLIS_SIZE = 0.8
+TRELLIS_SIZE = 0.55
 # It takes time on both sides, so a layer needs this share of lines for it, and so many weights.
-TRELLIS_SHARE, TRELLIS_WEIGHTS = 0.25, 4096
+TRELLIS_SHARE, TRELLIS_WEIGHTS = 0.1, 4096
 TRELLIS_GAIN = 0.8  # of the squared error
 TRELLIS_ROWS = 16  # a shorter path gains less than its start loses
 # At fine steps, 2 ** (2 * bits) is this times the variance. Below this variance, most are zero.
@@ -40,13 +41,12 @@ class RateDistortion:
         return RateDistortion(layer, lines, np.sqrt(outputs / outputs.mean(3, keepdims=True)))
 
     def suits_trellis(self, step: float) -> bool:
-        """Say whether the trellis pays. Its paths need rows that are one group's outputs."""
+        """Say whether the trellis pays. Its paths run down the rows, which must be the outputs."""
         return bool(
-            self.layer.role.groups == 1
-            and not self.layer.role.inputs_first
+            not self.layer.role.inputs_first
             and self.layer.block_rows >= TRELLIS_ROWS
-            and self.lines.size * self.outputs.size >= TRELLIS_WEIGHTS
-            and np.mean(self.lines > TRELLIS_SIZE * step) > TRELLIS_SHARE
+            and self.layer.weights.size >= TRELLIS_WEIGHTS
+            and np.mean(self._columns > TRELLIS_SIZE * step) > TRELLIS_SHARE
         )
 
     def bits(self, step: float, widening: Floats) -> float:
@@ -63,15 +63,25 @@ class RateDistortion:
         )
         each = squares * noise / np.hypot(squares, noise)
         if trellis:
-            each[self.lines > TRELLIS_SIZE * step] *= TRELLIS_GAIN
+            each[:, self._columns > TRELLIS_SIZE * step] *= TRELLIS_GAIN
         return float(each.sum() * self.outputs.shape[3])
 
     def choose(self, step: float, parts: int, wanted: Floats, inputs: NDArray[np.intp]) -> Floats:
         """Round to whole steps or, with two `parts`, to half steps that follow the trellis."""
-        lines = self.lines[:, :, inputs] / np.float32(step)
-        shift = parts * np.minimum(RATE_TERM / lines / self.outputs, LARGEST_SHIFT)
-        wanted = (wanted - wanted.clip(-shift, shift)).clip(-LARGEST_WANTED, LARGEST_WANTED)
-        whole = parts * np.rint(wanted / parts)
-        if parts == 2 and (coded := lines[..., 0] > TRELLIS_SIZE).any():
-            whole[coded] = nearest_paths(wanted[coded].T, self.layer.block_rows).T
+        sizes = self.lines[:, :, inputs] / np.float32(step) * self.outputs
+        wanted = wanted.clip(-LARGEST_WANTED, LARGEST_WANTED)
+        shift = parts * np.minimum(RATE_TERM / sizes, LARGEST_SHIFT)
+        whole = parts * np.rint((wanted - wanted.clip(-shift, shift)) / parts)
+        if parts == 2 and (coded := self._columns[:, inputs] > TRELLIS_SIZE * step).any():
+
+            def as_stored(values: Floats) -> Floats:
+                return values[:, coded].swapaxes(1, 2).reshape(self.layer.rows, -1)
+
+            paths = cheapest_paths(as_stored(wanted), as_stored(shift), self.layer.block_rows)
+            whole[:, coded] = paths.reshape(len(whole), -1, paths.shape[1]).swapaxes(1, 2)
         return np.asarray(whole)
+
+    @cached_property
+    def _columns(self) -> Floats:
+        """The typical size in each column that the groups share, (bases, inputs)."""
+        return np.asarray(np.median(self.lines[..., 0], 0))

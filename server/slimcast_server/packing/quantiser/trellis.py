@@ -1,4 +1,4 @@
-"""Trellis-coded quantisation (Marcellin and Fischer, 1990).
+"""Trellis-coded quantisation (Marcellin and Fischer, 1990), with a price on the bits.
 
 Of all sequences of integers, the code allows so few that each value's lowest bit need not be
 stored. The nearest of them is still a fifth nearer, in squared error, than the nearest even ones.
@@ -7,15 +7,17 @@ stored. The nearest of them is still a fifth nearer, in squared error, than the 
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slimcast_codec.trellis import HIGH_DELAY, LAGS, LOW_DELAYS
 from slimcast_server.graphs import Floats
 
 # Paths are searched side by side, so short ones are quick, but each loses a little at its start.
-SHORTEST_PATH = 64
-# Squared errors are summed in int16, which is twice as fast as floats. A step adds up to 4 units,
-# and no state is over 5 steps from the best, so the sums fit between two resets.
-UNIT, UNREACHED, RESET_STEPS = 256, 8192, 16
+SHORTEST_PATH = 128
+# Costs are summed in int16, which is twice as fast as floats. No state is over 5 steps from the
+# best, so the sums fit between two resets.
+UNIT, LARGEST_COST, UNREACHED, RESET_STEPS = 128, 8, 8192, 16
+_FOUR = np.arange(4, dtype=np.float32)[:, None]
 
 
 def _branches() -> tuple[np.ndarray, np.ndarray]:
@@ -32,34 +34,53 @@ def _branches() -> tuple[np.ndarray, np.ndarray]:
 _SOURCES, _REMAINDERS = _branches()
 
 
-def nearest_paths(wanted: Floats, block_rows: int | None = None) -> Floats:
-    """Find the whole numbers nearest to `wanted`, (rows, columns), whose columns follow the code.
+def cheapest_paths(wanted: Floats, shifts: Floats, block_rows: int | None = None) -> Floats:
+    """Find whole numbers near `wanted`, (rows, columns), whose columns follow the code.
 
-    The paths start anew in each block of rows.
+    Each costs its squared error, and a price on its size that alone would move it toward zero by
+    its shift. The paths start anew in each block of rows.
     """
     height, width = block_rows or len(wanted), wanted.shape[1]
-    if height == len(wanted):
-        return _interleaved(wanted)
-    full = len(wanted) // height * height
-    side_by_side = wanted[:full].reshape(-1, height, width).swapaxes(0, 1).reshape(height, -1)
-    found = _interleaved(side_by_side).reshape(height, -1, width).swapaxes(0, 1).reshape(-1, width)
-    return found if full == len(wanted) else np.concatenate([found, _interleaved(wanted[full:])])
+    blocks = -(-len(wanted) // height)
+    lag = max(lag for lag in LAGS if lag == 1 or lag * SHORTEST_PATH <= height)
+    steps = -(-height // lag)
+
+    def side_by_side(values: Floats) -> Floats:
+        values = _padded(values, blocks * height).reshape(blocks, height, width).swapaxes(0, 1)
+        return _padded(values, steps * lag).reshape(steps, -1)
+
+    found = _search(side_by_side(wanted), side_by_side(shifts)).reshape(-1, blocks, width)
+    return found[:height].swapaxes(0, 1).reshape(-1, width)[: len(wanted)]
 
 
-def _interleaved(wanted: Floats) -> Floats:
-    lag = max(lag for lag in LAGS if lag == 1 or lag * SHORTEST_PATH <= len(wanted))
-    padded = np.zeros((-(-len(wanted) // lag) * lag, wanted.shape[1]), np.float32)
-    padded[: len(wanted)] = wanted
-    return _search(padded.reshape(len(padded) // lag, -1)).reshape(padded.shape)[: len(wanted)]
+def _padded(values: Floats, rows: int) -> Floats:
+    padded = np.zeros((rows, *values.shape[1:]), np.float32)
+    padded[: len(values)] = values
+    return padded
 
 
-def _search(wanted: Floats) -> Floats:
-    """Find the nearest paths by Viterbi's algorithm. Arrays are (steps, paths)."""
+def _candidates(wanted: Floats, shifts: Floats) -> tuple[Floats, NDArray[np.int16]]:
+    """Return the best value with each remainder modulo 4, and its cost, as (steps, 4, paths)."""
+    aims = wanted - wanted.clip(-shifts, shifts)
+    values = (aims[:, None] - _FOUR) / 4
+    np.rint(values, out=values)
+    values *= 4
+    values += _FOUR
+    costs = np.square(values - wanted[:, None])
+    # Only `value >> 1` is stored, so 0 and 1 are the cheapest, and -1 costs as much as -2.
+    sizes = np.abs(values - (_FOUR % 2 - 0.5))
+    sizes *= 2 * shifts[:, None]
+    costs += sizes
+    costs -= costs.min(1, keepdims=True)
+    np.minimum(costs, LARGEST_COST, out=costs)
+    costs *= UNIT
+    return values, costs.astype(np.int16)
+
+
+def _search(wanted: Floats, shifts: Floats) -> Floats:
+    """Find the cheapest paths by Viterbi's algorithm. Arrays are (steps, paths)."""
     count, width = _SOURCES.shape[1], wanted.shape[1]
-    errors = (wanted - 4 * np.floor(wanted / 4))[:, None] - np.arange(4, dtype=np.float32)[:, None]
-    np.abs(errors, out=errors)
-    np.minimum(errors, 4 - errors, out=errors)
-    costs = (np.square(errors, out=errors) * UNIT).astype(np.int16)
+    values, costs = _candidates(wanted, shifts)
     totals = np.full((count, width), UNREACHED, np.int16)
     totals[0] = 0
     choices = np.empty((len(wanted), count, width), bool)
@@ -76,5 +97,4 @@ def _search(wanted: Floats) -> Floats:
     for choice, branch in zip(choices[::-1], branches[::-1], strict=True):
         np.add(states + states, choice.take(states * width + paths), out=branch)
         states = sources.take(branch)
-    remainders = _REMAINDERS.T.astype(np.float32).take(branches)
-    return np.asarray(remainders + 4 * np.rint((wanted - remainders) / 4))
+    return np.take_along_axis(values, _REMAINDERS.T.take(branches)[:, None], 1)[:, 0]
