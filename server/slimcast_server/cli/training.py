@@ -42,6 +42,11 @@ def _kinds(_: click.Context, __: click.Parameter, text: str | None) -> list[str]
     help=f"{', '.join(KINDS)}; or FIRST/MIDDLE/LAST, such as dense/normal/uniform.  "
     f"[default: {KINDS[0]}]",
 )
+@click.option(
+    "--ratio",
+    type=click.FloatRange(min=1, min_open=True),
+    help="Train for a package this many times smaller than RUN/model.onnx.",
+)
 def train(
     model: str,
     data: str,

@@ -26,6 +26,7 @@ class Notes(msgspec.Struct, frozen=True):
     class_names: tuple[str, ...] = ()
     max_drift: Annotated[float, msgspec.Meta(gt=0)] | None = None  # `pack`'s default, in nats
     widths: dict[str, tuple[int, int]] = {}  # before and after pruning, by the weight's name
+    ratio: Annotated[float, msgspec.Meta(gt=0)] | None = None  # trained for, so `pack`'s default
     bases: dict[str, int] = {}  # how many each layer was trained with, by the weight's name
     kept_classes: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
     changes: tuple[Change, ...] = ()
@@ -53,6 +54,7 @@ def read_notes(model: onnx.ModelProto) -> Notes:
 def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
     """Set the notes that are not empty, and leave all other metadata as it is."""
     texts = {entry.key: entry.value for entry in model.metadata_props}
+    texts.pop(PREFIX + "ratio", None)  # it held for the weights as they were
     for name, note in msgspec.structs.asdict(notes).items():
         if note:
             texts[PREFIX + name] = msgspec.json.encode(note).decode()

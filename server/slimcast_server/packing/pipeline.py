@@ -117,6 +117,7 @@ def pack(
 
         # 1. Settle the options.
         source = read_onnx(model)
+        options = options.for_model(read_notes(source.model))
         files = find_samples(options.data, options.labels) if options.data else None
         _check_output(output, force, model, source, files, options)
         described, stated = describe(source, options.told, previous)

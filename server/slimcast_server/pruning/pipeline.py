@@ -88,8 +88,10 @@ def prune(
     The same call resumes a run that was interrupted. A finished run is never overwritten.
     """
     folder, method, settings = local_path(folder), method or Method(), settings or Settings()
-    if settings.bases is not None:
-        raise PruningError("Pruning gives no bases; train the pruned run with them afterwards.")
+    if settings.shrinks:
+        raise PruningError(
+            "Pruning gives no bases or ratio; train the pruned run for them afterwards."
+        )
     if source := onnx_source(model):
         return _prune_onnx(source, data, folder, budget, method, settings)
     with joined_world() as world, ExitStack() as held:

@@ -13,7 +13,14 @@ from slimcast_server.training.bases import convert, dense_copy, make_dense
 from slimcast_server.training.data import Splits
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import joined_world
-from slimcast_server.training.loop import Distillation, Loss, class_divergence, classification, fit
+from slimcast_server.training.loop import (
+    Distillation,
+    Loss,
+    class_divergence,
+    classification,
+    fit,
+    for_the_codec,
+)
 from slimcast_server.training.models import Network, checked_onnx
 from slimcast_server.training.runs import (
     Result,
@@ -36,12 +43,12 @@ def train(
     """
     folder, settings = local_path(folder), settings or Settings()
     if source := run_folder.onnx_source(model):
-        return _give_bases(source, data, folder, settings)
+        return _train_onnx(source, data, folder, settings)
     with joined_world() as world, ExitStack() as held:
         world.from_leader(lambda: held.enter_context(run_folder.claimed_folder(folder)))
         splits, network = world.leader_first(lambda: preparation.load_inputs(model, data, settings))
         _check(network, splits, data, settings)
-        others = settings.shift, settings.flip, world.size
+        others = settings.shift, settings.flip, world.size, *filter(None, [settings.ratio])
         fingerprint = preparation.fingerprint(network, splits, *others)
         images = preparation.decode_images(splits, network, settings)
 
@@ -56,40 +63,45 @@ def train(
         recipe = settings.recipe_for(trained=network.trained)
         card = finishing.card_for(network, recipe, settings.torch_batch, fingerprint)
         batches = images.train.shuffled(card.batch_size, recipe.seed, world)
-        loss = _loss(original if settings.bases is not None else None, familiar, images.labelled)
-        score = preparation.validation_score(original, images)
+        loss = _loss(original if settings.shrinks else None, familiar, images.labelled)
         world.from_leader(lambda: run_folder.begin_run(card, folder))
-        history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)
+        with for_the_codec(network.module, loss, settings.ratio) as loss:
+            # An epoch's score would be of the weights without their noise, so the last one stands.
+            score = None if settings.ratio else preparation.validation_score(original, images)
+            history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)
 
         def finish() -> Result:
             peer = original if familiar else None
-            step = "training" if settings.bases is None else "bases"
-            result = finishing.measure_result(network.module, peer, images, history, step)
+            result = finishing.measure_result(network.module, peer, images, history, settings.step)
             finishing.require_within(result, settings.max_drop)
-            finishing.save_run(network, images, card, result, folder)
+            finishing.save_run(network, images, card, result, folder, settings.ratio)
             return result
 
         return world.from_leader(finish)
 
 
-def _give_bases(model: Path, data: Path | str, folder: Path, settings: Settings) -> Result:
-    if settings.bases is None:
-        raise UsageError("An ONNX file is trained only to follow itself; give --bases.")
+def _train_onnx(model: Path, data: Path | str, folder: Path, settings: Settings) -> Result:
+    if not settings.shrinks:
+        raise UsageError("An ONNX file is trained only to follow itself; give --bases or --ratio.")
     with open_onnx_run(model, data, folder, settings) as run:
-        trunk = dense_copy(run.trunk)
-        convert(trunk, settings.bases, samples=run.frames.batch(run.measured_frames, 0))
+        trunk = copy.deepcopy(run.trunk)
+        if settings.bases is not None:
+            samples = run.frames.batch(run.measured_frames, 0)
+            convert(trunk.apply(make_dense), settings.bases, samples=samples)
         run.begin(trunk)
         history = run.recover(trunk)
-        return run.finish(trunk, history, "bases")
+        return run.finish(trunk, history, settings.step)
 
 
 def _check(network: Network, splits: Splits, data: Path | str, settings: Settings) -> None:
     if settings.bases is not None:  # a rehearsal, so that a bad plan fails before the decoding
         convert(dense_copy(network.module), settings.bases, trained=network.trained)
-    if not splits.classes and not (network.trained and settings.bases is not None):
+    if settings.ratio and not network.trained:
+        raise UsageError("--ratio is for a trained model; train it first.")
+    if not splits.classes and not (network.trained and settings.shrinks):
         raise DataError(
-            f"The images in {data} have no labels, which serves only to give a trained model "
-            "bases; sort them into a folder for each class."
+            f"The images in {data} have no labels, which serves only to make a trained model "
+            "smaller; sort them into a folder for each class."
         )
 
 

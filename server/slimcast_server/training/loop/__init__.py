@@ -1,6 +1,7 @@
 """The one training loop, with its recipes, losses and checkpoints."""
 
 from slimcast_server.training.loop.checkpoint import CHECKPOINT, seconds_spent, write_metrics
+from slimcast_server.training.loop.codec_noise import for_the_codec
 from slimcast_server.training.loop.fitting import History, fit
 from slimcast_server.training.loop.losses import (
     TEACHER_SHARE,
@@ -30,6 +31,7 @@ __all__ = [
     "class_divergence",
     "classification",
     "fit",
+    "for_the_codec",
     "output_error",
     "seconds_spent",
     "supervised",

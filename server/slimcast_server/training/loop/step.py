@@ -32,7 +32,7 @@ class Step:
             model.requires_grad_(True)
         self._parts = nn.ModuleList(m for m in (model, loss) if isinstance(m, nn.Module))
         self._parts.to(world.device)
-        self._loss: nn.Module = _ModelLoss(model, loss)
+        self._loss: nn.Module = ModelLoss(model, loss)
         self.precision = torch.float32
         if recipe.mixed_precision:
             self.precision = fastest_precision(world.device)
@@ -82,7 +82,7 @@ class Step:
                 parameter.data = parameter.data.to(memory_format=layout)
 
 
-class _ModelLoss(nn.Module):
+class ModelLoss(nn.Module):
     """What DistributedDataParallel wraps, so that a loss always gets the model itself."""
 
     def __init__(self, model: nn.Module, loss: Loss) -> None:

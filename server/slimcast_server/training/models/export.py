@@ -37,6 +37,7 @@ def export_onnx(
     class_names: Sequence[str] = (),
     widths_before: Mapping[str, int] | None = None,
     max_drift: float | None = None,
+    ratio: float | None = None,
     changes: Sequence[Change] = (),
     task: TaskName | None = None,
     force: bool = False,
@@ -45,7 +46,7 @@ def export_onnx(
 
     Raises `ModelError`, and writes nothing, unless ONNX Runtime gives torch's answers on
     `samples`, a batch of inputs. `widths_before` are a pruned model's, for `inspect` to show.
-    `max_drift` becomes `pack`'s default budget, and `changes` say what the model has lost.
+    `max_drift` or `ratio` becomes `pack`'s default goal, and `changes` say what it has lost.
     Without `force`, it replaces only its own exports.
     """
     check_destination(path := local_path(path), _was_exported, force)
@@ -55,7 +56,15 @@ def export_onnx(
     widths = {f"{name}.weight": (before[name], now[name]) for name in before if name in now}
     write_notes(
         proto,
-        Notes(preprocessing, (*class_names,), max_drift, widths, changes=(*changes,), task=task),
+        Notes(
+            preprocessing,
+            (*class_names,),
+            max_drift,
+            widths,
+            ratio=ratio,
+            changes=(*changes,),
+            task=task,
+        ),
     )
     with atomic_write(path) as file:
         file.write(proto.SerializeToString())

@@ -88,7 +88,14 @@ def require_within(result: Result, max_drop: float | None) -> None:
         )
 
 
-def save_run(network: Network, images: Data, card: Card, result: Result, folder: Path) -> None:
+def save_run(
+    network: Network,
+    images: Data,
+    card: Card,
+    result: Result,
+    folder: Path,
+    ratio: float | None = None,
+) -> None:
     changes = (*network.changes, *filter(None, [result.change]))
     write_weights(network.module, folder / run_folder.WEIGHTS)
     export_onnx(
@@ -99,6 +106,7 @@ def save_run(network: Network, images: Data, card: Card, result: Result, folder:
         class_names=network.classes,
         widths_before=network.widths_before,
         max_drift=MAX_DRIFT,
+        ratio=ratio,
         changes=changes,
         task="classifier",
         force=True,

@@ -31,6 +31,7 @@ from slimcast_server.training.loop import (
     Recipe,
     TaskLoss,
     fit,
+    for_the_codec,
     seconds_spent,
     write_metrics,
 )
@@ -126,7 +127,9 @@ class OnnxRun:
         loss = Distillation(self._teacher, self.loss, None, FEATURE_WEIGHT, matched, balanced=True)
         loader = self.frames.loader(steps, -(-self.card.batch_size // self.world.size))
         deadline = None if self.deadline is None else time.monotonic() + share * self.seconds_left
-        return fit(trunk, loader, recipe, loss=loss, folder=self.stages / stage, deadline=deadline)
+        with for_the_codec(trunk, loss, self.settings.ratio) as whole:
+            folder = self.stages / stage
+            return fit(trunk, loader, recipe, loss=whole, folder=folder, deadline=deadline)
 
     def _finish(self, trunk: nn.Module, history: History, step: str) -> Result:
         self.frames.report()
@@ -165,6 +168,7 @@ class OnnxRun:
             preprocessing=described.preprocessing,
             class_names=described.class_names * (described.class_names != noted.class_names),
             widths=cut if any(old != new for old, new in cut.values()) else {},
+            ratio=self.settings.ratio,
             bases={label(name): layer.choice.count for name, layer in basis_layers(trunk).items()},
             kept_classes=described.kept_classes,
             changes=(*described.changes, change),
@@ -205,6 +209,7 @@ def open_onnx_run(
             recipe = structs.replace(recipe, learning_rate=RATE * math.sqrt(min(batch_size, most)))
         digest = hashlib.sha256(source.model.SerializeToString())
         others = original.described.kept_classes, minutes, settings.bases, settings.flip, world.size
+        more = (*more, *filter(None, [settings.ratio]))
         digest.update(ascii((training.names, original.described.task, *others, *more)).encode())
         card = Card(
             version=run_folder.VERSION,

@@ -1,5 +1,6 @@
 """Everything about `train` that has a default."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ MOST_MINUTES = 30 * 24 * 60
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     bases: Plan | None = None  # None leaves the layers as they are
+    ratio: float | None = None  # trains for a package this many times smaller than the result
     weights: Path | None = None  # a safetensors file
     from_scratch: bool = False  # do not fetch timm's or torchvision's weights
     input: Input = field(default_factory=Input)
@@ -43,10 +45,22 @@ class Settings:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        if self.ratio is not None and not 1 < self.ratio < math.inf:
+            raise UsageError("--ratio must be a number above 1.")
         if self.minutes is not None and not 0 < self.minutes <= MOST_MINUTES:
             raise UsageError(f"--minutes must be above 0, and at most {MOST_MINUTES}.")
         if self.max_drop is not None and not 0 <= self.max_drop <= 100:
             raise UsageError("--max-drop is in points, from 0 to 100.")
+
+    @property
+    def shrinks(self) -> bool:
+        """Whether `train` is to make the model smaller, which a trained one then recovers from."""
+        return self.bases is not None or self.ratio is not None
+
+    @property
+    def step(self) -> str:
+        """What `train` does to the model, in the words of a `Change`."""
+        return "training" if self.bases is None else "bases"
 
     @property
     def told(self) -> Told:
