@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from slimcast_client.masks import planes_of
-from slimcast_codec.description import Description
+from slimcast_codec.description import Columns, Description, Head
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.measures import Array
 from slimcast_server.graphs import (
@@ -49,27 +49,42 @@ def chosen_classes(
 def narrowed(model: onnx.ModelProto, described: Description, feed: Tensors) -> onnx.ModelProto:
     """Return a model that never reports any class but `described.kept_classes`.
 
-    Each last layer is tried in each layout that a head may have, and stays silenced if that
-    lowers the other classes' scores on `feed`, and no kept one's.
+    Raises `OptionError` unless, on `feed`, the others are then silent and the boxes as they were.
     """
-    model = fold(model)
-    scores = _scores(model, described, feed)
-    others = np.isin(range(scores.shape[1]), described.kept_classes, invert=True)
+    whole = model = fold(model)
+    count = _scores(whole, described, feed).shape[1]
+    others = np.isin(range(count), described.kept_classes, invert=True)
     others[-1] &= not (described.head and described.head.activation == "softmax")  # "no object"
-    for layer in last_layers(model):
-        for rows in _layouts(Graph(model), layer, described, others):
-            candidate = _silenced(model, layer, rows)
-            fall = scores - (found := _scores(candidate, described, feed))
-            if fall[:, others].max() > FAINT**2 and fall[:, ~others].max() <= FAINT:
-                model, scores = candidate, found
-                break
-    left = scores[:, others]
-    if not ((np.abs(left) <= FAINT) | (left < SILENT / 2)).all():
+    for layer in last_layers(whole):
+        if (rows := _rows_of(others, whole, layer, described, feed)) is not None:
+            model = _held_at(SILENT, model, layer, rows)
+    left = _scores(model, described, feed)[:, others]
+    silent = ((np.abs(left) <= FAINT) | (left < SILENT / 2)).all()
+    before, after = (_boxes(each, described.head, feed) for each in (whole, model))
+    if not silent or not np.allclose(before, after):
         raise OptionError(
             "The model's last layers do not show which outputs are each class's; "
             "leave out --classes."
         )
     return model
+
+
+def _rows_of(
+    others: Array, model: onnx.ModelProto, layer: Learned, described: Description, feed: Tensors
+) -> Array | None:
+    """Return the fewest outputs of a layer that move the most of the `others`, and no kept class.
+
+    Each layout is tried both silent and loud, since a score on one frame may be zero already.
+    """
+    found = []
+    for rows in _layouts(Graph(model), layer, described, others):
+        low, high = (
+            _scores(_held_at(logit, model, layer, rows), described, feed)
+            for logit in (SILENT, -SILENT)
+        )
+        if (moved := high > low).any() and not moved[:, ~others].any():
+            found.append(((moved.sum(), -rows.sum()), rows))
+    return max(found, key=lambda each: each[0])[1] if found else None
 
 
 def _numbers(wanted: str, names: Sequence[str], count: int) -> list[int]:
@@ -90,13 +105,25 @@ def _scores(model: onnx.ModelProto, described: Description, feed: Tensors) -> Ar
         return _scores_before_choosing(model, len(described.class_names), feed)
     if described.task == "other":
         raise OptionError("--classes is for a classifier, a detector or a segmenter; give --task.")
-    name = head.scores.output if head else maps.output if maps else described.outputs[0].name
-    output = Runner(model, [name])(feed)[name]
     if head:
-        table = output.swapaxes(-1, -2) if head.columns_first else output
-        return table.reshape(-1, head.scores.width)[:, head.scores.start : head.scores.stop]
+        return _columns(model, head, [head.scores], feed)
+    name = maps.output if maps else described.outputs[0].name
+    output = Runner(model, [name])(feed)[name]
     classes = planes_of(maps, output) if maps else output
     return np.moveaxis(classes, 1, -1).reshape(-1, classes.shape[1])
+
+
+def _boxes(model: onnx.ModelProto, head: Head | None, feed: Tensors) -> Array:
+    """Return all of a head but its scores, unless those choose its rows."""
+    if head is None or head.labels:
+        return np.zeros(0)
+    return _columns(model, head, [part for part in head.parts if part != head.scores], feed)
+
+
+def _columns(model: onnx.ModelProto, head: Head, parts: Sequence[Columns], feed: Tensors) -> Array:
+    outputs = Runner(model, [part.output for part in parts])(feed)
+    tables = {name: a.swapaxes(-1, -2) if head.columns_first else a for name, a in outputs.items()}
+    return np.hstack([tables[p.output].reshape(-1, p.width)[:, p.start : p.stop] for p in parts])
 
 
 def _scores_before_choosing(model: onnx.ModelProto, count: int, feed: Tensors) -> Array:
@@ -117,16 +144,20 @@ def _layouts(
     layouts = [others]
     if head := described.head:
         layouts += [np.pad(others, (head.scores.start, head.scores.width - head.scores.stop))]
-        layouts += [np.pad(others, (5, 0))] if head.labels else []  # YOLOv5's, before its NMS
+        if head.labels:  # before the NMS, a box comes first, and perhaps its objectness
+            layouts += [np.pad(others, (4, 0)), np.pad(others, (5, 0))]
     yield from (np.tile(each, width // len(each)) for each in layouts if width % len(each) == 0)
 
 
-def _silenced(model: onnx.ModelProto, layer: Learned, rows: Array) -> onnx.ModelProto:
+def _held_at(logit: float, model: onnx.ModelProto, layer: Learned, rows: Array) -> onnx.ModelProto:
+    """Return a model in which these `rows` of a layer's outputs are constant."""
     graph, edit, name = Graph(model), Editor(model), layer.node.input[1]
     weight, bias = np.array(graph.array(name)), graph.array(layer.bias or "")
     weight.swapaxes(0, int(layer.inputs_first))[rows] = 0
     edit.feed(edit.producer(layer.node.output[0]), 1, weight, name)
-    if bias is not None or layer.node.op_type != "MatMul":
-        bias = np.where(rows, SILENT, 0 if bias is None else bias).astype(weight.dtype)
-        edit.feed(edit.producer(layer.output), layer.bias_slot, bias, layer.bias or f"{name}.bias")
+    holder, slot = edit.producer(layer.output), layer.bias_slot
+    if holder.op_type == "MatMul":  # which has no place for a bias
+        holder, slot = edit.follow(holder.outputs[0], "Add", ".product"), 1
+    bias = np.where(rows, logit, 0 if bias is None else bias).astype(weight.dtype)
+    edit.feed(holder, slot, bias, layer.bias or f"{name}.bias")
     return edit.result()

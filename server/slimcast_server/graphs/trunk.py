@@ -84,7 +84,8 @@ def _learned(graph: Graph, node: onnx.NodeProto) -> Learned | None:
     width = weight.shape[layer.inputs_first]
     width *= settings.get("group", 1) if kind == "ConvTranspose" else 1
     bias = graph.constants.get(layer.bias or "")
-    if layer.bias and (bias is None or list(bias.dims) != [width]):
+    shapes = [[width], [1, width]] if kind == "Gemm" else [[width]]
+    if layer.bias and (bias is None or list(bias.dims) not in shapes):
         return Learned(node) if layer.adder else None
     scaled = settings.get("transA") or {settings.get(n, 1) for n in ("alpha", "beta")} != {1}
     return None if scaled else layer
