@@ -8,9 +8,9 @@ from torch import nn
 
 from slimcast_server.pruning import analyse, masked
 from slimcast_server.pruning.refitting import input_moments, refitted
-from slimcast_server.pruning.surgery import cut
+from slimcast_server.pruning.surgery import cut, rehearse_cut
 from slimcast_server.training.imported import export_model, import_model
-from tests.support.graphs import run, smooth_noise
+from tests.support.graphs import Builder, run, smooth_noise
 
 WIDTH = 16
 IMAGES = smooth_noise(3, 3, 8, 8)
@@ -130,6 +130,17 @@ def test_every_inner_layer_is_cut_and_the_graph_follows(name, opset, dynamic):
     if dynamic:
         other = {"x": smooth_noise(2, 3, 6, 10)}
         assert run(smaller, other)[0].shape == run(model, other)[0].shape
+
+
+def test_an_expansion_that_names_only_the_last_axes_is_cut():
+    b = Builder()
+    pooled = b.GlobalAveragePool(b.Conv("x", b.weight(WIDTH, 3, 1, 1)))
+    b.Conv(b.Expand(pooled, b.constant([4, 4], "int64")), b.weight(5, WIDTH, 1, 1), out="y")
+    imported = imported_from(b.model({"x": [1, 3, 8, 8]}, {"y": [1, 5, 4, 4]}))
+    trunk, images = imported.trunk, torch.tensor(IMAGES)
+    halved = rehearse_cut(trunk, analyse(trunk, images), images)
+    smaller = export_model(imported, halved, [{"x": IMAGES[:1]}])
+    assert [WIDTH // 2, 3, 1, 1] in [tensor.dims for tensor in smaller.graph.initializer]
 
 
 @pytest.mark.filterwarnings("ignore")

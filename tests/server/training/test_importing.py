@@ -36,6 +36,11 @@ def second_part(b, h):
     return "second"
 
 
+def tied(b, h):
+    weight = b.weight(168, 168)
+    return b.Gemm(b.Gemm(b.Flatten(h), weight), weight, transB=1)
+
+
 def scatter(b, h):
     places = np.stack(np.indices((1, 2)), -1)
     return b.ScatterND(
@@ -100,6 +105,8 @@ CASES = {
         h, b.weight(4, 2, 3, 3), group=2, pads=[0, 1, 1, 0]
     ),
     "Gemm": lambda b, h: b.Gemm(b.Flatten(h), b.weight(168, 5), vector(b, 5)),
+    "a row of biases": lambda b, h: b.Gemm(b.Flatten(h), b.weight(168, 5), vector(b, 1, 5)),
+    "a weight and its transpose": tied,
     "scaled Gemm": lambda b, h: b.Gemm(
         b.Flatten(h), b.weight(5, 168), vector(b, 5), transB=1, alpha=2.0
     ),
@@ -135,6 +142,7 @@ CASES = {
 }
 OLD_CASES = {
     "Clip": unary("Clip", min=0.1, max=0.5),
+    "Dropout": lambda b, h: b.Dropout(h, out=["kept", "mask"]),
     "Pad": unary("Pad", pads=[0, 0, 1, 0, 0, 0, 0, 2]),
     "ReduceMean": unary("ReduceMean", axes=[2]),
     "Slice": unary("Slice", starts=[1], ends=[3], axes=[1]),
@@ -188,6 +196,13 @@ def test_a_rule_that_differs_from_onnx_runtime_is_caught(monkeypatch):
     monkeypatch.setitem(RULES, "Elu", RULES["Relu"])
     with pytest.raises(ModelError, match="in this form: Elu"):
         import_model(model_with(unary("Elu")), ["y"], FEEDS)
+
+
+def test_weights_that_the_graph_computes_are_refused():
+    b = Builder()
+    b.Conv("x", b.Cast(b.weight(4, 4, 1, 1, dtype="float16"), to=1), out="y")
+    with pytest.raises(ModelError, match="give the plain FP32 export"):
+        import_model(b.model({"x": [1, *SHAPE]}, {"y": None}), ["y"], FEEDS)
 
 
 def test_fp16_is_refused():

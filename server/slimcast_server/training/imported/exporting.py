@@ -1,5 +1,6 @@
 """Writing a trained trunk back into the graph that it came from, which keeps all else as it was."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from slimcast_server.graphs import (
     Runner,
     Tensors,
     array_of,
+    fold,
     learned_layers,
     opset_of,
 )
@@ -62,7 +64,7 @@ def export_model(imported: Imported, trunk: nn.Module, feeds: Sequence[Tensors])
             f"The graph does not take its new weights ({cause}); it may compute with a number of "
             "channels, so export it with fixed sizes."
         )
-    return model
+    return fold(model)  # which, in an old file that lists its constants as inputs, keeps that list
 
 
 def _shapes(program: Program, images: Tensor) -> dict[str, torch.Size]:
@@ -75,13 +77,13 @@ class _Writer:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._edit, self._graph, self._opset = Editor(model), Graph(model), opset_of(model)
         self._learned = {layer.output: layer for layer in learned_layers(model)}
-        self._first_use: dict[nn.Module, Learned] = {}
+        self._uses: dict[Convolution | nn.Linear, list[Learned]] = defaultdict(list)
 
     def write(self, output: str, module: nn.Module, sizes: Sequence[int]) -> None:
         """Update the node that makes `output`. `sizes` are its axes' new ones, or else zero."""
         node, resized = self._edit.producer(output), any(sizes)
         if layer := self._learned.get(output):
-            return self._write_layer(layer, weighted_layer(module))
+            return self._uses[weighted_layer(module)].append(layer)
         for name, tensor in own_tensors(module).items():
             place = {"weight": "1", "bias": "2"}.get(name, name.removeprefix("input_"))
             if place.isdecimal() and (resized or isinstance(tensor, nn.Parameter)):
@@ -96,26 +98,33 @@ class _Writer:
             self._set_entries(node, slot, np.array(sizes, np.int64))
 
     def result(self) -> onnx.ModelProto:
+        for module, uses in self._uses.items():
+            self._write_layer(module, uses)
         RemoveUnusedNodesPass()(self._edit.model)
         model = self._edit.result()
         del model.graph.value_info[:]  # which has the old widths
         return model
 
-    def _write_layer(self, layer: Learned, module: Convolution | nn.Linear) -> None:
-        node, holder = self._edit.producer(layer.node.output[0]), self._edit.producer(layer.output)
-        if isinstance(module, Convolution) and (module.groups > 1 or "group" in node.attributes):
-            node.attributes.add(ir.AttrInt64("group", module.groups))
-        if (first := self._first_use.setdefault(module, layer)) is not layer:
-            node.replace_input_with(1, self._edit.producer(first.node.output[0]).inputs[1])
-            if layer.bias:
-                bias = self._edit.producer(first.output).inputs[first.bias_slot]
-                holder.replace_input_with(layer.bias_slot, bias)
-            return
-        turned = isinstance(module, nn.Linear) and layer.inputs_first
-        weight = module.weight.T if turned else module.weight
-        self._feed(node, 1, weight.detach().contiguous().numpy())
+    def _write_layer(self, module: Convolution | nn.Linear, uses: Sequence[Learned]) -> None:
+        nodes = [self._edit.producer(use.node.output[0]) for use in uses]
+        for node in nodes:
+            if isinstance(module, Convolution) and (
+                module.groups > 1 or "group" in node.attributes
+            ):
+                node.attributes.add(ir.AttrInt64("group", module.groups))
+        turned = isinstance(module, nn.Linear) and uses[0].inputs_first
+        self._share([(node, 1) for node in nodes], module.weight.T if turned else module.weight)
         if module.bias is not None:
-            self._feed(holder, layer.bias_slot, module.bias.detach().numpy())
+            self._share([(self._edit.producer(u.output), u.bias_slot) for u in uses], module.bias)
+
+    def _share(self, places: Sequence[tuple[ir.Node, int]], tensor: Tensor) -> None:
+        """Feed one constant to several nodes' inputs. It keeps its name, which the notes go by."""
+        (first, slot), *others = places
+        for node, place in others:
+            node.replace_input_with(place, None)
+        self._feed(first, slot, tensor.detach().contiguous().numpy())
+        for node, place in others:
+            node.replace_input_with(place, first.inputs[slot])
 
     def _write_split(self, node: ir.Node, split: Split) -> None:
         if node.op_type == "Split":
@@ -147,6 +156,7 @@ class _Writer:
         edit, shape = self._edit, node.inputs[slot]
         assert shape is not None
         if (known := array_of(shape)) is not None:
+            new = new[-len(known) :]  # Expand's may leave out the first axes
             return self._feed(node, slot, np.where(new > 0, new, known))
         keep, add = (
             edit.constant(each, edit.fresh(f"{shape.name}.cut"))

@@ -63,7 +63,10 @@ def import_model(
     needed = ancestors(folded, wanted)
     layers = [layer for layer in learned_layers(folded) if layer.output in needed]
     if not layers:
-        raise ModelError("The model has no convolution or linear layer outside of subgraphs.")
+        raise ModelError(
+            "The model has no convolution or linear layer to train, outside of subgraphs and with "
+            "its weights stored as they are used; give the plain FP32 export."
+        )
     inside, varying = ancestors(folded, (layer.output for layer in layers)), varying_tensors(folded)
     after = [node for node in folded.graph.node if varying.intersection(node.output) - inside]
     leaving = [*(name for node in after for name in reads(node)), *wanted]
@@ -76,9 +79,8 @@ def import_model(
     names = {name for node in nodes for name in (*node.input, *node.output)}
     made = Runner(folded, [name for name in names if name in graph.producers], optimise=False)
     importer = _Importer(Run(folded, graph, varying, {**feeds[0], **made(feeds[0])}), layers)
-    imported = Imported(
-        folded, importer.program([source], ends), importer.program(ends, wanted), feeds[0]
-    )
+    trunk, tail = importer.program([source], ends), importer.program(ends, wanted)
+    imported = Imported(folded, trunk, tail.requires_grad_(False), feeds[0])
     _check_batch(imported, model, feeds)
     return imported
 
@@ -113,16 +115,19 @@ class _Importer:
         for node in reversed(self._run.model.graph.node):
             if not missing.isdisjoint(node.output):
                 try:
-                    calls.append(call := self._checked(self._call(Site(node, self._run))))
+                    call = self._checked(self._call(Site(node, self._run), missing))
+                    calls.append(call)
                     missing.update(set(call[2]).difference(inputs))
                 except (Unsupported, RuntimeError, ValueError, IndexError, TypeError):
                     failed.append(node)
         _refuse(failed, " in this form")
         return Program(calls[::-1], inputs, outputs).eval()
 
-    def _call(self, site: Site) -> _Call:
+    def _call(self, site: Site, needed: set[str]) -> _Call:
         node, run = site.node, self._run
         label, outputs = node.name or node.output[0], [name for name in node.output if name]
+        if operator(node) != "Split" and needed.isdisjoint(outputs[1:]):
+            del outputs[1:]  # such as the mask that old exporters give every Dropout
         if layer := self._learned.get(node.output[0]):
             return layer.node.input[1], self._layer(layer), layer.node.input[:1], outputs
         if fused := self._silu(node) or self._group_norm(site):
@@ -156,10 +161,10 @@ class _Importer:
         inner = weighted_layer(module)
         inner.weight.data = weight
         if inner.bias is not None:
-            inner.bias.data = torch.tensor(self._run[layer.bias or ""])
+            inner.bias.data = torch.tensor(self._run[layer.bias or ""]).flatten()
         # One head may serve several scales, and must go on being one. Its padding may differ.
-        same = layer.node.input[1], layer.bias, repr(module), inner is module or site.before
-        return self._shared.setdefault(same, module)
+        form = repr(module), layer.inputs_first, inner is module or site.before
+        return self._shared.setdefault((layer.node.input[1], layer.bias, *form), module)
 
     def _silu(self, node: onnx.NodeProto) -> tuple[nn.Module, Sequence[str]] | None:
         for value, gate in (node.input, node.input[::-1]) if operator(node) == "Mul" else ():
