@@ -29,7 +29,7 @@ from slimcast_server.training.models.shapes import widths
 from slimcast_server.training.models.weights import weights_of
 from tests.server.pruning.networks import RESIDUAL, UNet, lively
 from tests.server.training import toys
-from tests.server.training.test_command import SLIMCAST, invoke, run, torchrun
+from tests.server.training.processes import forked, invoke, slimcast
 from tests.support.golden import GOLDEN
 
 EXAMPLE = torch.zeros(1, 3, toys.SIDE, toys.SIDE)
@@ -53,6 +53,7 @@ def command(colours, dense):
 
 
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
+@pytest.mark.usefixtures("no_child")
 def test_a_pruned_run_takes_bases_and_reaches_a_device(method, dense, colours, quick, tmp_path):
     summary = prune(dense, colours, tmp_path / "pruned", Budget(0.5), method, quick)
     before, after = (load_run(folder).module for folder in (dense, tmp_path / "pruned"))
@@ -166,7 +167,7 @@ def test_a_failure_has_its_exit_code_and_does_not_block_the_folder(
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(command, tmp_path):
     killed, unbroken = command(tmp_path / "killed"), command(tmp_path / "unbroken")
-    assert run([SLIMCAST, *killed], **{toys.FATAL_STEP: "15"}).returncode == -signal.SIGKILL
+    assert forked(slimcast, killed, **{toys.FATAL_STEP: 15}).returncode == -signal.SIGKILL
 
     assert "another model, data or settings" in invoke([*killed, "--multiple", "4"]).stderr
     resumed = invoke(killed).stderr
@@ -177,7 +178,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(command, tmp_pat
 
 
 def test_two_processes_prune_together(command, tmp_path):
-    result = torchrun("--no-python", SLIMCAST, *command(tmp_path / "run", "--json"))
+    result = forked(slimcast, command(tmp_path / "run", "--json"), processes=2)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["top1"] == 1
 

@@ -1,8 +1,6 @@
 import json
 import shutil
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -24,20 +22,12 @@ from slimcast_server.training.data import Frames, hold_out
 from slimcast_server.training.imported import import_model
 from slimcast_server.training.imported.importing import as_batch
 from slimcast_server.training.loop import TaskLoss
-from tests.server.training.test_command import SLIMCAST, invoke, torchrun
+from tests.server.training.processes import die_in_second_epoch, forked, invoke, slimcast
 from tests.support import detectors, graphs
 from tests.support.golden import GOLDEN
 from tests.support.photos import photo_folder
 
 UNIT = ImageOptions("unit")
-KILLED_AT_SECOND_EPOCH = """
-import os, sys
-from slimcast_server.cli import main
-from slimcast_server.training.loop import fitting
-usual = fitting._train_epoch
-fitting._train_epoch = lambda n, *rest: os.kill(os.getpid(), 9) if n == 2 else usual(n, *rest)
-main(sys.argv[1:])
-"""
 
 
 def quick(**more):
@@ -49,7 +39,6 @@ def small(monkeypatch):
     monkeypatch.setattr("slimcast_server.training.runs.onnx_run.MOST_MEASURED", 32)
     monkeypatch.setattr("slimcast_server.training.runs.onnx_run.TIMING_SECONDS", 0)
     monkeypatch.setattr("slimcast_server.pruning.methods.gradual.MOST_CUTS", 2)
-    monkeypatch.setattr("slimcast_server.reporting.inference.SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +56,14 @@ def kernel_ranks(path):
     return [np.linalg.matrix_rank(w.reshape(-1, 9), 1e-4) for w in weights if w.shape[2:] == (3, 3)]
 
 
+@pytest.fixture
+def quick_reports(monkeypatch, no_child):
+    """Their timings and child processes are tested with the report itself."""
+    monkeypatch.setattr("slimcast_server.reporting.inference.SECONDS", 0)
+    monkeypatch.setattr("slimcast_server.reporting.inference._memory", lambda *_: None)
+
+
+@pytest.mark.usefixtures("quick_reports")
 def test_a_detector_is_pruned_given_bases_and_packed_and_its_loss_travels(frames, tmp_path):
     source = saved(original := detectors.detector(), tmp_path / "net.onnx")
     summary = prune(source, frames, tmp_path / "a", Budget(0.6, 2), settings=quick(classes=["Dog"]))
@@ -96,6 +93,50 @@ def test_a_detector_is_pruned_given_bases_and_packed_and_its_loss_travels(frames
     assert whole.fidelity.boxes.kept > whole.fidelity.boxes.lost
 
 
+def around(middle, opset=17, ir_version=8):
+    """Return a classifier that has `middle(builder, features)` between its two convolutions."""
+    b = graphs.Builder()
+    h = middle(b, b.Relu(b.Conv("x", b.weight(16, 3, 3, 3, name="stem"))))
+    h = b.Flatten(b.GlobalAveragePool(b.Tanh(b.Conv(h, b.weight(16, 16, 3, 3, name="body")))))
+    b.Gemm(h, b.weight(5, 16, gain=12), b.constant([0] * 5), transB=1, out="y")
+    return b.model({"x": [1, 3, 12, 12]}, {"y": [1, 5]}, opset, ir_version)
+
+
+def test_a_shared_weight_keeps_its_name_and_its_bases_in_an_old_file(frames, tmp_path):
+    def tied(b, h):
+        weight = b.weight(16, 16, 3, 3, name="twice")
+        flat = b.constant([1, 16, 10, 10], "int64")
+        for _ in range(2):
+            h = b.Reshape(b.Relu(b.Conv(h, weight, pads=[1] * 4)), flat)
+        return h
+
+    model = around(tied, opset=8, ir_version=3)  # which lists its constants as inputs
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims)
+        for t in model.graph.initializer
+    )
+    settings = quick(epochs=1, bases=4, task="classifier", preprocess=UNIT)
+    train(saved(model, tmp_path / "net.onnx"), frames, tmp_path / "a", settings)
+    prune(tmp_path / "a", frames, tmp_path / "b", Budget(0.6, 1), settings=quick(epochs=1))
+
+    onnx.checker.check_model(final := onnx.load(tmp_path / "b/model.onnx"))
+    assert kernel_ranks(tmp_path / "b/model.onnx") == [9, 4, 4]
+    assert {*read_notes(final).bases} == {"twice", "body"}
+    assert {*read_notes(final).widths} <= {tensor.name for tensor in final.graph.initializer}
+
+
+def test_a_grouped_convolution_may_become_depthwise_between_cuts(frames, tmp_path, monkeypatch):
+    monkeypatch.setattr("slimcast_server.pruning.methods.gradual.MOST_CUTS", 4)
+    monkeypatch.setattr(  # so that the first layers are cut first
+        "slimcast_server.pruning.methods.gradual.channel_scores",
+        lambda _, channels, *rest: 2.0 ** np.arange(channels.units),
+    )
+    model = around(lambda b, h: b.Relu(b.Conv(h, b.weight(16, 2, 3, 3, name="groups"), group=8)))
+    source, settings = saved(model, tmp_path / "net.onnx"), quick(task="other", preprocess=UNIT)
+    summary = prune(source, frames, tmp_path / "run", Budget(0.32, 1), settings=settings)
+    assert summary.widths["stem"][1] < 8
+
+
 def test_training_and_refitting_each_lower_the_loss(frames, tmp_path, monkeypatch):
     source = saved(model := detectors.detector(), tmp_path / "net.onnx")
     feeds = [{"x": x[None]} for x in Frames(find_samples(frames), HOW, False).batch(16, 99).numpy()]
@@ -110,6 +151,12 @@ def test_training_and_refitting_each_lower_the_loss(frames, tmp_path, monkeypatc
     assert trained < 0.9 * refitted and refitted < 0.5 * error("bare", 0)
 
 
+def normalised_embedding():
+    b = graphs.Builder()
+    b.LayerNormalization(b.MatMul(b.Flatten("x"), b.weight(48, 8)), b.constant([1] * 8), out="y")
+    return b.model({"x": [1, 3, 4, 4]}, {"y": [1, 8]})
+
+
 HOW = describe(OnnxFile(detectors.detector(), 0), Told())[0].preprocessing
 TASKS = {
     "classifier": (graphs.classifier, Told("classifier", images=UNIT)),
@@ -120,6 +167,7 @@ TASKS = {
     "softmax": (lambda: detectors.segmenter(ending="Softmax"), Told("segmenter", images=UNIT)),
     "one map": (lambda: detectors.segmenter(1), Told("segmenter", images=UNIT)),
     "other": (lambda: detectors.detector(metadata=False), Told("other", images=UNIT)),
+    "normalised": (normalised_embedding, Told("other", images=UNIT)),
 }
 
 
@@ -186,8 +234,8 @@ def test_other_classes_are_never_reported(name, classes, kept, frames, tmp_path)
 def test_options_that_do_not_suit_are_refused_and_leave_nothing(more, words, frames, tmp_path):
     source = saved(detectors.detector(), tmp_path / "net.onnx")
     with pytest.raises(OptionError, match=words):
-        prune(source, frames, tmp_path / "run", Budget(0.5), settings=quick(**more))
-    assert not (tmp_path / "run").exists()
+        prune(source, frames, tmp_path / "runs/first", Budget(0.5), settings=quick(**more))
+    assert not (tmp_path / "runs").exists()
 
 
 def test_max_drop_fails_the_run_and_keeps_its_training(frames, tmp_path, caplog):
@@ -214,9 +262,7 @@ def test_a_killed_run_resumes_to_the_same_weights(frames, tmp_path, monkeypatch)
     source = saved(graphs.classifier(), tmp_path / "net.onnx")
     command = f"prune {source} --data {frames} --macs 0.5 --epochs 2 --preprocess unit -o".split()
     killed, unbroken = ([*command, str(tmp_path / name)] for name in ("killed", "unbroken"))
-    done = subprocess.run(
-        [sys.executable, "-c", KILLED_AT_SECOND_EPOCH, *killed], capture_output=True
-    )
+    done = forked(die_in_second_epoch, killed)
     assert done.returncode == -signal.SIGKILL, done.stderr
 
     assert "another model, data or settings" in invoke([*killed, "--classes", "1,2"]).stderr
@@ -229,7 +275,7 @@ def test_a_killed_run_resumes_to_the_same_weights(frames, tmp_path, monkeypatch)
 def test_two_processes_prune_against_one_clock(frames, tmp_path):
     source = saved(graphs.classifier(), tmp_path / "net.onnx")
     options = f"--data {frames} -o {tmp_path / 'run'} --macs 0.5 --minutes 0.15 --preprocess unit"
-    result = torchrun("--no-python", SLIMCAST, "prune", source, *options.split(), "--json")
+    result = forked(slimcast, ["prune", str(source), *options.split(), "--json"], processes=2)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["change"]["macs"] == pytest.approx(0.5, abs=0.01)
 
@@ -254,6 +300,14 @@ def test_held_out_frames_go_by_contents_or_by_their_folder(frames, tmp_path):
     }
     with pytest.raises(DataError, match="at least 16"):
         hold_out(find_samples(photo_folder(tmp_path / "few", 15)))
+
+
+def test_frames_that_begin_alike_are_not_taken_for_copies(tmp_path):
+    for number in range(16):
+        pixels = np.zeros((300, 300, 3), np.uint8)  # with black bars, of over 64 KB each
+        pixels[80:220] = number
+        Image.fromarray(pixels).save(tmp_path / f"{number}.BMP")
+    assert [len(part.names) for part in hold_out(find_samples(tmp_path))] == [8, 8]
 
 
 def test_views_differ_by_seed_and_pass_over_a_broken_frame(tmp_path):

@@ -1,24 +1,15 @@
 import json
-import os
 import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
 from typing import get_args
 
 import pytest
-from click.testing import CliRunner
 
-from slimcast_server.cli import main
 from slimcast_server.cli.training import KINDS
 from slimcast_server.training import BUILT_IN, Bases, basis_layers, load_run
 from slimcast_server.training.bases.kinds import Kind
+from tests.server.training import two_processes
+from tests.server.training.processes import forked, invoke, slimcast, torchrun
 from tests.server.training.toys import CLASSIFIER, FATAL_STEP
-
-ROOT = Path(__file__).parents[3]
-SLIMCAST = str(Path(sys.executable).with_name("slimcast"))
-ON_LOOPBACK_CPUS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture
@@ -28,22 +19,6 @@ def command(colours):
         return ["train", CLASSIFIER, "--data", str(colours), "-o", str(folder), *quick, *more]
 
     return arguments
-
-
-def invoke(arguments):
-    return CliRunner().invoke(main, arguments, catch_exceptions=False)
-
-
-def run(arguments, **environment):
-    environment = os.environ | ON_LOOPBACK_CPUS | environment
-    return subprocess.run(arguments, cwd=ROOT, env=environment, capture_output=True, text=True)
-
-
-def torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    where = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return run([sys.executable, "-m", "torch.distributed.run", *where, *arguments])
 
 
 def test_the_result_goes_to_stdout_and_progress_to_stderr(command, tmp_path):
@@ -83,7 +58,7 @@ def test_the_help_agrees_with_the_library():
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(command, tmp_path):
     killed, unbroken = (command(tmp_path / name, "--bases", "3") for name in ("killed", "unbroken"))
-    assert run([SLIMCAST, *killed], **{FATAL_STEP: "15"}).returncode == -signal.SIGKILL
+    assert forked(slimcast, killed, **{FATAL_STEP: 15}).returncode == -signal.SIGKILL
 
     assert "another model, data or settings" in invoke([*killed, "--no-flip"]).stderr
     assert "Resuming after epoch 2." in invoke(killed).stderr
@@ -93,13 +68,19 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(command, tmp_pat
 
 
 def test_two_processes_train_as_one_does(tmp_path):
-    result = torchrun(str(Path(__file__).with_name("two_processes.py")), str(tmp_path))
+    result = forked(two_processes.interrupted_and_resumed, tmp_path, processes=2)
+
+    assert result.returncode == 0, result.stderr
+
+
+def test_two_processes_keep_in_step_though_their_deadlines_differ():
+    result = forked(two_processes.with_clocks_that_differ, (0.5, 1.5), processes=2)
 
     assert result.returncode == 0, result.stderr
 
 
 def test_under_torchrun_one_process_speaks_for_all(command, tmp_path):
-    result = torchrun("--no-python", SLIMCAST, *command(tmp_path / "run", "--bases", "3", "--json"))
+    result = torchrun(*command(tmp_path / "run", "--bases", "3", "--json"))
 
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["top1"] == 1

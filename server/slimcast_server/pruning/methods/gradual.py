@@ -56,9 +56,11 @@ def gradual(run: OnnxRun, channels: Channels, budget: Budget, scoring: Scoring) 
         rest = Budget(min(budget.macs * channels.cost.macs / now.cost.macs, 1), budget.multiple)
         copies, is_last = _next_cut(trunk, now, proxy, scores, rest, cuts - number + 1)
         trunk = cut(refitted(trunk, now, copies, moments), now, copies, proxy)
-        for name, layer in now.layers.items():
-            if layer.inputs:
-                places[name] = _still_read(trunk, now, name, copies, places.get(name))
+        places = {  # a grouped convolution drops out once cuts have made it depthwise
+            name: _still_read(trunk, now, name, copies, places.get(name))
+            for name, layer in now.layers.items()
+            if layer.inputs
+        }
         now = analyse(trunk, proxy)
         log.info(
             "Cut %d of %d: %.1f%% of the MACs.",

@@ -27,7 +27,7 @@ from slimcast_server.training.data.splits import HELD_OUT_SHARE
 from slimcast_server.training.errors import DataError
 
 FEWEST_HELD_OUT, MOST_HELD_OUT = 8, 1024
-KEYED_BYTES = 1 << 16  # of each file, from which it is decided whether to hold it out
+KEYED_BYTES = 1 << 16  # of each file decide whether it is held out
 CACHED_BYTES = 1 << 30
 DETAIL = 1.5  # frames are kept at up to this many times the size at which the model sees them
 # With this few frames or fewer they are altered most, and with this many or more, least.
@@ -68,8 +68,10 @@ def hold_out(files: SampleFiles) -> tuple[SampleFiles, SampleFiles]:
 
 
 def _key(files: SampleFiles, name: str) -> bytes:
+    """Hash a file's middle. Uncompressed frames may all begin alike, as with black bars."""
     try:
         with (files.root / name).open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - KEYED_BYTES, 0) // 2)
             return hashlib.sha256(file.read(KEYED_BYTES)).digest()
     except OSError:  # it is counted among the unreadable when its turn comes
         return b"\xff"

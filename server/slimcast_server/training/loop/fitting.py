@@ -134,8 +134,9 @@ def _train_epoch(
             total += step(batch, recipe.rate((number - 1) * steps + place, recipe.epochs * steps))
             place = done
             if seconds is not None:
-                used = world.sum(total.new_tensor(time.monotonic() - started)).item() / world.size
-                place = max(done, steps * used / max(seconds, 1e-9))
+                # Each process has its own clock, and all must keep one rate and stop at one step.
+                used = total.new_tensor((time.monotonic() - started) / max(seconds, 1e-9))
+                place = max(done, steps * world.sum(used).item() / world.size)
             if place > steps - 1:
                 break
             bar.update(int(place) - bar.n)

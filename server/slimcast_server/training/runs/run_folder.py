@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -102,7 +102,7 @@ def write_card(card: Card, folder: Path) -> None:
 @contextmanager
 def claimed_folder(folder: Path) -> Iterator[None]:
     """Hold a folder that is new, empty or an unfinished run, against any other trainer."""
-    is_new = not folder.exists()
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -121,8 +121,9 @@ def claimed_folder(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()
+        with suppress(OSError):  # at the first that is not empty
+            for path in new:
+                path.rmdir()
 
 
 def begin_run(card: Card, folder: Path) -> None:
