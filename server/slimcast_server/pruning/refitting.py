@@ -47,9 +47,11 @@ def input_moments(model: nn.Module, channels: Channels, images: Tensor) -> dict[
     axes = {name: side.axis for name, side in sides.items() if side and side.width <= MOST_INPUTS}
     layers = {name: model.get_submodule(name) for name in axes}
     sums: dict[str, Tensor] = {}  # of the products of the inputs and a 1
+    means: dict[str, list[Tensor]] = {name: [] for name in axes}  # (groups, images, inputs)
 
     def add(name: str, inputs: Tensor) -> None:
         rows = rows_of(inputs, layers[name], axes[name])
+        means[name].append(torch.unflatten(rows, 1, (len(inputs), -1)).mean(2))
         rows = rows[:, :: rows.shape[1] // MOST_ROWS | 1]  # odd, so it falls on every column
         rows = nn.functional.pad(rows, (0, 1), value=1).double()
         sums[name] = sums.get(name, 0) + rows.mT @ rows
@@ -58,7 +60,10 @@ def input_moments(model: nn.Module, channels: Channels, images: Tensor) -> dict[
     with evaluating(model), watching_inputs(layers, add):
         for batch in torch.split(images, max(BATCH_VALUES // images[0].numel(), 1)):
             model(batch.to(device))
-    return {name: _moments(total.cpu(), _takes_means(layers[name])) for name, total in sums.items()}
+    return {
+        name: _moments(total.cpu(), torch.cat(means[name], 1).cpu(), _takes_means(layers[name]))
+        for name, total in sums.items()
+    }
 
 
 @torch.no_grad()
@@ -96,10 +101,13 @@ def _takes_means(layer: nn.Module) -> bool:
     return getattr(layer, "bias", None) is not None and not getattr(layer, "transposed", False)
 
 
-def _moments(sums: Tensor, centred: bool) -> Moments:
+def _moments(sums: Tensor, image_means: Tensor, centred: bool) -> Moments:
     count, inputs = sums[0, -1, -1], sums.shape[1] - 1
     mean = sums[:, -1, :-1] / count * centred
     covariance = sums[:, :-1, :-1] / count - mean[:, :, None] * mean[:, None]
     variances = covariance.diagonal(dim1=1, dim2=2)
-    variances += (DAMPING + SCARCITY * inputs / count) * variances + 1e-8 * variances.mean() + 1e-30
+    # A channel that is the same all over an image, as a pooled one is, has one sample an image.
+    whole = (image_means.var(1, correction=0) / (variances + 1e-30)).clip(max=1)
+    scarcity = (whole * whole.sum(1, keepdim=True) / image_means.shape[1]).clip(min=inputs / count)
+    variances += (DAMPING + SCARCITY * scarcity) * variances + 1e-8 * variances.mean() + 1e-30
     return Moments(mean, covariance, torch.linalg.inv(covariance))

@@ -64,8 +64,8 @@ def train(
         card = finishing.card_for(network, recipe, settings.torch_batch, fingerprint)
         batches = images.train.shuffled(card.batch_size, recipe.seed, world)
         loss = _loss(original if settings.shrinks else None, familiar, images.labelled)
-        world.from_leader(lambda: run_folder.begin_run(card, folder))
         with for_the_codec(network.module, loss, settings.ratio) as loss:
+            world.from_leader(lambda: run_folder.begin_run(card, folder))
             # An epoch's score would be of the weights without their noise, so the last one stands.
             score = None if settings.ratio else preparation.validation_score(original, images)
             history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)

@@ -173,3 +173,13 @@ def test_a_refit_makes_up_for_channels_that_the_others_foretell(reader):
         (cut(m, channels, copies, images)(images) - model(images)).std() for m in (model, better)
     )
     assert fitted < plain / 20
+
+
+def test_a_few_images_do_not_make_pooled_channels_seem_to_foretell_each_other():
+    torch.manual_seed(0)
+    spread = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Upsample(scale_factor=32))
+    model = nn.Sequential(conv(64), spread, conv())
+    images = torch.randn(8, 64, 1, 1).expand(-1, -1, 4, 4)
+    (found,) = input_moments(model, analyse(model, images), images).values()
+    unforetold = 1 / (found.precision[0].diag() * found.covariance[0].diag())
+    assert unforetold.min() > 0.15

@@ -1,7 +1,7 @@
 """The one training loop, with its recipes, losses and checkpoints."""
 
 from slimcast_server.training.loop.checkpoint import CHECKPOINT, seconds_spent, write_metrics
-from slimcast_server.training.loop.codec_noise import for_the_codec
+from slimcast_server.training.loop.codec_noise import bits_for, for_the_codec
 from slimcast_server.training.loop.fitting import History, fit
 from slimcast_server.training.loop.losses import (
     TEACHER_SHARE,
@@ -28,6 +28,7 @@ __all__ = [
     "Loss",
     "Recipe",
     "TaskLoss",
+    "bits_for",
     "class_divergence",
     "classification",
     "fit",

@@ -30,6 +30,7 @@ from slimcast_server.training.loop import (
     History,
     Recipe,
     TaskLoss,
+    bits_for,
     fit,
     for_the_codec,
     seconds_spent,
@@ -94,6 +95,8 @@ class OnnxRun:
     def begin(self, rehearsal: nn.Module) -> None:
         """Start or resume, once a trunk like the result is found to go back into the graph."""
         export_model(self.imported, rehearsal, self.original.examples[:1])
+        if self.settings.ratio:
+            bits_for(rehearsal, self.settings.ratio)
         self.world.from_leader(lambda: run_folder.begin_run(self.card, self.folder))
         if self.deadline is not None:
             self.deadline -= self.world.from_leader(lambda: seconds_spent(self.stages))
