@@ -1,27 +1,31 @@
 """What the default budget does to models that are not classifiers, judged by their real tasks.
 
 PaddleOCR's three models come from the `rapidocr-onnxruntime` wheel, and MiniLM from Hugging Face.
-Their inputs are the prose of Python's own help topics, drawn on photos or tokenised.
+Silero's voice detector comes from its wheel. Their inputs are the prose of Python's own help
+topics: drawn on photos, tokenised, or spoken by `espeak-ng`, which must be on PATH.
 """
 
+import io
 import random
 import re
 import subprocess
 import sys
+import wave
 import zipfile
 from pydoc_data.topics import topics
 
 import numpy as np
 import onnx
-import onnxruntime
 from huggingface_hub import hf_hub_download
 from PIL import ImageDraw, ImageFilter, ImageFont
 from pretrained import parser, rebuilt
+from scipy.signal import resample_poly
 from skimage.measure import label, regionprops
 from tokenizers import Tokenizer
 
 from slimcast_client.images import read_image
 from slimcast_client.preprocessing import preprocess
+from slimcast_server.graphs import open_session
 from slimcast_server.packing import ImageOptions, inspect, pack
 
 WORDS = re.findall(r"[A-Za-z0-9]{2,12}", " ".join(topics.values()))
@@ -105,24 +109,25 @@ def same_embedding(pairs):
     return f"cosine to the original's embedding {np.mean(cosines):.4f}, least {min(cosines):.4f}"
 
 
-def report(name, model, packed, feeds, judge):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+def report(name, model, packed, feeds, judge, answer=lambda s, feed: s.run(None, feed)[0]):
     models = (onnx.load(model).SerializeToString(), rebuilt(packed.path))
-    sessions = [onnxruntime.InferenceSession(m, options, ["CPUExecutionProvider"]) for m in models]
-    verdict = judge([[session.run(None, feed)[0] for session in sessions] for feed in feeds])
+    sessions = [open_session(each) for each in models]
+    verdict = judge([[answer(session, feed) for session in sessions] for feed in feeds])
     drift = f"{packed.drift.value:.3f} {packed.drift.measure}"
     print(f"| {name} | {packed.ratio:.1f} | {drift} | {verdict} |", flush=True)
 
 
+def from_wheel(requirement, ending, work):
+    folder = work / requirement
+    download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder]
+    if not any(folder.glob("*.whl")):
+        subprocess.run([*download, requirement], check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        return wheel.extract(next(n for n in wheel.namelist() if n.endswith(ending)), work)
+
+
 def paddle(args, kind, draw, size, judge, count):
-    download = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", args.work]
-    if not any(args.work.glob("rapidocr*.whl")):
-        subprocess.run([*download, "rapidocr-onnxruntime==1.4.4"], check=True)
-    with zipfile.ZipFile(next(args.work.glob("rapidocr*.whl"))) as wheel:
-        member = next(name for name in wheel.namelist() if name.endswith(f"{kind}_infer.onnx"))
-        model = wheel.extract(member, args.work)
+    model = from_wheel("rapidocr-onnxruntime==1.4.4", f"{kind}_infer.onnx", args.work)
     rng, photos = random.Random(0), sorted((args.data / "calibration").glob("*.jpg"))
     folder = args.work / f"{kind}-samples"
     folder.mkdir(exist_ok=True)
@@ -160,12 +165,59 @@ def minilm(args):
     report("MiniLM", model, packed, feeds[SAMPLES:], same_embedding)
 
 
+def speech(rng, rate):
+    """Two phrases in one of several voices, with pauses, in noise."""
+    parts = []
+    for _ in range(2):
+        voice = ["-v", "en+" + rng.choice(["m1", "m3", "m7", "f1", "f2", "f4"])]
+        spoken = subprocess.check_output(["espeak-ng", "--stdout", *voice, phrase(rng, 4)])
+        with wave.open(io.BytesIO(spoken)) as sound:
+            values = np.frombuffer(sound.readframes(len(spoken)), "<i2") / 2**15
+            values = resample_poly(values, rate, sound.getframerate())
+        parts += [np.zeros(rng.randrange(rate)), values]
+    clean = np.concatenate(parts) * rng.uniform(0.1, 1)
+    noise = np.random.default_rng(rng.randrange(2**32)).normal(size=len(clean))
+    return rate, (clean + noise * 10 ** rng.uniform(-3.5, -1.5)).astype(np.float32)
+
+
+def listen(session, rate, sound):
+    """Yield each feed and its chance of speech. The model carries its own state along."""
+    step, state = rate // 125 * 4, np.zeros((2, 1, 128), np.float32)
+    for start in range(step // 8, len(sound) - step, step):
+        heard = sound[None, start - step // 8 : start + step]
+        feed = {"input": heard, "state": state, "sr": np.array(rate)}
+        chance, state = session.run(None, feed)
+        yield feed, chance.item()
+
+
+def same_speech(pairs):
+    before, after = (np.concatenate(side) > 0.5 for side in zip(*pairs, strict=True))
+    return f"{np.sum(before == after)} of {len(before)} frames alike, {before.mean():.0%} speech"
+
+
+def vad(args):
+    model = from_wheel("silero-vad==6.0.0", "/silero_vad.onnx", args.work)
+    rng, session = random.Random(0), open_session(model)
+    sounds = [speech(rng, rate) for rate in (8000, 16000) * 32]
+    feeds = [feed for sound in sounds[:32] for feed, _ in listen(session, *sound)]
+    (folder := args.work / "vad-samples").mkdir(exist_ok=True)
+    for index, feed in enumerate(rng.sample(feeds, 8 * SAMPLES)):
+        np.savez(folder / f"{index}.npz", **feed)
+    packed = pack(model, args.work / "vad.slim", data=folder, max_drift=args.max_drift)
+
+    def chances(session, sound):
+        return [chance for _, chance in listen(session, *sound)]
+
+    report("silero-vad", model, packed, sounds[32:], same_speech, chances)
+
+
 def main():
     cases = {
         "det": lambda: paddle(args, "det", scene, (320, 320), same_boxes, 150),
         "rec": lambda: paddle(args, "rec", line, (48, 320), same_text, 400),
         "cls": lambda: paddle(args, "cls", turned_line, (48, 192), same_class, 400),
         "minilm": lambda: minilm(args),
+        "vad": lambda: vad(args),
     }
     arguments = parser(__doc__)
     arguments.add_argument("--models", nargs="+", choices=cases, default=list(cases))

@@ -29,6 +29,8 @@ LONGEST_GAP = 255  # this byte skips so many zeros, and marks no value
 MAX_DEPTH = 8
 TRIAL_VALUES = 1 << 16  # enough to tell which mode is best
 ESCAPE_BITS = 0.1  # escapes are slow to decode, so a mode must save this much on each
+FEW_ITEMS = 2048  # so few are cheaper in one slow call than in several fast ones
+CHUNK_ITEMS = 1 << 17  # the passes over them stay in the processor's cache
 STREAM_BYTES = 12  # what a further run costs before its first value
 
 
@@ -38,10 +40,19 @@ def encode_planes(data: Bytes, width: int) -> list[bytes]:
 
 
 def decode_planes(cursor: frames.Cursor, count: int, width: int) -> Bytes:
-    items = np.empty((count, width), np.uint8)
-    for position, plane in enumerate(cursor.take(width * count).reshape(width, count)):
-        items[:, position] = plane
-    return items.reshape(-1)
+    planes = cursor.take(width * count).reshape(width, count)
+    if count < FEW_ITEMS:
+        return planes.T.flatten()
+    # Widening each plane and ORing it in at its offset is twice as fast as writing every nth byte.
+    first, *others = planes
+    items = np.empty(count, f"<u{width}")
+    for start in range(0, count, CHUNK_ITEMS):
+        span = slice(start, start + CHUNK_ITEMS)
+        items[span] = first[span]
+        data = items[span].view(np.uint8)
+        for offset, plane in enumerate(others, 1):
+            data[offset:] |= plane[span].astype(items.dtype).view(np.uint8)[:-offset]
+    return items.view(np.uint8)
 
 
 def encode_integers(values: Integers) -> Iterator[bytes]:
@@ -73,7 +84,8 @@ def decode_integers(cursor: frames.Cursor, count: int, least: int = 0, depth: in
         escapes = _places(cursor.take(cursor.count(count)), count)
     else:
         table, step = _table(mode, least), mode - 1
-        values = table.take(cursor.take(-(-count // table.shape[1])), axis=0).reshape(-1)[:count]
+        digits = cursor.take(-(-count // table.shape[1]))
+        values = table.take(digits, 0, mode="wrap").reshape(-1)[:count]
         (escapes,) = (values == _signed(least + step)).nonzero()
     values[escapes] = decode_integers(cursor, len(escapes), least + step, depth + 1)
     return values

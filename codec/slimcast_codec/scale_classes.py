@@ -65,7 +65,8 @@ def decode(cursor: frames.Cursor, height: int, width: int) -> Integers:
         ranks, step = np.empty(width, np.intp), -(-CHUNK_VALUES // width)
         ranks[_order(columns)] = np.arange(width)
         for start in range(0, height, step):
-            matrix[start : start + step] = matrix[start : start + step].take(ranks, 1)
+            some = matrix[start : start + step]
+            some[:] = some.take(ranks, 1, mode="wrap")  # the mode with the cheapest check
     return matrix
 
 

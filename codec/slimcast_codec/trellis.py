@@ -46,7 +46,7 @@ class Path:
         high = np.packbits(_lowest_bits(halves), axis=1) & self.coded
         low, lag = self.faults ^ _delayed(high, (HIGH_DELAY,), self.lag), self.lag
         # Modulo 2, a filter applied twice is itself at twice the lag. So these undo the first.
-        while lag < len(low):
+        while lag * LOW_DELAYS[1] < len(low):
             low, lag = _delayed(low, LOW_DELAYS, lag), 2 * lag
         halves += halves
         halves += np.unpackbits(low, axis=1, count=halves.shape[1])
@@ -81,7 +81,7 @@ def _lowest_bits(matrix: Integers) -> Bytes:
 
 def _delayed(bits: Bytes, delays: tuple[int, ...], lag: int) -> Bytes:
     """The XOR of the rows that lie so many steps up."""
-    total = np.zeros_like(bits)
+    total = np.zeros(bits.shape, np.uint8)
     for rows in (delay * lag for delay in delays if delay * lag < len(bits)):
         total[rows:] ^= bits[: len(bits) - rows]
     return total
