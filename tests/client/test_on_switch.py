@@ -89,6 +89,17 @@ def test_it_runs_again_after_the_device_went_down_even_offline(repo):
     assert told(first)
 
 
+@pytest.mark.parametrize("kind", [OnSwitch, HealthCheck])
+@pytest.mark.parametrize("interpreter", ["/bin/sh", "/usr/bin/env sh"])
+def test_a_script_with_windows_line_ends_is_refused_before_any_switch(tmp_path, kind, interpreter):
+    (script := tmp_path / "script").touch(0o755)
+    script.write_bytes(f"#!{interpreter}\r\ntrue\r\n".encode())
+    with pytest.raises(errors.SettingError, match="Windows line ends"):
+        kind([str(script)])
+    script.write_text(f"#!{interpreter}\ntrue\n")
+    assert kind([str(script)]).command
+
+
 def test_a_label_stays_text_and_the_command_is_its_owners_alone(repo, monkeypatch):
     repo.install(1)
     repo.offer(replace(repo.release(2), label="$(touch ran)"))

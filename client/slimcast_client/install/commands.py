@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 from typing import Dict, Mapping, Optional, Sequence
 
 from slimcast_client.errors import SettingError
@@ -16,6 +18,7 @@ from slimcast_codec.redaction import refuse_secret
 
 MAX_SECONDS = 86_400
 _STDERR = 2
+_SHEBANG_BYTES = 256  # as much of a script's first line as Linux reads
 
 
 def require_runnable(command: Sequence[str], timeout: float, role: str) -> None:
@@ -25,11 +28,23 @@ def require_runnable(command: Sequence[str], timeout: float, role: str) -> None:
             "to a day."
         )
     refuse_secret(str(command[0]))
-    if not shutil.which(command[0]):
+    if not (program := shutil.which(command[0])):
         raise SettingError(
             f"The {role} command {command[0]} is not a program that can be run; check its path "
             "and permissions."
         )
+    if _has_windows_line_ends(program):
+        raise SettingError(
+            f"The {role} command {command[0]} has Windows line ends, so it cannot be started; "
+            "save it with Unix ones."
+        )
+
+
+def _has_windows_line_ends(program: str) -> bool:
+    """Say whether a script's `#!` line ends in a return, which Linux takes as part of the name."""
+    with suppress(OSError), Path(program).open("rb") as file:
+        return bool(re.fullmatch(rb"#! *(\S*/env +)?\S+\r\n", file.readline(_SHEBANG_BYTES)))
+    return False
 
 
 def variables_for(folder: ModelFolder, active: Optional[Installed]) -> Dict[str, str]:

@@ -142,6 +142,10 @@ class State(Struct, frozen=True, kw_only=True):
     def counting_a_switch(self) -> State:
         return replace(self, switches=self.switches + 1)
 
+    def mended(self) -> State:
+        """Note that the active release is whole. A repair that was killed late still counts."""
+        return replace(self.counting_a_switch(), damaged=False) if self.damaged else self
+
     def switched_to(self, new: Installed, *, on_trial: bool, saved_bytes: int) -> State:
         if self.active and self.active.id == new.id:  # repaired, or moved to another runtime
             return replace(self.forgiving(new.id).counting_a_switch(), active=new, damaged=False)

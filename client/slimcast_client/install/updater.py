@@ -140,7 +140,7 @@ class Updater:
             return True
         if contents.mend(self.folder, state.active):
             whole = all(s.has_content() for s in contents.slots_of(self.folder, state.active))
-            self.folder.change(lambda now: replace(now, damaged=not whole))
+            self.folder.change(lambda now: now.mended() if whole else replace(now, damaged=True))
             return True
         log.warning("The active release of %s is damaged beyond repair.", self.folder.name)
         if state.fallback and contents.mend(self.folder, state.fallback):
