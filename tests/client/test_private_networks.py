@@ -93,10 +93,13 @@ def test_the_client_certificate_is_not_shown_to_another_host(repo):
 
 def test_a_damaged_header_from_s3_is_a_bad_link(repo, monkeypatch):
     with web_server(repo.folder) as server:
-        server.record_fault = lambda answer: answer.headers.update({"Last-Modified": "Fri, 01 Jqn"})
+        server.record_fault = lambda answer: answer.headers.update(damaged)
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        damaged = {"x-amz-tagging-count": "q"}
         with pytest.raises(errors.LinkError, match="headers"):
             repo.update("s3://store")
+        damaged = {"Last-Modified": "Fri, 01 Jqn"}  # which a device never reads
+        assert repo.update("s3://store").outcome == "installed"
 
 
 def test_s3_credentials_come_from_a_process(repo, monkeypatch):

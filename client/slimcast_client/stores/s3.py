@@ -14,6 +14,7 @@ import urllib3
 from botocore import exceptions
 from botocore.config import Config
 from botocore.parsers import ResponseParserError
+from botocore.session import get_session
 
 from slimcast_client.errors import AccessError, LinkError, NoStoreError, SettingError, StoreError
 from slimcast_client.stores.base import Body, Link, Version
@@ -40,7 +41,7 @@ _BROKEN_CONNECTION = (
     exceptions.IncompleteReadError,
     urllib3.exceptions.HTTPError,
 )
-# What botocore lets through when a date or a number in a reply does not parse.
+# What botocore lets through when a number in a reply does not parse.
 _GARBLED_HEADER = (ValueError, OverflowError, RuntimeError, ResponseParserError)
 
 
@@ -68,7 +69,7 @@ class S3Store:
         )
         try:
             with self._explaining(""):
-                self._client = boto3.Session().client("s3", config=config, verify=tls.ca)
+                self._client = _session().client("s3", config=config, verify=tls.ca)
         except ValueError:
             raise SettingError("The S3 endpoint is not a URL; check AWS_ENDPOINT_URL.") from None
 
@@ -182,6 +183,13 @@ class S3Store:
                 "name and channel, since S3 also denies a file that does not exist."
             )
         return status_error(status_of(error), where, ranged=ranged)
+
+
+def _session() -> Any:
+    """Return a session that leaves dates as text. Parsing them is two thirds of a listing's CPU."""
+    session = get_session()
+    session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
+    return boto3.Session(botocore_session=session)
 
 
 def status_of(error: Any) -> int:

@@ -6,10 +6,13 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
 from botocore.exceptions import ClientError
+from botocore.utils import parse_timestamp
 
 from slimcast_client.disk import locked, make_folder
 from slimcast_client.errors import MissingError, SettingError
@@ -135,13 +138,21 @@ class WritableBucket(S3Store):
                     yield Entry(
                         key,
                         item["Size"],
-                        item["LastModified"].timestamp(),
+                        _seconds(item["LastModified"]),
                         item.get("ETag", "").strip('"'),
                     )
 
     def delete(self, key: str) -> None:
         with self._explaining(key):
             self._client.delete_object(**self._object(key))
+
+
+def _seconds(date: str) -> float:
+    """Read a listing's date: quickly in RFC 3339, as S3 writes it, or else as boto3 would."""
+    try:
+        return msgspec.convert(date, datetime).timestamp()
+    except msgspec.ValidationError:
+        return float(parse_timestamp(date).timestamp())
 
 
 def unsafe_store(store: Store) -> UnsafeStoreError:
