@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 from dataclasses import dataclass
-from typing import Callable, Mapping, Optional, Sequence, Tuple, TypeVar
+from typing import Callable, Iterator, Mapping, Optional, Sequence, Tuple, TypeVar
 
 from slimcast_client.errors import NotInstalledError
 from slimcast_client.install.contents import find_slot, slots_of, verified_active
@@ -95,6 +95,9 @@ class Snapshot:
     def __getitem__(self, part: str) -> Model:
         return self.parts[part]
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.parts)
+
 
 class LiveBundle:
     """A bundle's models and files, which `refresh` moves to a new release together or not at all.
@@ -105,7 +108,8 @@ class LiveBundle:
     def __init__(
         self, folder: ModelFolder, runtime: str = "auto", parts: Optional[Sequence[str]] = None
     ) -> None:
-        self._follower, self._chosen = _Follower(folder, runtime), parts
+        self._follower = _Follower(folder, runtime)
+        self._chosen = [parts] if isinstance(parts, str) else parts
         self._handles: dict[str, Model] = {}
         self._closed = False
         self._become(self._follower.load(self._load)[1])
@@ -117,6 +121,9 @@ class LiveBundle:
                 f"{', '.join(self._handles)}."
             )
         return self._handles[part]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.parts)
 
     @property
     def parts(self) -> Tuple[str, ...]:

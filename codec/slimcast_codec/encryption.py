@@ -6,6 +6,7 @@ so segments cannot be reordered, dropped or added. Each blob has a key of its ow
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import re
 import secrets
@@ -43,7 +44,8 @@ class Secret:
 
     @classmethod
     def from_text(cls, text: bytes, source: str) -> Secret:
-        line = text.decode("utf-8-sig", "replace").strip()
+        wide = text.startswith(codecs.BOM_UTF16_LE)  # as Windows PowerShell's `>` writes
+        line = text.decode("utf-16" if wide else "utf-8-sig", "replace").strip()
         if not (found := re.fullmatch(SECRET_PREFIX + "1-([0-9a-f]{64})", line, re.IGNORECASE)):
             raise BadKeyError(
                 f"{source} is not a secret; give the .secret file that `slimcast keygen --secret` "

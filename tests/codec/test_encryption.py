@@ -55,7 +55,8 @@ def test_a_blob_that_tink_wrote_opens():
 
 def test_a_secrets_file_is_read_as_editors_save_it_and_never_quoted():
     text = SECRET.text()
-    for saved in (text, b"\xef\xbb\xbf" + text.strip() + b"\r\n\r\n", text.upper()):
+    windows = (f"{text.decode().strip()}\r\n\r\n".encode(each) for each in ("utf-8-sig", "utf-16"))
+    for saved in (text, *windows, text.upper()):
         assert Secret.from_text(saved, "It").id == SECRET.id
     for wrong in (b"", text[:-5], text * 2, b"\xff"):
         with pytest.raises(BadKeyError, match="keygen --secret"):

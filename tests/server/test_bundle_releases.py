@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from slimcast_client import errors
+from slimcast_client import OnSwitch, errors
 from slimcast_client.runtimes import ReleaseRejectedError
 from slimcast_codec.files import file_sha256
 from slimcast_codec.parcels import MissingSecretError
@@ -123,6 +123,27 @@ def test_a_damaged_member_is_mended(site, file):
     assert current(site) == unpacked(bundle)
 
 
+@quick
+def test_a_repair_that_was_killed_before_its_switch_is_still_told(site):
+    told = site.folder / "told"
+    site.publish(site.bundle({"n": b"1"}, a=1))
+    site.update(on_switch=OnSwitch(["sh", "-c", 'cat "$SLIMCAST_CURRENT/n" >> "$0"', str(told)]))
+    (site.device().path(NAME) / "n").write_bytes(b"rot")
+    killed = mock.patch("slimcast_client.install.updater.prepare", side_effect=KeyboardInterrupt)
+    with killed, pytest.raises(KeyboardInterrupt):
+        site.update()
+    assert site.update().outcome == "current"
+    assert told.read_text() == "11"
+
+
+@quick
+def test_a_bundle_lists_the_parts_that_were_loaded(site):
+    site.publish(site.bundle(det=1, rec=2))
+    site.update()
+    with site.device().load_bundle(NAME, parts="det") as bundle:
+        assert list(bundle) == list(bundle.snapshot()) == ["det"] and "rec" not in bundle
+
+
 def test_the_interface_check_knows_parts_and_files(site):
     site.publish(site.bundle({"n": b"1"}, a=1, b=2))
     for package, cause in (
@@ -219,6 +240,29 @@ def test_an_encrypted_channel_takes_nothing_plain_unless_told(site, secret):
         publishing.set_keys(site.store, root=root.private, key=new.private, discard=True)
     with pytest.raises(PlainError):
         site.publish(plain, key=new.private)
+
+
+def test_a_secret_given_without_encrypt_publishes_nothing(site, secret):
+    with pytest.raises(PlainError, match="with --encrypt"):
+        site.publish(1, secrets=secret)
+    assert not Path(site.store).exists()
+
+
+def test_a_plain_channel_beside_an_encrypted_one_is_pointed_out_once(site, secret, caplog):
+    site.publish(1, encrypt=secret)
+    site.publish(2, channel="meant", allow_plain=True)
+    for seed in (2, 3):
+        site.publish(seed, channel="beta")
+    (warning,) = caplog.messages
+    assert "stable is encrypted, but its new channel beta is not" in warning
+
+
+def test_a_damaged_stick_is_not_blamed_on_the_store(site):
+    site.publish(1)
+    stick = publishing.export(site.store, NAME, site.folder / "stick").folder
+    (stick / "models/model/channels/stable.json").write_bytes(b"")
+    with pytest.raises(PublishError, match=f"remove {stick}/models/model and"):
+        publishing.export(site.store, NAME, stick)
 
 
 @quick

@@ -436,7 +436,7 @@ def test_gc_keeps_what_each_channel_and_its_rollback_need(site):
     for release in (ids[3], ids[2]):
         site.do(publishing.rollback)
         assert site.update(release).release == release
-    with pytest.raises(MissingError):
+    with pytest.raises(MissingError, match=f"{ids[1][:12]} is no longer in the store"):
         site.do(publishing.rollback)
 
 

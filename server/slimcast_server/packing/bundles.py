@@ -101,7 +101,7 @@ def _file(path: Path) -> tuple[Member, Path]:
     start = opening(path)
     if start[:4] in MAGIC.values() and start[5:6] == b"\0":
         raise OptionError(f"{path} is Slimcast's own; give a package as a part, as PART={path}.")
-    if has_private_key(start.decode("latin-1")):
+    if has_private_key(start.replace(b"\0", b"").decode("latin-1")):  # UTF-16 has the zeros
         raise OptionError(f"{path} holds a private key or a secret, so it is not shipped; omit it.")
     return Member(path.name, Blob(file_sha256(path), path.stat().st_size)), path
 

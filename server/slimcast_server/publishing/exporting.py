@@ -7,16 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slimcast_client.disk import locked, make_folder
-from slimcast_client.errors import MissingError
+from slimcast_client.errors import AlteredError, MissingError
 from slimcast_client.stores import scheme_of
-from slimcast_client.stores.layout import blobs_prefix, channel_key
+from slimcast_client.stores.layout import blobs_prefix, channel_key, model_prefix
+from slimcast_codec.documents import DocumentError
 from slimcast_codec.records import DEFAULT_CHANNEL, Blob, Record, Release
+from slimcast_codec.signing import SignatureError
 from slimcast_server.publishing.blobs import Blobs, open_blobs
 from slimcast_server.publishing.channel import channel_names, read_record, store_holding
 from slimcast_server.publishing.errors import PublishError
 from slimcast_server.publishing.garbage import is_ours
 from slimcast_server.publishing.inventory import inventory_of
 from slimcast_server.publishing.stores import WritableFolder
+
+_DAMAGE = (AlteredError, DocumentError, MissingError, SignatureError)  # as on a stick pulled early
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,13 @@ def export(
         needed = _needs(blobs, record)
         make_folder(target.root.absolute())
         with locked(target.root / ".lock"):
-            others = _other_exports(target, name, channel)
+            try:
+                others = _other_exports(target, name, channel)
+            except _DAMAGE as error:
+                raise PublishError(
+                    f"What {target} already holds of {name} is damaged; if it is only an export, "
+                    f"remove {target.root / model_prefix(name)} and export again."
+                ) from error
             _require_room(target, name, needed)
             for blob in needed:
                 target.upload(blobs_prefix(name) + blob.sha256, blobs.get(blob))

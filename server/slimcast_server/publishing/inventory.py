@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from slimcast_client.errors import MissingError
 from slimcast_codec.documents import Document, decode
 from slimcast_codec.records import Blob, Release
 from slimcast_server.publishing.blobs import Blobs
@@ -31,5 +32,10 @@ def inventory_of(blobs: Blobs, release: Release) -> Inventory:
 
 def require_stored(blobs: Blobs, release: Release) -> None:
     """Check that all of the release is still in the store, and undamaged."""
-    for blob in inventory_of(blobs, release).whole:
-        blobs.get(blob)
+    try:
+        for blob in inventory_of(blobs, release).whole:
+            blobs.get(blob)
+    except MissingError as error:
+        raise MissingError(
+            f"Release {release.title} is no longer in the store, as after `gc`; publish it again."
+        ) from error

@@ -6,7 +6,9 @@ records it may build on. If one raises or is killed, the channel is as it was.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from slimcast_client.keyfiles import KeyFiles, read_secrets
 from slimcast_client.paths import local_path
 from slimcast_client.stores.layout import channel_key
 from slimcast_codec.bundle import Bundle, starts_as_bundle
+from slimcast_codec.errors import SlimcastError
 from slimcast_codec.package import Package
 from slimcast_codec.parcels import secret_for
 from slimcast_codec.records import DEFAULT_CHANNEL, Release
@@ -37,6 +40,8 @@ from slimcast_server.publishing.inventory import require_stored
 from slimcast_server.publishing.library import Library
 from slimcast_server.publishing.shipping import Shipper
 from slimcast_server.publishing.stores import open_writable
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -94,10 +99,17 @@ def publish(
     label, note = labels.checked_label(label), labels.checked_note(note)
     (secret,) = (None,) if encrypt is None else read_secrets(encrypt)
     keyring = (*filter(None, [secret]), *read_secrets(secrets))
+    if keyring and not secret and not allow_plain:
+        raise PlainError(
+            "--secret only opens earlier releases, so this one would be plain; give the file with "
+            "--encrypt, or pass --allow-plain to let anyone with the store read it."
+        )
     checked = Bundle(package) if starts_as_bundle(package) else Package(package)
     with checked, editing(open_writable(store, create=True), name, signer) as editor:
         library = Library(editor.blobs, keyring)
         shipper = Shipper(library, *library.take_in(package), secret, signer.key.own_secret())
+        if not secret and not allow_plain:
+            _warn_beside_encrypted(editor, channel)
         return _offer(editor, library, _Goods.of(shipper, label, note), terms)
 
 
@@ -274,6 +286,23 @@ def _offer(editor: Editor, library: Library, goods: _Goods, terms: _Terms) -> Pu
         return history.offering(shipped, terms.percent)
 
     return editor.edit(terms.channel, change)
+
+
+def _warn_beside_encrypted(editor: Editor, channel: str) -> None:
+    """Point out a plain release that would begin a new channel of a model that is kept secret."""
+    store, name = editor.blobs.store, editor.blobs.name
+    others = channel_names(store, name)
+    for other in () if channel in others else others:
+        with suppress(SlimcastError):  # another channel's damage does not stop this one
+            if read_record(store, name, other)[1].encrypted:
+                log.warning(
+                    "%s/%s is encrypted, but its new channel %s is not, so anyone with the store "
+                    "can read this release.",
+                    name,
+                    other,
+                    channel,
+                )
+                return
 
 
 def _plain_error(name: str, channel: str, release: Release, advice: str) -> PlainError:

@@ -67,6 +67,7 @@ def test_bundle_inspect_and_unpack():
         ([B], "as PART="),
         (["k.key"], "private key"),
         (["s.secret"], "private key"),
+        (["wide.txt"], "private key"),
         (["absent"], "No such file"),
     ],
 )
@@ -76,6 +77,7 @@ def test_what_cannot_be_bundled_is_named(words, cause):
         Path(name).touch()
     Path("k.key").write_bytes(KEY.private_pem())
     Path("s.secret").write_bytes(SECRET.text())
+    Path("wide.txt").write_text(SECRET.text().decode(), "utf-16")
     (line,) = run("bundle", f"a={A}", *words, "-o", "x.slim", code=1).splitlines()
     assert cause in line and not Path("x.slim").exists()
 
