@@ -1,6 +1,10 @@
+import gc
 import os
 import secrets
+from functools import lru_cache
+from unittest import mock
 
+import botocore.session
 import pytest
 
 from tests.support.s3 import SAFE_AWS, available, s3_server
@@ -10,6 +14,18 @@ for name in list(os.environ):
     if name.startswith(("AWS_", "SLIMCAST_")) or name.lower().endswith("_proxy"):
         del os.environ[name]
 os.environ.update(SAFE_AWS)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking all that was imported, time after time."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_description_of_s3():
+    """Let botocore parse its description of S3 once, and not for each store that is opened."""
+    with mock.patch("botocore.session.create_loader", lru_cache(botocore.session.create_loader)):
+        yield
 
 
 @pytest.fixture(scope="session")

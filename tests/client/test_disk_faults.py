@@ -13,8 +13,6 @@ from slimcast_client.disk import replace_or_overwrite
 from slimcast_client.errors import DiskFullError
 from tests.support.repository import Repository
 
-pytestmark = pytest.mark.usefixtures("no_child")
-
 
 class WatchedFile:
     def __init__(self, file, step):
@@ -64,7 +62,7 @@ def watch(patch, step):
 
 
 @pytest.fixture(params=["package", "patch"])
-def repo(request, tmp_path):
+def repo(request, tmp_path, no_child):
     repo = Repository(tmp_path)
     repo.install(1)
     repo.old = repo.install(width=64)

@@ -374,7 +374,7 @@ def test_pythons_own_web_server_will_do(repo):
 def test_credentials_in_the_address_are_sent_and_never_shown(repo, web, caplog):
     address = web.store.replace("//", "//user:hunter2@") + "?token=hunter2"
     repo.update(address)
-    assert all(e.headers["authorization"] and e.path.endswith("=hunter2") for e in web.log)
+    assert all(e.headers["Authorization"] and e.path.endswith("=hunter2") for e in web.log)
     web.record_fault = lambda answer: Answer(403)
     for place in (address, address.replace(str(web.server_port), str(free_port()))):
         with pytest.raises(errors.StoreError) as caught:
