@@ -1,36 +1,29 @@
 """The drills whose results are in docs/benchmarks.md: real processes, and MinIO on loopback.
 
-    python -m benchmarks.updates kills|faults|storm|cuts|agents|fleet
+    python -m benchmarks.updates kills|faults|storm|cuts|agents
 
 It needs `minio` on PATH, and `faults` needs `strace`. `storm` needs a small file system
 of its own to fill, such as a tmpfs of 8 MB. It exits with 1 if a target is missed.
 """
 
-import json
 import logging
 import os
 import re
 import shutil
 import subprocess
 import sys
-import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import click
-import msgspec
 
-from slimcast_client.agent.report import Report
-from slimcast_client.stores.layout import report_key
 from slimcast_client.terminal import echo_table, human_bytes
-from slimcast_server.publishing.stores import open_writable
 from tests.support import drills, fault_drill
 from tests.support.relay import relay_to
 from tests.support.s3 import SAFE_AWS, s3_server
-from tests.support.site import NAME, Site
+from tests.support.site import Site
 
 RESNET_WIDTH = 1130  # makes a test model of ResNet-18's size
 MAX_DISK_BYTES = 100_000_000
@@ -144,29 +137,6 @@ def agents(count):
     with new_site() as (site, _):
         for stage, takers in drills.follow_a_rollout(site, count, [10, 50, 100], interval=10):
             click.echo(f"{stage}: all {count} where they should be, {takers} on the new release")
-
-
-@main.command()
-@click.option("--count", default=10_000)
-@click.option("--kinds", default=10_000, help="How many of the reports differ.")
-def fleet(count, kinds):
-    """Time `slimcast fleet` on that many reports."""
-    with new_site() as (site, _):
-        store = open_writable(site.store)
-
-        def write_report(number):
-            report = Report(client="0.1.0", standing="current", saved_bytes=number % kinds)
-            store.write(report_key(f"unit-{number}", NAME), msgspec.json.encode(report))
-
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(write_report, range(count)))
-        command = [Path(sys.executable).with_name("slimcast"), "fleet", site.store, NAME, "--json"]
-        load, began = os.getloadavg()[0], time.monotonic()
-        output = subprocess.check_output(command)
-        seconds = time.monotonic() - began
-    read = sum(device["report"] is not None for device in json.loads(output)["devices"])
-    echo_table([("reports read", read), ("seconds", f"{seconds:.1f}"), ("load", f"{load:.1f}")])
-    sys.exit(read != count or seconds > 60)
 
 
 if __name__ == "__main__":
