@@ -248,13 +248,14 @@ def test_a_secret_given_without_encrypt_publishes_nothing(site, secret):
     assert not Path(site.store).exists()
 
 
-def test_a_plain_channel_beside_an_encrypted_one_is_pointed_out_once(site, secret, caplog):
+def test_a_new_channel_of_an_encrypted_model_is_plain_only_if_told(site, secret):
     site.publish(1, encrypt=secret)
-    site.publish(2, channel="meant", allow_plain=True)
-    for seed in (2, 3):
-        site.publish(seed, channel="beta")
-    (warning,) = caplog.messages
-    assert "stable is encrypted, but its new channel beta is not" in warning
+    stored = {path for path in Path(site.store).rglob("*") if path.is_file()}
+    with pytest.raises(publishing.PlainError, match="to beta with --encrypt"):
+        site.publish(2, channel="beta")
+    assert {path for path in Path(site.store).rglob("*") if path.is_file()} == stored
+    site.publish(2, channel="beta", allow_plain=True)
+    site.publish(3, channel="beta")
 
 
 def test_a_damaged_stick_is_not_blamed_on_the_store(site):

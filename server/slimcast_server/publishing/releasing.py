@@ -6,7 +6,6 @@ records it may build on. If one raises or is killed, the channel is as it was.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -40,8 +39,6 @@ from slimcast_server.publishing.inventory import require_stored
 from slimcast_server.publishing.library import Library
 from slimcast_server.publishing.shipping import Shipper
 from slimcast_server.publishing.stores import open_writable
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -109,7 +106,7 @@ def publish(
         library = Library(editor.blobs, keyring)
         shipper = Shipper(library, *library.take_in(package), secret, signer.key.own_secret())
         if not secret and not allow_plain:
-            _warn_beside_encrypted(editor, channel)
+            _refuse_beside_encrypted(editor, channel, shipper.outline)
         return _offer(editor, library, _Goods.of(shipper, label, note), terms)
 
 
@@ -288,21 +285,15 @@ def _offer(editor: Editor, library: Library, goods: _Goods, terms: _Terms) -> Pu
     return editor.edit(terms.channel, change)
 
 
-def _warn_beside_encrypted(editor: Editor, channel: str) -> None:
-    """Point out a plain release that would begin a new channel of a model that is kept secret."""
+def _refuse_beside_encrypted(editor: Editor, channel: str, release: Release) -> None:
+    """Refuse a plain release that would begin a new channel of a model that is kept secret."""
     store, name = editor.blobs.store, editor.blobs.name
-    others = channel_names(store, name)
+    others, encrypted = channel_names(store, name), False
     for other in () if channel in others else others:
         with suppress(SlimcastError):  # another channel's damage does not stop this one
-            if read_record(store, name, other)[1].encrypted:
-                log.warning(
-                    "%s/%s is encrypted, but its new channel %s is not, so anyone with the store "
-                    "can read this release.",
-                    name,
-                    other,
-                    channel,
-                )
-                return
+            encrypted = read_record(store, name, other)[1].encrypted
+        if encrypted:
+            raise _plain_error(name, other, release, f"publish it to {channel} with --encrypt")
 
 
 def _plain_error(name: str, channel: str, release: Release, advice: str) -> PlainError:

@@ -15,7 +15,7 @@ from slimcast_codec.errors import SelfTestError
 from slimcast_codec.package import Package
 from slimcast_server import graphs, packing
 from slimcast_server.graphs.index import Graph, attributes
-from slimcast_server.reporting import delivery, headlines, inference, report
+from slimcast_server.reporting import delivery, headlines, report
 from tests.support import nvidia, reference
 from tests.support.detectors import detector
 from tests.support.graphs import Builder, classifier, run, smooth_noise
@@ -205,7 +205,7 @@ def test_the_report_gives_the_measured_speed_and_claims_none_for_tensorrt(
     int8, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(delivery, "TURNS", 1)
-    monkeypatch.setattr(inference, "MOST_TURNS", 20)
+    monkeypatch.setattr("slimcast_server.graphs.timing.MOST_TURNS", 20)
     for form, words in (("cpu", "layers in INT8"), ("tensorrt", "give --bench")):
         files = tmp_path / "model.onnx", int8(residual(), form).result.path, tmp_path / "r.html"
         assert words in headlines(report(*files, data=tmp_path / "samples.npz"))[2].detail

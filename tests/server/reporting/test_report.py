@@ -21,7 +21,7 @@ from slimcast_server import packing, publishing
 from slimcast_server.cli import main
 from slimcast_server.fidelity import intervals
 from slimcast_server.graphs import work
-from slimcast_server.reporting import Connection, delivery, inference, report
+from slimcast_server.reporting import Connection, delivery, report
 from slimcast_server.reporting.throttling import throttled
 from slimcast_server.reporting.wording import caveat, headlines
 from tests.support.graphs import Builder, classifier, run, smooth_noise
@@ -47,7 +47,7 @@ class Page(HTMLParser):
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(delivery, "TURNS", 1)
-    monkeypatch.setattr(inference, "MOST_TURNS", 20)
+    monkeypatch.setattr("slimcast_server.graphs.timing.MOST_TURNS", 20)
 
 
 @pytest.fixture(scope="module")
