@@ -48,7 +48,7 @@ def on_a_device(run: Path, data: Path, test: Images, size: int | None = None) ->
         right = [model(x.numpy()).argmax(1) == y.numpy() for x, y in test.in_order(100)]
     return {
         "run": run.name,
-        "goal": f"{size} bytes" if size else "default drift",
+        "goal": f"{size} bytes" if size else "default",
         "bytes": packed.bytes,
         "top-1": round(100 * float(np.concatenate(right).mean()), 2),
     }

@@ -69,8 +69,11 @@ class Experiments:
         self.pruned("curl")
         run, dense_bytes = self.folder / "chain", (self.folder / "dense" / ONNX).stat().st_size
         yield trained(self.folder / "curl", self.data, run, Settings(bases=3, epochs=self.epochs))
-        for size in (None, dense_bytes // 30):
-            row = on_a_device(run, self.data, self.test, size)
+        ratio, tiny = 50 * (run / ONNX).stat().st_size / dense_bytes, self.folder / "for-ratio"
+        settings = Settings(bases=3, ratio=ratio, epochs=2 * self.epochs)
+        yield trained(self.folder / "curl", self.data, tiny, settings)
+        for each, times in ((run, None), (run, 30), (run, 50), (tiny, None)):
+            row = on_a_device(each, self.data, self.test, times and dense_bytes // times)
             yield row | {"times smaller": round(dense_bytes / row["bytes"], 1)}
 
     def ablations(self) -> Iterator[dict]:

@@ -29,7 +29,7 @@ class Result:
     decode_seconds: float
 
 
-def compare(name, data, work):
+def encoded(name, data, work):
     model, validation = onnx_model(name, work), Validation(data / "validation")
     subject = codecs.Subject(name, model, data / "calibration", validation, work)
     original = validation.log_probabilities(model.read_bytes())
@@ -40,6 +40,10 @@ def compare(name, data, work):
             ratio, moved = model.stat().st_size / entry.bytes, drift(original, logs)
             print(name, entry.codec, entry.settings, f"{ratio:.1f} @ {moved:.4f}", file=sys.stderr)
             entries.append((entry, ratio, moved, validation.top1(logs)))
+    return entries
+
+
+def timed(entries):
     turns = [[seconds(entry.decode) for entry, *_ in entries] for _ in range(TURNS)]
     return [
         Result(entry.codec, entry.settings, *scores, entry.seconds, statistics.median(times))
@@ -88,8 +92,10 @@ def main():
     data, results = args.data or stand_in(args.work / "stand-in"), {}
     if not all((data / part).is_dir() for part in ("calibration", "validation")):
         arguments.error(f"{data} must hold the folders calibration and validation")
+    entries = {name: encoded(name, data, args.work) for name in args.models}
+    print("Timing the decoders.", file=sys.stderr)
     for name in args.models:
-        found = compare(name, data, args.work)
+        found = timed(entries[name])
         show(name, found)
         results[name] = [asdict(result) for result in found]
         (args.work / "peers.json").write_text(json.dumps(results, indent=1))

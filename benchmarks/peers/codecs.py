@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,13 +18,13 @@ from zipnn import ZipNN
 
 from benchmarks.pretrained import Validation, images, rebuilt, tensor
 from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
+from slimcast_codec.rebuild import pieces, rebuild
 
 # No option is the default goal.
 GOALS = {
-    "resnet18": ("", "--ratio 20", "--ratio 30", "--lossless"),
-    "resnet50": ("", "--ratio 15", "--ratio 20", "--lossless"),
-    "mobilenetv2": ("", "--ratio 10", "--ratio 13", "--lossless"),
+    "resnet18": ("", "--ratio 22", "--ratio 30", "--lossless"),
+    "resnet50": ("", "--ratio 16", "--ratio 20", "--lossless"),
+    "mobilenetv2": ("", "--ratio 11", "--ratio 13", "--lossless"),
 }
 ZSTD_LEVEL = 19
 
@@ -70,6 +71,8 @@ def slimcast(subject):
         seconds, size = time.perf_counter() - started, path.stat().st_size
         readers = partial(decode, path), partial(answers, path)
         yield Entry("Slimcast", goal or "default", size, seconds, *readers)
+    lossless = Package(path)  # opened ahead, as that takes a hash too
+    yield Entry("Slimcast", f"{goal}, no hash", size, seconds, lambda: deque(pieces(lossless), 0))
 
 
 def lossless(subject):

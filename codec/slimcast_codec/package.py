@@ -22,8 +22,6 @@ from slimcast_codec.quantised import Quantised
 
 __all__ = ["FORMAT_VERSION", "Hole", "Package", "encode_package"]
 
-DECODING_THREADS = 2  # which keep up with the hash. Each holds a block in memory.
-
 
 class Package:
     """An open package, to be used in a `with` block. Opening checks all but the blocks' insides.
@@ -64,12 +62,6 @@ class Package:
     def block(self, index: int) -> Block:
         with self.container.naming_errors():
             return blocks.decode(self.container.block(index), self.layouts[index])
-
-    def blocks(self, indices: Iterable[int]) -> Iterator[Block]:
-        """Decode a few blocks ahead of the caller, if there is another core."""
-        stored = ((self.container.block(index), self.layouts[index]) for index in indices)
-        with self.container.naming_errors():
-            yield from in_order(lambda each: blocks.decode(*each), stored, DECODING_THREADS)
 
     def stored_bytes(self, part: int) -> int:
         return sum(self.container.block_lengths[index] for index in self.indices(part))

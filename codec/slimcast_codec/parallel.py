@@ -24,9 +24,9 @@ def cores() -> int:
 def in_order(
     function: Callable[[T], R], items: Iterable[T], most: int = MOST_THREADS
 ) -> Iterator[R]:
-    """Map on up to `most` threads. The caller's thread takes the items, only so many ahead."""
+    """Map on up to `most` other threads. The caller's takes the items, only so many ahead."""
     threads = min(cores(), most)
-    if threads == 1:
+    if cores() == 1:
         yield from map(function, items)
         return
     waiting: deque[Future[R]] = deque()

@@ -1,4 +1,6 @@
+import hashlib
 import io
+import time
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from slimcast_codec.description import Description, SelfTest
 from slimcast_codec.package import Hole, Package, encode_package
 from slimcast_codec.quantised import Quantised
 from slimcast_codec.rebuild import rebuild
+from tests.support.golden import GOLDEN
 from tests.support.packages import random_quantised
 
 BARE = Description(
@@ -35,11 +38,26 @@ def test_weights_are_exact_integer_sums_scaled_in_a_fixed_order(dtype, taps, bas
     assert q.weights(dtype).tobytes() == by_the_specification(q, dtype)
 
 
-def test_blocks_are_decoded_ahead_in_order_and_only_so_far(monkeypatch):
+def test_work_on_other_cores_comes_in_order_and_only_so_far_ahead(monkeypatch):
     monkeypatch.setattr(parallel, "cores", lambda: 4)
     items = iter(range(10))
     results = parallel.in_order(lambda item: -item, items, most=2)
     assert (next(results), next(items), list(results)) == (0, 3, [-1, -2, -4, -5, -6, -7, -8, -9])
+
+
+@pytest.mark.parametrize("batch", [64, 1000, 5000])
+def test_a_slow_disk_gets_each_batch_before_its_buffer_is_filled_again(monkeypatch, batch):
+    class Slow(io.BytesIO):
+        def write(self, data):
+            time.sleep(0.001)
+            return super().write(data)
+
+    for module in ("parallel", "rebuild"):
+        monkeypatch.setattr(f"slimcast_codec.{module}.cores", lambda: 2)
+    monkeypatch.setattr("slimcast_codec.rebuild.BATCH_BYTES", batch)
+    with Package(GOLDEN / "cnn.slim") as package:
+        rebuild(package, out := Slow())
+    assert hashlib.sha256(out.getvalue()).hexdigest() == package.model_sha256
 
 
 def test_a_zero_sum_has_no_sign():
