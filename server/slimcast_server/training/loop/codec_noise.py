@@ -25,7 +25,7 @@ PACE = 5.0  # the steps learn this many times faster than the weights
 # What a package takes beside its integers: its graph and description, then biases and factors.
 FIXED_BYTES, LAYER_BYTES, ROW_BYTES, COLUMN_BYTES = 1000, 80, 2.0, 0.7
 LEAST_BITS = 0.1  # a weight, on average
-NEWTON_TURNS, LEVEL_SAMPLES = 12, 1 << 16
+NEWTON_TURNS = 12
 TINY = 1e-12
 
 
@@ -71,13 +71,14 @@ class _UnderNoise(nn.Module):
         self.loss, self._bits = loss, bits
 
     def forward(self, model: nn.Module, batch: Any) -> Tensor:
-        weights, steps, variances = {}, [], []
+        weights, steps, variances, counts = {}, [], [], []
         for name, kind in _coded(model):
             layer = model.get_submodule(name)
             weights[".".join(filter(None, ("model", name, kind)))] = tensor = getattr(layer, kind)
             steps.append(_steps(grid := _as_grid(tensor), getattr(layer, STEPS)))
-            variances.append(_variances(grid / steps[-1]).flatten())
-        level = _level(torch.cat(variances), self._bits).exp()
+            variances.append(_variances(grid / steps[-1]))
+            counts.append(torch.full_like(variances[-1], grid[..., 0].numel()))
+        level = _level(torch.cat(variances), torch.cat(counts), self._bits).exp()
         noisy = {
             name: tensor + (level * step * (torch.rand_like(step) - 0.5)).view(tensor.shape)
             for (name, tensor), step in zip(weights.items(), steps, strict=True)
@@ -106,25 +107,27 @@ def _steps(grid: Tensor, learned: Tensor) -> Tensor:
 
 
 def _variances(integers: Tensor) -> Tensor:
-    """The codec models each integer's variance by its row, its column and its tap."""
-    squares = integers.square() + TINY
-    rows, columns, taps = (squares.mean(axes, keepdim=True) for axes in ((1, 2), (0, 2), (0, 1)))
-    return rows * (columns / squares.mean()) * (taps / squares.mean())
+    """Return each tap's variance, as its mean size foretells it, so that zeros are rewarded.
+
+    The codec also gains from rows and columns of unlike sizes. That is left out, since the steps
+    would learn to fool an estimate of it.
+    """
+    return math.pi / 2 * integers.abs().mean((0, 1)).square() + TINY
 
 
-def _level(variances: Tensor, bits: float) -> Tensor:
+def _level(variances: Tensor, counts: Tensor, bits: float) -> Tensor:
     """Return the logarithm of the factor on all steps at which the integers take these bits.
 
-    Newton's method finds it on a sample, and one more turn on them all gives it its gradient.
+    Newton's method finds it, and one more turn gives it its gradient.
     """
-    logs, wanted = (12 * variances).log(), 2 * math.log(2) * bits / len(variances)
+    logs, shares = (12 * variances).log(), counts / counts.sum()
+    wanted = 2 * math.log(2) * bits / counts.sum()
 
     def turn(logs: Tensor, level: Tensor) -> Tensor:
-        excess = nn.functional.softplus(logs - 2 * level).mean() - wanted
-        return level + excess / (2 * (logs.detach() - 2 * level).sigmoid().mean())
+        excess = (shares * nn.functional.softplus(logs - 2 * level)).sum() - wanted
+        return level + excess / (2 * (shares * (logs.detach() - 2 * level).sigmoid()).sum())
 
-    some = logs.detach()[:: len(logs) // LEVEL_SAMPLES | 1]
-    level = (some.mean() - wanted) / 2  # too fine, and from that side every turn is safe
+    level = ((shares * logs.detach()).sum() - wanted) / 2  # too fine: from there each turn is safe
     for _ in range(NEWTON_TURNS):
-        level = turn(some, level)
+        level = turn(logs.detach(), level)
     return turn(logs, level)
