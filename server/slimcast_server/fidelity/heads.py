@@ -56,6 +56,7 @@ class Sighting:
     batch: int
     classes: int | None = None
     keypoint_values: int = 0
+    narrowed: bool = False  # to some classes, so that an objectness also marks objects of none
 
     def fits(self, head: Head) -> bool:
         """Say whether the outputs have the tables that this head reads."""
@@ -92,7 +93,7 @@ class Sighting:
             return NO_BOX
         # If a YOLOv8's first class is misread as an objectness, no class scores where that does.
         classed = [c.class_scores(c.over(THRESHOLD)).max(1) > THRESHOLD for c in images]
-        if np.concatenate(classed).mean() < 0.5:
+        if np.concatenate(classed).mean() < 0.5 and not self.narrowed:
             return "gives most of its objects no class"
         if inside.mean() < 0.5:
             return "puts most boxes outside the image"

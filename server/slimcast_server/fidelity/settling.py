@@ -178,9 +178,8 @@ class _Settler:
         names, first = [port.name for port in self.described.outputs], self.seen.outputs[0]
         outputs = [{n: t[n] for n in names if n in first} for t in self.seen.outputs[:HEAD_BATCHES]]
         classes = len(self.described.class_names) or None
-        return Sighting(
-            outputs, self._input()[0], self.seen.batch, classes, self.stated.keypoint_values
-        )
+        known = classes, self.stated.keypoint_values, bool(self.described.kept_classes)
+        return Sighting(outputs, self._input()[0], self.seen.batch, *known)
 
     def head(self) -> Head:
         seen, stated, real = self.sighting(), self.stated, self.files is not None

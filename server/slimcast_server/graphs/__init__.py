@@ -29,8 +29,15 @@ from slimcast_server.graphs.int8.operations import (
     scale_groups,
 )
 from slimcast_server.graphs.int8.partition import Partition
-from slimcast_server.graphs.layers import Floats, Layer, find_layers, survey
-from slimcast_server.graphs.metadata import Notes, mark_int8, read_notes, write_notes
+from slimcast_server.graphs.layers import (
+    MIN_WEIGHTS,
+    Floats,
+    Layer,
+    find_layers,
+    kernel_taps,
+    survey,
+)
+from slimcast_server.graphs.metadata import Notes, TrainedGrid, mark_int8, read_notes, write_notes
 from slimcast_server.graphs.onnx_file import (
     OnnxFile,
     all_tensors,
@@ -57,6 +64,7 @@ from slimcast_server.graphs.work import is_parameter, macs, parameters
 
 __all__ = [
     "FLOAT_TYPES",
+    "MIN_WEIGHTS",
     "Backward",
     "Editor",
     "Floats",
@@ -73,6 +81,7 @@ __all__ = [
     "Sliding",
     "TensorEdit",
     "Tensors",
+    "TrainedGrid",
     "activation_shapes",
     "all_tensors",
     "ancestors",
@@ -90,6 +99,7 @@ __all__ = [
     "input_ports",
     "is_parameter",
     "is_quantised",
+    "kernel_taps",
     "last_layers",
     "learned_layers",
     "macs",

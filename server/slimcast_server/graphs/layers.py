@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -91,6 +91,12 @@ def survey(model: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, Layer | s
         yield tensor, _layer(graph, destinations.of(tensor.name), tensor)
 
 
+def kernel_taps(shape: Sequence[int]) -> int:
+    """Return the size of a weight's kernels, or 1 where bases would not pay."""
+    taps = math.prod(shape[2:])
+    return taps if taps <= limits.TAPS and math.prod(shape[:2]) >= KERNELS_PER_TAP * taps else 1
+
+
 def _layer(graph: Graph, ends: set[Destination], tensor: onnx.TensorProto) -> Layer | str:
     shape = tuple(tensor.dims)
     if len(shape) < 2 or math.prod(shape) < MIN_WEIGHTS:
@@ -106,10 +112,7 @@ def _layer(graph: Graph, ends: set[Destination], tensor: onnx.TensorProto) -> La
     weights = weights if has_kernels else weights.reshape(-1, shape[-1])
     if weights[0].size > limits.BLOCK_WEIGHTS:
         return "in rows too long for a block"
-    taps = math.prod(weights.shape[2:])
-    if taps > limits.TAPS or math.prod(weights.shape[:2]) < KERNELS_PER_TAP * taps:
-        taps = 1
-    weights = weights.reshape(len(weights), -1, taps)
+    weights = weights.reshape(len(weights), -1, kernel_taps(weights.shape))
 
     uses = list(_uses(graph, tensor.name))
     role, *other_roles = {_role(node, name, shape) for node, name in uses}

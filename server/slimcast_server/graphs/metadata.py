@@ -19,6 +19,18 @@ _ULTRALYTICS_TASKS: dict[str, TaskName] = {
 }
 
 
+class TrainedGrid(msgspec.Struct, frozen=True):
+    """Each kernel of a layer is integers times these `bases`, times a step for its row."""
+
+    bases: list[list[float]]
+    peaks: list[Annotated[int, msgspec.Meta(ge=0, lt=2**14)]]  # each row's largest integer
+
+    def __post_init__(self) -> None:
+        widths = set(map(len, self.bases))
+        if len(widths) != 1 or len(self.bases) > min(widths) or not all(map(any, self.bases)):
+            raise ValueError("a grid's bases are not a matrix of filters")
+
+
 class Notes(msgspec.Struct, frozen=True):
     """Each field is stored as JSON, under its name with `PREFIX` before it."""
 
@@ -26,7 +38,7 @@ class Notes(msgspec.Struct, frozen=True):
     class_names: tuple[str, ...] = ()
     max_drift: Annotated[float, msgspec.Meta(gt=0)] | None = None  # `pack`'s default, in nats
     widths: dict[str, tuple[int, int]] = {}  # before and after pruning, by the weight's name
-    ratio: Annotated[float, msgspec.Meta(gt=0)] | None = None  # trained for, so `pack`'s default
+    grids: tuple[TrainedGrid, ...] = ()  # that `train --ratio` left the weights on
     bases: dict[str, int] = {}  # how many each layer was trained with, by the weight's name
     kept_classes: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
     changes: tuple[Change, ...] = ()
@@ -54,7 +66,7 @@ def read_notes(model: onnx.ModelProto) -> Notes:
 def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
     """Set the notes that are not empty, and leave all other metadata as it is."""
     texts = {entry.key: entry.value for entry in model.metadata_props}
-    texts.pop(PREFIX + "ratio", None)  # it held for the weights as they were
+    texts.pop(PREFIX + "grids", None)  # they held for the weights as they were
     for name, note in msgspec.structs.asdict(notes).items():
         if note:
             texts[PREFIX + name] = msgspec.json.encode(note).decode()

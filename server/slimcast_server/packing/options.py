@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
 from slimcast_codec.description import Int8Form
 from slimcast_server.errors import SamplesError, UsageError
 from slimcast_server.fidelity import Told, UserMeasure
-from slimcast_server.graphs import Notes
 from slimcast_server.packing.splits import MIN_SAMPLES
-
-log = logging.getLogger(__name__)
 
 Int8Choice = Literal[Int8Form, "off"]
 
@@ -69,10 +65,3 @@ class Options:
             raise UsageError("INT8 is a loss; give either --lossless or --int8.")
         if self.measure and self.goal == Goal():
             raise UsageError("Your own measure has no default budget; give max_drift.")
-
-    def for_model(self, notes: Notes) -> Options:
-        """With no goal of their own, take the ratio that the model was trained for, if any."""
-        if self.goal != Goal() or notes.ratio is None:
-            return self
-        log.info("The model was trained for a ratio of %g.", notes.ratio)
-        return replace(self, goal=Goal(ratio=notes.ratio))

@@ -117,7 +117,6 @@ def pack(
 
         # 1. Settle the options.
         source = read_onnx(model)
-        options = options.for_model(read_notes(source.model))
         files = find_samples(options.data, options.labels) if options.data else None
         _check_output(output, force, model, source, files, options)
         described, stated = describe(source, options.told, previous)
@@ -142,15 +141,15 @@ def pack(
         job, described = settle_task(stated, described, unchecked, files, measure)
         aim = budget = _budget(options.goal, job, source)
 
-        drift_before = before.drift if before else None
+        drift_before, trained = before.drift if before else None, read_notes(source.model).grids
         for turn in range(TURNS):
             splits = split(feeds, held, by_drift, turn, run_original)
             folded, samples = precisions.folded, splits.calibration
 
             # 3. Calibrate the layers.
-            grids = Grids((), {})
+            grids = Grids((), {}, {})
             if not precisions.keeps_floats:
-                grids = calibrate(folded, previous, samples, job.focus, progress)
+                grids = calibrate(folded, previous, trained, samples, job.focus, progress)
             weighing, steering = Evaluator(job, splits.weighing), Evaluator(job, splits.search)
             weigh = cache(partial(allocate, folded, grids.new, weighing, progress))
 

@@ -16,10 +16,11 @@ from slimcast_server.training.hardware import joined_world
 from slimcast_server.training.loop import (
     Distillation,
     Loss,
+    RoundedLoss,
     class_divergence,
     classification,
     fit,
-    for_the_codec,
+    room_for,
 )
 from slimcast_server.training.models import Network, checked_onnx
 from slimcast_server.training.runs import (
@@ -58,23 +59,27 @@ def train(
             network.module.apply(make_dense)
             samples = images.samples if network.trained else None
             convert(network.module, settings.bases, trained=network.trained, samples=samples)
-        checked_onnx(network.module, images.samples)  # better to fail now than after hours
+        rehearsal = checked_onnx(network.module, images.samples)  # fails now, not after hours
 
         recipe = settings.recipe_for(trained=network.trained)
         card = finishing.card_for(network, recipe, settings.torch_batch, fingerprint)
         batches = images.train.shuffled(card.batch_size, recipe.seed, world)
         loss = _loss(original if settings.shrinks else None, familiar, images.labelled)
-        with for_the_codec(network.module, loss, settings.ratio) as loss:
-            world.from_leader(lambda: run_folder.begin_run(card, folder))
-            # An epoch's score would be of the weights without their noise, so the last one stands.
-            score = None if settings.ratio else preparation.validation_score(original, images)
-            history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)
+        rounded, score = None, None  # a score would be of the weights before their rounding
+        if settings.ratio:
+            room = room_for(network.module, rehearsal, network.classes, settings.ratio)
+            loss = rounded = RoundedLoss(network.module, loss, room)
+        else:
+            score = preparation.validation_score(original, images)
+        world.from_leader(lambda: run_folder.begin_run(card, folder))
+        history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)
+        grids = rounded.finish() if rounded else ()
 
         def finish() -> Result:
             peer = original if familiar else None
             result = finishing.measure_result(network.module, peer, images, history, settings.step)
             finishing.require_within(result, settings.max_drop)
-            finishing.save_run(network, images, card, result, folder, settings.ratio)
+            finishing.save_run(network, images, card, result, folder, grids)
             return result
 
         return world.from_leader(finish)

@@ -145,3 +145,13 @@ def test_outputs_of_no_known_head_are_refused():
 def test_a_map_of_whole_numbers_is_classes_whatever_its_first_samples_hold():
     outputs = [{"y": np.eye(8, dtype=np.float32)[None, None]}]
     assert find_maps(outputs, (8, 8), 1, "nchw").values == "classes"
+
+
+def test_a_narrowed_detector_may_find_objects_of_no_class():
+    table = with_objectness(*scene())
+    table[PLACES[0], 5:], table[[30, 31]] = 0, table[PLACES[0]] * (np.arange(10) < 5)
+    outputs = [{"out": table[None].astype(np.float32)}]
+    with pytest.raises(OptionError, match="no class"):
+        find_head(Sighting(outputs, SIZE, 1, CLASSES), "yolov5", real=True)
+    head = find_head(Sighting(outputs, SIZE, 1, CLASSES, narrowed=True), "yolov5", real=True)
+    assert head.kind == "yolov5"

@@ -90,7 +90,9 @@ class Int8Shipped(Shipped):
             if not rounded:
                 arrays[layer.name] = stored
             elif any((each != 1).any() for each in units):
-                forms[layer.name] = replace(rounded.quantised, units=units)
+                form, (rows, columns) = rounded.quantised, units
+                places = form.bases.shape[1] // layer.taps  # a small layer may be trained on bases
+                forms[layer.name] = replace(form, units=(rows, columns[::places]))
         return self._filled(forms, arrays)
 
     def _stored_bias(self, layer: Layer, bias: Floats, steps: Floats) -> NDArray[Any]:

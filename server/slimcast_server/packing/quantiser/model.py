@@ -11,13 +11,14 @@ import onnx
 
 from slimcast_codec.package import Package
 from slimcast_server.fidelity import Measure
-from slimcast_server.graphs import Layer, Tensors, find_layers
+from slimcast_server.graphs import Layer, Tensors, TrainedGrid, find_layers
 from slimcast_server.packing.calibration.moments import input_moments, tap_covariances
 from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.anchoring import Anchored, anchor, read_grids
 from slimcast_server.packing.quantiser.bases import fit_bases
 from slimcast_server.packing.quantiser.grids import new_quantiser
-from slimcast_server.packing.quantiser.rounding import Quantiser
+from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
+from slimcast_server.packing.quantiser.trained import on_trained_grids
 from slimcast_server.progress import Counted, Progress
 
 T = TypeVar("T")
@@ -29,11 +30,13 @@ class Grids:
 
     new: Sequence[Quantiser]
     old: Mapping[Layer, Anchored]  # the base's, where they still serve
+    trained: Mapping[Layer, Rounded]  # the layers that are on grids already
 
 
 def calibrate(
     model: onnx.ModelProto,
     base: Package | None,
+    trained: Sequence[TrainedGrid],
     feeds: Sequence[Tensors],
     measure: Measure,
     progress: Progress,
@@ -49,7 +52,8 @@ def calibrate(
     made = Counted(on_every_core(lambda each: new_quantiser(*each), _handed_over(new)), len(new))
     quantisers = list(progress(made, "Fitting the grids"))
     anchored = on_every_core(lambda each: anchor(*each), _handed_over(old))
-    return Grids(quantisers, {each.quantiser.layer: each for each in anchored if each})
+    serving = {each.quantiser.layer: each for each in anchored if each}
+    return Grids(quantisers, serving, on_trained_grids(quantisers, trained))
 
 
 def _handed_over(items: list[T]) -> Iterator[T]:

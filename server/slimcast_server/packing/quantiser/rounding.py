@@ -63,6 +63,11 @@ class Quantiser:
         finest = np.sqrt(np.square(self._finest, dtype=float).mean())
         return float(finest), COARSEST_STEP * self.spread
 
+    @property
+    def output_spreads(self) -> Floats:
+        """Each output's standard deviation, (groups, outputs)."""
+        return np.asarray(self.output_scales * np.sqrt(np.maximum(self._variances, 0)))
+
     def round(self, step: float, trellis: bool = True) -> Rounded:
         """Round the layer at this step. Bases whose coefficients all become zero are dropped."""
         step = min(step, self.step_range[1])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 from statistics import geometric_mean
 
+from slimcast_codec import blocks
 from slimcast_codec.description import Drift
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import computes_in_half, is_quantised
@@ -61,7 +62,11 @@ class Searcher:
             return patch
         if self.grids.old:
             log.info("The base's grids cannot meet this drift, so devices will fetch all of it.")
-        return self._coarsest(budget * HEADROOM, allocation)
+        found = self._coarsest(budget * HEADROOM, allocation)
+        trained = {**found, **self.grids.trained}
+        if self.grids.trained and (not found or _bytes(trained) < _bytes(found)):
+            return self._first_within(budget, [trained]) or found
+        return found
 
     def within_size(self, most: int, size_of: SizeOf, base: Drift | None) -> Rounding:
         """Find the most faithful rounding whose package has at most `most` bytes."""
@@ -79,6 +84,13 @@ class Searcher:
             return patch
         if self.grids.old:
             log.info("The base's grids cannot meet this size, so devices will fetch all of it.")
+        if trained := self.grids.trained:
+            if len(trained) < len(self.grids.new):
+                usual = self.steering.task.measure.default_budget
+                trained = {**self._coarsest(usual * HEADROOM, allocation), **trained}
+            if (size := size_of(trained, True)) <= most:
+                return trained
+            log.warning("As trained, the model takes %d bytes, so it is rounded again.", size)
         # The self-test and the drift take room too, and are known only once a package is complete.
         aim = most - min(COMPLETION_BYTES, round(most * SIZE_TOLERANCE / 3))
         level = allocation.level_for_bits(8 * aim * COEFFICIENT_SHARE)
@@ -168,3 +180,7 @@ class Searcher:
 
     def _drift(self, rounding: Rounding, margin: float = MARGIN) -> float:
         return self.steering.drift(self.shipped.assemble(rounding).model, margin, self.progress)
+
+
+def _bytes(rounding: Rounding) -> int:
+    return sum(len(blocks.encode(each.quantised)) for each in rounding.values())

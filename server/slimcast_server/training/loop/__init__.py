@@ -1,7 +1,6 @@
 """The one training loop, with its recipes, losses and checkpoints."""
 
 from slimcast_server.training.loop.checkpoint import CHECKPOINT, seconds_spent, write_metrics
-from slimcast_server.training.loop.codec_noise import bits_for, for_the_codec
 from slimcast_server.training.loop.fitting import History, fit
 from slimcast_server.training.loop.losses import (
     TEACHER_SHARE,
@@ -14,6 +13,8 @@ from slimcast_server.training.loop.losses import (
     supervised,
 )
 from slimcast_server.training.loop.recipe import FINE_TUNING, FOLDED, PAPER, Recipe
+from slimcast_server.training.loop.room import room_for
+from slimcast_server.training.loop.rounded import RoundedLoss
 from slimcast_server.training.loop.task_loss import TaskLoss
 
 __all__ = [
@@ -27,13 +28,13 @@ __all__ = [
     "History",
     "Loss",
     "Recipe",
+    "RoundedLoss",
     "TaskLoss",
-    "bits_for",
     "class_divergence",
     "classification",
     "fit",
-    "for_the_codec",
     "output_error",
+    "room_for",
     "seconds_spent",
     "supervised",
     "write_metrics",

@@ -16,7 +16,7 @@ from slimcast_client.paths import local_path
 from slimcast_codec.description import Change, Preprocessing, TaskName
 from slimcast_codec.files import atomic_write
 from slimcast_server.errors import ModelError, gist
-from slimcast_server.graphs import Notes, open_session, write_notes
+from slimcast_server.graphs import Notes, TrainedGrid, open_session, write_notes
 from slimcast_server.training.bases import dense_copy
 from slimcast_server.training.models import shapes
 
@@ -37,7 +37,7 @@ def export_onnx(
     class_names: Sequence[str] = (),
     widths_before: Mapping[str, int] | None = None,
     max_drift: float | None = None,
-    ratio: float | None = None,
+    grids: Sequence[TrainedGrid] = (),
     changes: Sequence[Change] = (),
     task: TaskName | None = None,
     force: bool = False,
@@ -46,8 +46,8 @@ def export_onnx(
 
     Raises `ModelError`, and writes nothing, unless ONNX Runtime gives torch's answers on
     `samples`, a batch of inputs. `widths_before` are a pruned model's, for `inspect` to show.
-    `max_drift` or `ratio` becomes `pack`'s default goal, and `changes` say what it has lost.
-    Without `force`, it replaces only its own exports.
+    `max_drift` becomes `pack`'s default, `grids` are those that the weights lie on, and `changes`
+    say what it has lost. Without `force`, it replaces only its own exports.
     """
     check_destination(path := local_path(path), _was_exported, force)
     proto = checked_onnx(model, samples)
@@ -61,7 +61,7 @@ def export_onnx(
             (*class_names,),
             max_drift,
             widths,
-            ratio=ratio,
+            grids=(*grids,),
             changes=(*changes,),
             task=task,
         ),

@@ -1,5 +1,6 @@
 """The last steps of `train` and `prune`: measure the model, and complete its run folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import structs
@@ -7,6 +8,7 @@ from torch import nn
 
 from slimcast_codec.description import Change
 from slimcast_server.errors import TargetError
+from slimcast_server.graphs import TrainedGrid
 from slimcast_server.training.bases import basis_layers, dense_copy
 from slimcast_server.training.loop import History, Recipe
 from slimcast_server.training.models import (
@@ -94,7 +96,7 @@ def save_run(
     card: Card,
     result: Result,
     folder: Path,
-    ratio: float | None = None,
+    grids: Sequence[TrainedGrid] = (),
 ) -> None:
     changes = (*network.changes, *filter(None, [result.change]))
     write_weights(network.module, folder / run_folder.WEIGHTS)
@@ -106,7 +108,7 @@ def save_run(
         class_names=network.classes,
         widths_before=network.widths_before,
         max_drift=MAX_DRIFT,
-        ratio=ratio,
+        grids=grids,
         changes=changes,
         task="classifier",
         force=True,

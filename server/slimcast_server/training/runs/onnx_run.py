@@ -18,7 +18,15 @@ from slimcast_client.paths import local_path
 from slimcast_codec.description import Change
 from slimcast_codec.files import atomic_write
 from slimcast_server.fidelity import Fidelity
-from slimcast_server.graphs import Notes, macs, read_notes, read_onnx, timed_in_turns, write_notes
+from slimcast_server.graphs import (
+    Notes,
+    TrainedGrid,
+    macs,
+    read_notes,
+    read_onnx,
+    timed_in_turns,
+    write_notes,
+)
 from slimcast_server.progress import silent
 from slimcast_server.samples import find_samples
 from slimcast_server.training.bases import basis_layers, convert, dense_copy
@@ -29,10 +37,10 @@ from slimcast_server.training.loop import (
     Distillation,
     History,
     Recipe,
+    RoundedLoss,
     TaskLoss,
-    bits_for,
     fit,
-    for_the_codec,
+    room_for,
     seconds_spent,
     write_metrics,
 )
@@ -77,6 +85,8 @@ class OnnxRun:
         self.trunk: Program = self.imported.trunk
         self.loss = TaskLoss(self.imported.tail, self.original.task.guide)
         self._teacher = dense_copy(self.trunk).requires_grad_(False)
+        self._room: float | None = None
+        self._grids: tuple[TrainedGrid, ...] = ()
 
     @property
     def stages(self) -> Path:
@@ -94,9 +104,9 @@ class OnnxRun:
 
     def begin(self, rehearsal: nn.Module) -> None:
         """Start or resume, once a trunk like the result is found to go back into the graph."""
-        export_model(self.imported, rehearsal, self.original.examples[:1])
+        exported = export_model(self.imported, rehearsal, self.original.examples[:1])
         if self.settings.ratio:
-            bits_for(rehearsal, self.settings.ratio)
+            self._room = room_for(rehearsal, exported, self.card.classes, self.settings.ratio)
         self.world.from_leader(lambda: run_folder.begin_run(self.card, self.folder))
         if self.deadline is not None:
             self.deadline -= self.world.from_leader(lambda: seconds_spent(self.stages))
@@ -130,9 +140,11 @@ class OnnxRun:
         loss = Distillation(self._teacher, self.loss, None, FEATURE_WEIGHT, matched, balanced=True)
         loader = self.frames.loader(steps, -(-self.card.batch_size // self.world.size))
         deadline = None if self.deadline is None else time.monotonic() + share * self.seconds_left
-        with for_the_codec(trunk, loss, self.settings.ratio) as whole:
-            folder = self.stages / stage
-            return fit(trunk, loader, recipe, loss=whole, folder=folder, deadline=deadline)
+        rounded = RoundedLoss(trunk, loss, self._room) if self._room else None
+        folder = self.stages / stage
+        history = fit(trunk, loader, recipe, loss=rounded or loss, folder=folder, deadline=deadline)
+        self._grids = rounded.finish() if rounded else ()
+        return history
 
     def _finish(self, trunk: nn.Module, history: History, step: str) -> Result:
         self.frames.report()
@@ -171,7 +183,7 @@ class OnnxRun:
             preprocessing=described.preprocessing,
             class_names=described.class_names * (described.class_names != noted.class_names),
             widths=cut if any(old != new for old, new in cut.values()) else {},
-            ratio=self.settings.ratio,
+            grids=self._grids,
             bases={label(name): layer.choice.count for name, layer in basis_layers(trunk).items()},
             kept_classes=described.kept_classes,
             changes=(*described.changes, change),

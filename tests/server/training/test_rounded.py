@@ -1,0 +1,151 @@
+"""Training for a package's size."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from slimcast_server import packing
+from slimcast_server.errors import ModelError, TargetError, UsageError
+from slimcast_server.graphs import find_layers, read_notes
+from slimcast_server.training import Recipe, export_onnx, fit, train
+from slimcast_server.training.bases import BasisConv2d
+from slimcast_server.training.loop import RoundedLoss
+from tests.server.training import toys
+
+WIDE = f"{toys.__name__}:wide_classifier"
+RATIO = 6
+RECIPE = Recipe(4, "adamw", learning_rate=0.005, mixed_precision=False)
+
+
+@pytest.fixture(scope="module")
+def wide_run(colours, quick, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    train(WIDE, colours, folder, replace(quick, learning_rate=0.05))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def small(wide_run, colours, quick, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    train(wide_run, colours, folder, replace(quick, ratio=RATIO))
+    return folder / "model.onnx"
+
+
+def squared_error(model, batch):
+    return (model(batch[0]) - batch[1]).square().mean()
+
+
+def copying(model, inputs):
+    data = torch.utils.data.TensorDataset(inputs, model(inputs).detach())
+    return torch.utils.data.DataLoader(data, 16)
+
+
+def test_a_bit_more_halves_the_step():
+    model, inputs = nn.Linear(512, 256, bias=False), torch.eye(512)
+    nn.init.normal_(model.weight)
+
+    def error(bits):
+        loss = RoundedLoss(own := copy.deepcopy(model), squared_error, bits * 512 * 256 / 8)
+        return loss(own, (inputs, model(inputs))).item()
+
+    assert error(4) / error(5) == pytest.approx(4, rel=0.1)
+
+
+def test_the_bits_go_where_they_are_needed_and_the_weights_end_rounded():
+    model = nn.Sequential(nn.Linear(128, 64, bias=False)).requires_grad_(False)
+    loader = copying(model, torch.randn(512, 128))
+    batch, needed = loader.dataset.tensors, torch.arange(64) < 16
+    loss = RoundedLoss(model, lambda m, b: ((m(b[0]) - b[1]) * needed).square().mean(), 2048)
+    before = loss(model, batch).item()
+    fit(model, loader, RECIPE, loss=loss)
+    after = loss(model, batch).item()
+    loss.finish()
+    assert after < before / 4
+    assert loss.loss(model, batch).item() == pytest.approx(after, rel=0.2)
+    assert list(model.state_dict()) == ["0.weight"]
+
+
+def test_a_resumed_run_ends_on_the_same_integers(tmp_path):
+    start = nn.Conv2d(12, 12, 3)
+    loader = copying(start, torch.randn(160, 12, 5, 5))
+
+    def run(folder, after_epoch=None):
+        loss = RoundedLoss(model := copy.deepcopy(start), squared_error, 500)
+        fit(model, loader, RECIPE, loss=loss, folder=folder, after_epoch=after_epoch)
+        return loss.finish(), model.weight.tolist()
+
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, lambda epoch: 1 / (epoch - 3))
+    assert run(tmp_path) == run(None)
+
+
+def test_pack_ships_the_integers_that_were_trained(small, colours, tmp_path):
+    packed = packing.pack(small, tmp_path / "a.slim", data=colours, ratio=RATIO)
+    assert RATIO <= packed.ratio < 1.2 * RATIO and packed.drift.value < 1e-4
+    rebuilt = packing.unpack(packed.path, tmp_path / "a.onnx")
+    assert read_notes(onnx.load(small)).grids and not read_notes(onnx.load(rebuilt.path)).grids
+
+
+@pytest.mark.parametrize("int8", [None, "cpu"])
+def test_grids_survive_folding_transposing_and_small_layers(tmp_path, int8):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm = BasisConv2d(3, 16, 3), nn.BatchNorm2d(16).eval()
+            self.second, self.last = nn.Conv2d(16, 48, 3), nn.Linear(48, 24)
+            nn.init.normal_(self.norm.weight)
+
+        def forward(self, x):
+            return self.last(
+                self.second(self.norm(self.first(x)).relu()).relu().flatten(2).transpose(1, 2)
+            )
+
+    model, inputs = Odd(), torch.randn(64, 3, 24, 24)
+    grids = RoundedLoss(model, squared_error, 2000).finish()
+    export_onnx(model, inputs, tmp_path / "odd.onnx", grids=grids)
+    (data := tmp_path / "data").mkdir()
+    for number, sample in enumerate(inputs):
+        np.save(data / f"{number}.npy", sample[None].numpy())
+    options = {"data": data, "int8": int8, "size": 5500, "max_drift": 0.2}
+    packed = packing.pack(tmp_path / "odd.onnx", tmp_path / "odd.slim", **options)
+    assert len(packed.int8_layers) == (3 if int8 else 0)
+    rebuilt = onnx.load(packing.unpack(packed.path, tmp_path / "rebuilt.onnx").path)
+    if not int8:
+        pairs = (find_layers(each) for each in (onnx.load(tmp_path / "odd.onnx"), rebuilt))
+        for before, after in zip(*pairs, strict=True):
+            assert after.weights == pytest.approx(before.weights, rel=0.01, abs=1e-3)
+    assert packed.bytes < 5200
+
+
+def test_a_smaller_package_than_was_trained_for_is_rounded_again(small, colours, tmp_path, caplog):
+    packed = packing.pack(small, tmp_path / "a.slim", data=colours, ratio=1.5 * RATIO)
+    assert packed.ratio >= 1.5 * RATIO and "rounded again" in caplog.text
+
+
+def test_an_onnx_file_is_trained_for_a_ratio_until_a_run_without(small, colours, quick, tmp_path):
+    train(small, colours, tmp_path / "b", replace(quick, ratio=5, epochs=1))
+    packed = packing.pack(tmp_path / "b/model.onnx", tmp_path / "b.slim", data=colours, ratio=5)
+    assert packed.ratio >= 5 and packed.drift.value < 1e-4
+    train(tmp_path / "b", colours, tmp_path / "c", replace(quick, bases=3, epochs=1))
+    assert not read_notes(onnx.load(tmp_path / "c/model.onnx")).grids
+
+
+@pytest.mark.parametrize("bases", ["[]", "[[1], [1, 2]]", "[[0]]", "[[1], [2]]"])
+def test_a_grid_that_is_no_grid_is_named(small, bases):
+    model = onnx.load(small)
+    onnx.helper.set_model_props(model, {"slimcast.grids": f'[{{"bases": {bases}, "peaks": [1]}}]'})
+    with pytest.raises(ModelError, match=r"slimcast\.grids"):
+        read_notes(model)
+
+
+def test_a_ratio_that_cannot_be_trained_for_is_refused_at_once(wide_run, colours, quick, tmp_path):
+    with pytest.raises(TargetError, match="no bits are left"):
+        train(wide_run, colours, tmp_path / "run", replace(quick, ratio=500))
+    with pytest.raises(UsageError, match="train it first"):
+        train(WIDE, colours, tmp_path / "run", replace(quick, ratio=5))
+    assert not (tmp_path / "run").exists()
