@@ -1,5 +1,8 @@
 import hashlib
 import io
+import subprocess
+import sys
+import threading
 import time
 
 import numpy as np
@@ -43,6 +46,37 @@ def test_work_on_other_cores_comes_in_order_and_only_so_far_ahead(monkeypatch):
     items = iter(range(10))
     results = parallel.in_order(lambda item: -item, items, most=2)
     assert (next(results), next(items), list(results)) == (0, 3, [-1, -2, -4, -5, -6, -7, -8, -9])
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_at_a_limit_on_threads_each_item_is_still_done_once(monkeypatch, allowed):
+    starts, done = [threading.Thread.start] * allowed, []
+
+    def start(thread):
+        if not starts:
+            raise RuntimeError("can't start new thread")
+        starts.pop()(thread)
+
+    monkeypatch.setattr(parallel, "cores", lambda: 4)
+    monkeypatch.setattr(threading.Thread, "start", start)
+    results = parallel.in_order(lambda n: time.sleep(0.01) or done.append(n) or n, range(5))
+    assert list(results) == done == [0, 1, 2, 3, 4]
+
+
+def test_a_thread_that_outlives_the_main_one_still_rebuilds():
+    program = """if True:
+        import io, sys, threading
+        from slimcast_codec import package, parallel, rebuild
+        parallel.cores = rebuild.cores = lambda: 2
+        def work():
+            threading.main_thread().join()
+            with package.Package(sys.argv[1]) as opened:
+                rebuild.rebuild(opened, io.BytesIO())
+            print("rebuilt")
+        threading.Thread(target=work).start()
+    """
+    command = [sys.executable, "-c", program, GOLDEN / "cnn.slim"]
+    assert subprocess.check_output(command, text=True, timeout=60) == "rebuilt\n"
 
 
 @pytest.mark.parametrize("batch", [64, 1000, 5000])
