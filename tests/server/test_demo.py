@@ -27,3 +27,15 @@ def test_the_demo_leaves_a_folder_that_is_not_its_own(tmp_path):
     with pytest.raises(SlimcastError, match="holds other files"):
         demo(tmp_path)
     assert (tmp_path / "store").exists()
+
+
+def test_a_download_that_breaks_off_is_explained(tmp_path, monkeypatch):
+    class ReadTimeoutError(Exception):
+        """As httpx's, it is no OSError."""
+
+    def download(*_):
+        raise ReadTimeoutError("timed out")
+
+    monkeypatch.setattr("slimcast_server.demo.resnet.hf_hub_download", download)
+    with pytest.raises(SlimcastError, match=r"cannot fetch .*timed out"):
+        demo(tmp_path, data=tmp_path)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import logging
 import shutil
-import statistics
 import time
-import timeit
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +20,7 @@ from slimcast_client.paths import local_path
 from slimcast_codec.errors import SlimcastError
 from slimcast_server.demo.photos import CAT, photo, photo_crops
 from slimcast_server.demo.resnet import MODEL, pretrained, resnet
-from slimcast_server.graphs import Floats, Runner, Tensors
+from slimcast_server.graphs import Floats, timed_in_turns
 from slimcast_server.packing import Packed, pack
 from slimcast_server.progress import Progress, silent
 from slimcast_server.publishing import keygen, publish
@@ -35,7 +33,6 @@ CROPS_PER_PHOTO = 12
 # by default, and the second has room for their noise.
 RATIO, PATCH_DRIFT = 13, 0.05
 NUDGE = 0.01  # of each weight, at random: it stands in for a light fine-tune
-TURNS = 15  # of timing
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ def demo(
     seconds = time.perf_counter() - started
     with device.load(NAME) as loaded:
         predictions, feed = loaded.classify(cat, top=3), {"image": loaded.prepare(cat)}
-    faster = _times_faster(original, onnx.load(device.path(NAME)), feed)
+    before, after = timed_in_turns((original, onnx.load(device.path(NAME))), [feed] * 2, seconds=0)
 
     release(
         f"{NAME}-nudged",
@@ -101,7 +98,7 @@ def demo(
         update_seconds=seconds,
         photo=cat,
         predictions=predictions,
-        times_faster=faster,
+        times_faster=float(np.median(before / after)),
         patch_bytes=update().downloaded_bytes,
     )
 
@@ -125,10 +122,3 @@ def _nudged(weights: Mapping[str, Floats]) -> dict[str, Floats]:
         else array
         for name, array in weights.items()
     }
-
-
-def _times_faster(original: onnx.ModelProto, rebuilt: onnx.ModelProto, feed: Tensors) -> float:
-    """The two take turns, so that other work slows both alike."""
-    runs = [partial(Runner(model, ["scores"]), feed) for model in (original, rebuilt)]
-    turns = ([timeit.timeit(run, number=1) for run in runs] for _ in range(TURNS))
-    return statistics.median(before / after for before, after in turns)

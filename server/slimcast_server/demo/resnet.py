@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import load_file
 
 from slimcast_codec.errors import SlimcastError
+from slimcast_server.errors import gist
 from slimcast_server.graphs import Floats, Notes, write_notes
 
 MODEL = "timm/resnet18.a1_in1k"
@@ -25,9 +26,10 @@ def pretrained() -> tuple[dict[str, Floats], list[str]]:
     try:
         weights = hf_hub_download(MODEL, "model.safetensors")
         settings = hf_hub_download(NAMED_MODEL, "config.json")
-    except OSError as error:
+    except Exception as error:  # those of the hub's HTTP library share no base class with its own
         raise SlimcastError(
-            f"The demo cannot fetch {MODEL} from huggingface.co; check the connection."
+            f"The demo cannot fetch {MODEL} from huggingface.co ({gist(error)}); check the "
+            "connection."
         ) from error
     labels = json.loads(Path(settings).read_bytes())["id2label"]
     return load_file(weights), [labels[str(i)].partition(",")[0] for i in range(len(labels))]
