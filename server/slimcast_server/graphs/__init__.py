@@ -1,5 +1,6 @@
 """ONNX graphs: reading, indexing, rewriting, running and differentiating them."""
 
+from slimcast_server.graphs.destinations import Destinations
 from slimcast_server.graphs.editing import Editor, array_of
 from slimcast_server.graphs.endings import (
     Part,
@@ -37,7 +38,13 @@ from slimcast_server.graphs.layers import (
     kernel_taps,
     survey,
 )
-from slimcast_server.graphs.metadata import Notes, TrainedGrid, mark_int8, read_notes, write_notes
+from slimcast_server.graphs.metadata import (
+    Notes,
+    TrainedGrid,
+    mark_int8,
+    read_notes,
+    write_notes,
+)
 from slimcast_server.graphs.onnx_file import (
     OnnxFile,
     all_tensors,
@@ -66,6 +73,7 @@ __all__ = [
     "FLOAT_TYPES",
     "MIN_WEIGHTS",
     "Backward",
+    "Destinations",
     "Editor",
     "Floats",
     "Graph",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from slimcast_server.graphs.index import Scope, operator, scoped
+from slimcast_server.graphs.index import FLOAT_TYPES, Scope, attributes, operator, scoped
 
 MIN_TABLE_WIDTH = 32  # a narrower table under Gather is more likely anchors than embeddings
 
@@ -22,6 +22,8 @@ _MOVING = frozenset(
     Cast CastLike Expand Flatten Identity Reshape Slice Split Squeeze Transpose Unsqueeze
     """.split()  # noqa: SIM905
 )
+# A cast to any other type makes indices, counts or a mask, which no rounding may touch.
+_REALS = (*FLOAT_TYPES, onnx.TensorProto.DOUBLE, onnx.TensorProto.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,15 @@ class Destinations:
                 self._ends[value.name].add(Destination("an output", 0, scope))
             for node in graph.node:
                 op = operator(node) or f"{node.domain}.{node.op_type}"
+                moving = op in _MOVING and (op != "Cast" or attributes(node)["to"] in _REALS)
                 for place, name in enumerate(node.input):
-                    if op == "Concat" or (op in _MOVING and place == 0):
+                    if op == "Concat" or (moving and place == 0):
                         self._moves[name].update(node.output)
                     elif op not in ("Shape", "Size", "CastLike"):  # which read no values
                         self._ends[name].add(Destination(op, place, scope))
+
+    def become_integers(self, name: str) -> bool:
+        return any(end.op == "Cast" for end in self.of(name))
 
     def of(self, name: str) -> set[Destination]:
         reached, waiting = {name}, [name]

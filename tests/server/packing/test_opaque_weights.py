@@ -113,6 +113,16 @@ def test_a_branch_that_no_sample_takes_stays_exact_and_is_named(packed, monkeypa
     assert "48.5% of the weights, with no effect that the samples show" in capsys.readouterr().out
 
 
+def test_floats_that_become_indices_stay_exact(packed):
+    def shuffled(b):
+        table = b.constant(b.rng.integers(0, 32, (4, 32)), name="orders")
+        order = b.Gather(b.Cast(table, to=TensorProto.INT64), b.constant(1, "int64"))
+        return b.MatMul(b.Gather("x", order, axis=1), b.weight(32, 32, name="w"))
+
+    outcome = packed(model_of(shuffled))
+    assert reasons(outcome) == {"read by Cast": ("orders",)} and outcome.compressed("w")
+
+
 def test_many_layers_without_gradients_take_no_more_runs(packed, monkeypatch):
     def chain(b, h="x"):
         for _ in range(12):
@@ -147,7 +157,7 @@ def test_an_outlier_coarsens_only_its_own_input():
     weights = np.random.default_rng(0).normal(size=(8, 1024))
     weights[0, 0] = 1000
     model = model_of(lambda b: b.Einsum("x", b.constant(weights), equation="bi,oi->bo"))
-    (quantiser,) = calibrate(model, None, [{}], None, silent).new
+    (quantiser,) = calibrate(model, None, (), [{}], None, silent).new
     step = 4 * quantiser.step_range[0]
     quantised = quantiser.round(step, trellis=False).quantised
     assert np.flatnonzero(quantised.column_factors > quantiser.input_scales[0]).tolist() == [0]

@@ -15,6 +15,7 @@ from slimcast_codec.description import Description, Probe, SelfTest, Sketch
 from slimcast_server.errors import ModelError
 from slimcast_server.graphs import (
     FLOAT_TYPES,
+    Destinations,
     Runner,
     TensorEdit,
     Tensors,
@@ -149,12 +150,14 @@ def _sketches(outputs: Tensors, length: int, selected: set[str]) -> Sequence[Ske
 
 def _adding_noise(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> TensorEdit:
     steps = {node.input[1] for node in model.graph.node if node.op_type == "QuantizeLinear"}
+    destinations = Destinations(model)
 
     def change(tensor: onnx.TensorProto) -> None:
         if tensor.name in steps and not tensor.dims:
             step = onnx.numpy_helper.to_array(tensor)
             set_data(tensor, (step * (1 - STEP_NOISE * rng.uniform(0.5, 1))).astype(step.dtype))
         weights = len(tensor.dims) > 1 and np.prod(tensor.dims) >= 16
+        weights = weights and not destinations.become_integers(tensor.name)
         integers = tensor.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
         if weights and (tensor.data_type in FLOAT_TYPES or (integers and noise >= DAMAGE)):
             array = onnx.numpy_helper.to_array(tensor)
