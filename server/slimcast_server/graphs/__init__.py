@@ -41,6 +41,7 @@ from slimcast_server.graphs.layers import (
 from slimcast_server.graphs.metadata import (
     Notes,
     TrainedGrid,
+    drop_grids,
     mark_int8,
     read_notes,
     write_notes,
@@ -97,6 +98,7 @@ __all__ = [
     "attributes",
     "channel_gains",
     "computes_in_half",
+    "drop_grids",
     "dtype_name",
     "emulate_half",
     "ends_as_classifier",

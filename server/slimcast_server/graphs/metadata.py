@@ -13,6 +13,7 @@ from slimcast_server.errors import ModelError
 PREFIX = "slimcast."
 INT8_KEY = PREFIX + "int8"  # marks a model whose integer kernels must not overflow
 LONGEST_LITERAL = 4_000_000  # characters; the names of ImageNet's 21,841 classes take a fifth
+BASIS_RANGE = 1e30  # of a basis's largest entry, either way from 1, which float32 must scale
 _ULTRALYTICS_TASKS: dict[str, TaskName] = {
     **dict.fromkeys(("detect", "segment", "pose"), "detector"),
     "classify": "classifier",
@@ -27,8 +28,10 @@ class TrainedGrid(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         widths = set(map(len, self.bases))
-        if len(widths) != 1 or len(self.bases) > min(widths) or not all(map(any, self.bases)):
+        if len(widths) != 1 or len(self.bases) > min(widths):
             raise ValueError("a grid's bases are not a matrix of filters")
+        if not all(1 / BASIS_RANGE < max(map(abs, basis)) < BASIS_RANGE for basis in self.bases):
+            raise ValueError("a grid has a basis that is zero or out of range")
 
 
 class Notes(msgspec.Struct, frozen=True):
@@ -66,11 +69,15 @@ def read_notes(model: onnx.ModelProto) -> Notes:
 def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
     """Set the notes that are not empty, and leave all other metadata as it is."""
     texts = {entry.key: entry.value for entry in model.metadata_props}
-    texts.pop(PREFIX + "grids", None)  # they held for the weights as they were
     for name, note in msgspec.structs.asdict(notes).items():
         if note:
             texts[PREFIX + name] = msgspec.json.encode(note).decode()
     onnx.helper.set_model_props(model, texts)
+
+
+def drop_grids(model: onnx.ModelProto) -> None:
+    kept = {each.key: each.value for each in model.metadata_props if each.key != PREFIX + "grids"}
+    onnx.helper.set_model_props(model, kept)
 
 
 def mark_int8(model: onnx.ModelProto) -> None:

@@ -11,16 +11,15 @@ from slimcast_codec.description import Description, Int8Form
 from slimcast_server.errors import UsageError
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import (
-    Notes,
     Tensors,
     computes_in_half,
+    drop_grids,
     find_layers,
     fold,
     is_quantised,
     parameters,
     ready_for_int8,
     to_half,
-    write_notes,
 )
 from slimcast_server.packing.assembly import Shipped
 from slimcast_server.packing.int8.arrived import quantised_weights, tidied
@@ -49,7 +48,7 @@ class Precisions:
         model: onnx.ModelProto, options: Options, base: Description | None, feeds: Sequence[Tensors]
     ) -> Precisions:
         folded = tidied(fold(model)) if is_quantised(model) else fold(model)
-        write_notes(folded, Notes())  # which drops the trained grids: no device needs them
+        drop_grids(folded)  # no device needs them
         plain = base is not None and not (computes_in_half(folded) or is_quantised(folded))
         int8 = options.int8 or (base.int8 if plain and base else None) or "off"
         inherited = plain and base is not None and base.precision == "fp16" and int8 != "cpu"

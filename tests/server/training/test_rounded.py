@@ -11,10 +11,11 @@ from torch import nn
 
 from slimcast_server import packing
 from slimcast_server.errors import ModelError, TargetError, UsageError
-from slimcast_server.graphs import find_layers, read_notes
+from slimcast_server.graphs import drop_grids, find_layers, read_notes
 from slimcast_server.training import Recipe, export_onnx, fit, train
 from slimcast_server.training.bases import BasisConv2d
-from slimcast_server.training.loop import RoundedLoss
+from slimcast_server.training.imported import export_model, import_model
+from slimcast_server.training.loop import RoundedLoss, room_for
 from tests.server.training import toys
 
 WIDE = f"{toys.__name__}:wide_classifier"
@@ -84,9 +85,10 @@ def test_a_resumed_run_ends_on_the_same_integers(tmp_path):
     assert run(tmp_path) == run(None)
 
 
-def test_pack_ships_the_integers_that_were_trained(small, colours, tmp_path):
+def test_pack_ships_the_integers_that_were_trained(small, colours, tmp_path, caplog):
     packed = packing.pack(small, tmp_path / "a.slim", data=colours, ratio=RATIO)
     assert RATIO <= packed.ratio < 1.2 * RATIO and packed.drift.value < 1e-4
+    assert "rounded again" not in caplog.text
     rebuilt = packing.unpack(packed.path, tmp_path / "a.onnx")
     assert read_notes(onnx.load(small)).grids and not read_notes(onnx.load(rebuilt.path)).grids
 
@@ -127,6 +129,29 @@ def test_a_smaller_package_than_was_trained_for_is_rounded_again(small, colours,
     assert packed.ratio >= 1.5 * RATIO and "rounded again" in caplog.text
 
 
+def test_a_layer_that_has_left_its_grid_is_told_of(small, colours, tmp_path, caplog):
+    model = onnx.load(small)
+    tensor = max(model.graph.initializer, key=lambda each: len(each.raw_data))
+    weights = onnx.numpy_helper.to_array(tensor)
+    tensor.raw_data = (weights + 0.1 * weights.std() * np.sin(1e3 * weights)).tobytes()
+    onnx.save(model, tmp_path / "moved.onnx")
+    packing.pack(tmp_path / "moved.onnx", tmp_path / "a.slim", data=colours, ratio=RATIO)
+    assert "1 of the layers that were trained for a size have left their grids" in caplog.text
+
+
+def test_an_earlier_runs_grids_take_no_room(small):
+    model, feed = onnx.load(small), np.ones((1, 3, toys.SIDE, toys.SIDE), np.float32)
+    feeds = [{model.graph.input[0].name: feed}]
+
+    def room():
+        imported = import_model(model, [model.graph.output[0].name], feeds)
+        return room_for(imported.trunk, export_model(imported, imported.trunk, feeds), (), 3)
+
+    again = room()
+    drop_grids(model)
+    assert again == room()
+
+
 def test_an_onnx_file_is_trained_for_a_ratio_until_a_run_without(small, colours, quick, tmp_path):
     train(small, colours, tmp_path / "b", replace(quick, ratio=5, epochs=1))
     packed = packing.pack(tmp_path / "b/model.onnx", tmp_path / "b.slim", data=colours, ratio=5)
@@ -135,7 +160,7 @@ def test_an_onnx_file_is_trained_for_a_ratio_until_a_run_without(small, colours,
     assert not read_notes(onnx.load(tmp_path / "c/model.onnx")).grids
 
 
-@pytest.mark.parametrize("bases", ["[]", "[[1], [1, 2]]", "[[0]]", "[[1], [2]]"])
+@pytest.mark.parametrize("bases", ["[]", "[[1], [1, 2]]", "[[0]]", "[[1], [2]]", "[[1e300]]"])
 def test_a_grid_that_is_no_grid_is_named(small, bases):
     model = onnx.load(small)
     onnx.helper.set_model_props(model, {"slimcast.grids": f'[{{"bases": {bases}, "peaks": [1]}}]'})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -19,6 +20,8 @@ from slimcast_server.packing.quantiser.rounding import (
     keep_bits,
 )
 
+log = logging.getLogger(__name__)
+
 TOLERANCE = 0.02  # of a step. The bases must also give the weights, to this share of the largest.
 BIAS_STEP = 1 / 64  # of its output's spread
 
@@ -34,6 +37,12 @@ def on_trained_grids(
                 found[quantiser.layer] = Rounded(form, _short_bias(quantiser))
                 left.remove(grid)
                 break
+    if lost := min(len(left), len(quantisers) - len(found)):  # an auxiliary head is not exported
+        log.warning(
+            "The weights of %d of the layers that were trained for a size have left their grids, "
+            "so they are rounded again, at a loss. Pack the file as `train` wrote it.",
+            lost,
+        )
     return found
 
 
