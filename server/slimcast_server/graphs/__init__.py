@@ -23,6 +23,7 @@ from slimcast_server.graphs.index import (
 )
 from slimcast_server.graphs.int8.conversion import Scale, ready_for_int8, to_int8
 from slimcast_server.graphs.int8.equalising import channel_gains, weight_units
+from slimcast_server.graphs.int8.exactness import as_meant, with_exact_integers
 from slimcast_server.graphs.int8.operations import (
     Operation,
     activation_shapes,
@@ -42,7 +43,6 @@ from slimcast_server.graphs.metadata import (
     Notes,
     TrainedGrid,
     drop_grids,
-    mark_int8,
     read_notes,
     write_notes,
 )
@@ -95,6 +95,7 @@ __all__ = [
     "all_tensors",
     "ancestors",
     "array_of",
+    "as_meant",
     "attributes",
     "channel_gains",
     "computes_in_half",
@@ -113,7 +114,6 @@ __all__ = [
     "last_layers",
     "learned_layers",
     "macs",
-    "mark_int8",
     "observed_tensors",
     "open_session",
     "operator",
@@ -135,5 +135,6 @@ __all__ = [
     "to_int8",
     "varying_tensors",
     "weight_units",
+    "with_exact_integers",
     "write_notes",
 ]

@@ -80,8 +80,12 @@ def drop_grids(model: onnx.ModelProto) -> None:
     onnx.helper.set_model_props(model, kept)
 
 
+def marked_int8(model: onnx.ModelProto) -> bool:
+    return any(entry.key == INT8_KEY for entry in model.metadata_props)
+
+
 def mark_int8(model: onnx.ModelProto) -> None:
-    if all(entry.key != INT8_KEY for entry in model.metadata_props):
+    if not marked_int8(model):
         model.metadata_props.add(key=INT8_KEY, value="true")
 
 

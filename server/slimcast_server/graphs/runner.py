@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from slimcast_client.runtimes.onnx_runtime import keep_integers_exact
 from slimcast_codec.parallel import cores
 from slimcast_server.errors import ModelError, UnloadableError
-from slimcast_server.graphs.metadata import INT8_KEY
+from slimcast_server.graphs.metadata import marked_int8
 from slimcast_server.graphs.serialising import TensorEdit, save
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -45,10 +45,9 @@ class Runner:
     ) -> None:
         self._names = list(dict.fromkeys(names))
         listed = {value.name for value in model.graph.output}
-        int8 = any(each.key == INT8_KEY for each in model.metadata_props)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = save(model, [n for n in self._names if n not in listed], Path(folder), change)
-            self._session = open_session(str(path), optimise, int8, place)
+            self._session = open_session(str(path), optimise, marked_int8(model), place)
 
     def types(self) -> dict[str, str]:
         """Return the type of each input and result, such as "tensor(float)"."""

@@ -20,9 +20,10 @@ from slimcast_server.graphs import (
     parameters,
     ready_for_int8,
     to_half,
+    with_exact_integers,
 )
 from slimcast_server.packing.assembly import Shipped
-from slimcast_server.packing.int8.arrived import quantised_weights, tidied
+from slimcast_server.packing.int8.arrived import quantised_weights
 from slimcast_server.packing.int8.selection import Int8Options, in_int8
 from slimcast_server.packing.options import Goal, Options
 from slimcast_server.packing.search.allocation import Allocation
@@ -47,7 +48,7 @@ class Precisions:
     def of(
         model: onnx.ModelProto, options: Options, base: Description | None, feeds: Sequence[Tensors]
     ) -> Precisions:
-        folded = tidied(fold(model)) if is_quantised(model) else fold(model)
+        folded = with_exact_integers(fold(model))
         drop_grids(folded)  # no device needs them
         plain = base is not None and not (computes_in_half(folded) or is_quantised(folded))
         int8 = options.int8 or (base.int8 if plain and base else None) or "off"

@@ -251,7 +251,8 @@ def test_a_model_that_arrives_quantised_keeps_its_outputs(packed, tmp_path, opti
         tmp_path / "floats.onnx", tmp_path / "q.onnx", Feeds(), **unsigned, **options
     )
     outcome = packed(model := onnx.load(tmp_path / "q.onnx"), SAMPLES, task="other")
-    np.testing.assert_array_equal(*(run(each, {"x": UNSEEN}) for each in (model, outcome.rebuilt)))
+    both = graphs.as_meant(model), outcome.rebuilt
+    np.testing.assert_array_equal(*(run(each, {"x": UNSEEN}) for each in both))
     assert outcome.result.ratio > least and outcome.result.drift.value == 0
     assert (
         outcome.layers[max(outcome.layers, key=lambda name: outcome.layers[name].bytes)].precision

@@ -4,33 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 from slimcast_codec import limits
 from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
-from slimcast_server.graphs import Editor, Graph, Runner, Tensors, array_of, attributes, mark_int8
-
-
-def tidied(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Store the integers as plain bytes, and ready them for a processor without VNNI.
-
-    There ONNX Runtime rewrites each weight's zero point, and fails if that is shared.
-    """
-    edit = Editor(model)
-    for value in edit.graph.initializers.values():
-        if value.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
-            value.const_value = ir.tensor(np.array(array_of(value)), name=value.name)
-    for node in edit.graph:
-        arrays = {
-            i: a
-            for i, v in enumerate(node.inputs)
-            if (a := array_of(v)) is not None and a.dtype == np.int8
-        }
-        for position, array in arrays.items() if any(a.ndim > 1 for a in arrays.values()) else ():
-            if array.ndim < 2 and (zero := node.inputs[position]) and len(zero.uses()) > 1:
-                node.replace_input_with(position, edit.constant(array, edit.fresh(str(zero.name))))
-    mark_int8(result := edit.result())
-    return result
+from slimcast_server.graphs import Graph, Runner, Tensors, attributes
 
 
 def quantised_weights(model: onnx.ModelProto, feed: Tensors) -> dict[str, Quantised]:
