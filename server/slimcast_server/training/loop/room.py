@@ -14,7 +14,7 @@ from slimcast_server.training.models import Convolution
 
 # What a package takes beside its graph and its integers: for its description and self-test, for
 # a layer's entry and frames, for a row's factor and bias, and for an entry of a basis.
-FIXED_BYTES, LAYER_BYTES, ROW_BYTES, BASIS_BYTES = 1000, 70, 2.6, 2
+FIXED_BYTES, LAYER_BYTES, ROW_BYTES, BASIS_BYTES = 1000, 70, 3.1, 2
 LEAST_BITS = 0.25  # a weight, on average
 
 
