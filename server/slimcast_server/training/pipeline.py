@@ -3,9 +3,11 @@
 import copy
 import logging
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 
 from torch import nn
+from torch.optim.swa_utils import update_bn
 
 from slimcast_client.paths import local_path
 from slimcast_server.errors import UsageError
@@ -14,6 +16,7 @@ from slimcast_server.training.data import Splits
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import joined_world
 from slimcast_server.training.loop import (
+    FEATURE_WEIGHT,
     Distillation,
     Loss,
     RoundedLoss,
@@ -33,6 +36,10 @@ from slimcast_server.training.runs import (
 )
 
 log = logging.getLogger(__name__)
+
+NORM_BATCHES = 100
+# Rounded weights cannot follow the original's inner features closely, so those count for less.
+ROUNDED_FEATURE_WEIGHT = 0.5
 
 
 def train(
@@ -64,7 +71,7 @@ def train(
         recipe = settings.recipe_for(trained=network.trained)
         card = finishing.card_for(network, recipe, settings.torch_batch, fingerprint)
         batches = images.train.shuffled(card.batch_size, recipe.seed, world)
-        loss = _loss(original if settings.shrinks else None, familiar, images.labelled)
+        loss = _loss(original if settings.shrinks else None, familiar, images.labelled, settings)
         rounded, score = None, None  # a score would be of the weights before their rounding
         if settings.ratio:
             room = room_for(network.module, rehearsal, network.classes, settings.ratio)
@@ -74,6 +81,8 @@ def train(
         world.from_leader(lambda: run_folder.begin_run(card, folder))
         history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)
         grids = rounded.finish() if rounded else ()
+        if rounded:  # batch norm's running figures are of earlier integers
+            update_bn(islice(batches, NORM_BATCHES), network.module, world.device)
 
         def finish() -> Result:
             peer = original if familiar else None
@@ -110,10 +119,11 @@ def _check(network: Network, splits: Splits, data: Path | str, settings: Setting
         )
 
 
-def _loss(teacher: nn.Module | None, familiar: bool, labelled: bool) -> Loss:
+def _loss(teacher: nn.Module | None, familiar: bool, labelled: bool, settings: Settings) -> Loss:
     if teacher is None:
         return classification
     labels = "with" if labelled else "without"
     log.info("Recovering by distillation from the original, %s labels.", labels)
     criterion = nn.functional.cross_entropy if labelled else None
-    return Distillation(teacher, class_divergence if familiar else None, criterion)
+    weight = ROUNDED_FEATURE_WEIGHT if settings.ratio else FEATURE_WEIGHT
+    return Distillation(teacher, class_divergence if familiar else None, criterion, weight)

@@ -12,7 +12,7 @@ from torch import nn
 from slimcast_server import packing
 from slimcast_server.errors import ModelError, TargetError, UsageError
 from slimcast_server.graphs import drop_grids, find_layers, read_notes
-from slimcast_server.training import Recipe, export_onnx, fit, train
+from slimcast_server.training import Recipe, export_onnx, fit, load_run, train
 from slimcast_server.training.bases import BasisConv2d
 from slimcast_server.training.imported import export_model, import_model
 from slimcast_server.training.loop import RoundedLoss, room_for
@@ -69,6 +69,19 @@ def test_the_bits_go_where_they_are_needed_and_the_weights_end_rounded():
     assert after < before / 4
     assert loss.loss(model, batch).item() == pytest.approx(after, rel=0.2)
     assert list(model.state_dict()) == ["0.weight"]
+
+
+def test_a_weight_that_hovers_on_an_edge_keeps_its_integer():
+    model = nn.Linear(128, 64, bias=False)
+    rounded = RoundedLoss(model, lambda model, batch: model(batch), 2048)
+    before = rounded(model, torch.eye(128))
+    model.weight.data *= 1 + 0.01 * torch.randn(64, 128)
+    assert (rounded(model, torch.eye(128)) - before).abs().max() < 0.02 * before.abs().max()
+
+
+def test_batch_norm_knows_only_the_last_integers(small):
+    counts = [t for name, t in load_run(small.parent).module.named_buffers() if "tracked" in name]
+    assert set(map(int, counts)) == {54 // 9}
 
 
 def test_a_resumed_run_ends_on_the_same_integers(tmp_path):

@@ -3,6 +3,7 @@
 from slimcast_server.training.loop.checkpoint import CHECKPOINT, seconds_spent, write_metrics
 from slimcast_server.training.loop.fitting import History, fit
 from slimcast_server.training.loop.losses import (
+    FEATURE_WEIGHT,
     TEACHER_SHARE,
     Criterion,
     Distillation,
@@ -19,6 +20,7 @@ from slimcast_server.training.loop.task_loss import TaskLoss
 
 __all__ = [
     "CHECKPOINT",
+    "FEATURE_WEIGHT",
     "FINE_TUNING",
     "FOLDED",
     "PAPER",

@@ -19,6 +19,7 @@ Criterion = Callable[[Any, Any], Tensor]  # of the model's outputs and what they
 # Luo and Wu's (CURL, 2020).
 TEMPERATURE = 2.0
 TEACHER_SHARE = 0.7
+FEATURE_WEIGHT = 4.0  # of the inner features' error, beside the outputs' loss
 LEAST_VARIANCE = 1e-4  # or a class that never comes up would outweigh all others
 
 
@@ -78,7 +79,7 @@ class Distillation(nn.Module):
         original: nn.Module,
         divergence: Criterion | None = class_divergence,
         criterion: Criterion | None = None,
-        feature_weight: float = 4.0,
+        feature_weight: float = FEATURE_WEIGHT,
         layers: Mapping[str, Tensor | None] | None = None,
         balanced: bool = False,
     ) -> None:

@@ -26,6 +26,9 @@ FULLNESS = (0.98, 0.995)  # of the room: the bits are corrected only outside thi
 CORRECT_EVERY, SETTLING_TURNS, NEWTON_TURNS = 25, 8, 12
 MOST_BITS = 9.0  # a weight, on average: finer steps gain nothing
 LARGEST_INTEGER = 4095
+# An integer stays until its weight is this many steps away. At a half, weights would gather on the
+# edges and flip at every update, and the last update's integers would be a matter of chance.
+STICKING = 0.6
 TINY = 1e-12
 
 
@@ -46,7 +49,8 @@ class RoundedLoss(nn.Module):
         with torch.autocast(self._steps.bits.device.type, enabled=False):
             if self._steps.count() % CORRECT_EVERY == 0:
                 self._correct()
-            weights = {f"model.{x.layer.path}": x.weights for x in self._steps(self._layers)}
+            self._steps.keep(rounded := self._steps(self._layers))
+            weights = {f"model.{each.layer.path}": each.weights for each in rounded}
         result: Tensor = functional_call(ModelLoss(model, self.loss), weights, (batch,))
         return result
 
@@ -116,6 +120,8 @@ class _Steps(nn.Module):
         for index, layer in enumerate(layers):
             kernels = (layer.grid / _row_sizes(layer.grid)).detach().flatten(0, 1)
             self.register_buffer(f"turn{index}", torch.linalg.eigh(kernels.T @ kernels)[1])
+            unset = torch.full(sizes[index], 2 * LARGEST_INTEGER, dtype=torch.int16)
+            self.register_buffer(f"integers{index}", unset)
         self.to(layers[0].tensor.device)
 
     def count(self) -> int:
@@ -123,6 +129,11 @@ class _Steps(nn.Module):
 
     def allow(self, factor: float) -> None:
         self.bits.mul_(factor).clamp_(max=self._most_bits)
+
+    @torch.no_grad()
+    def keep(self, rounded: Sequence[_Rounded]) -> None:
+        for index, each in enumerate(rounded):
+            self.get_buffer(f"integers{index}").copy_(each.integers.round())
 
     def forward(self, layers: Sequence[Coded]) -> list[_Rounded]:
         values, rows, taps = [], [], []
@@ -134,8 +145,9 @@ class _Steps(nn.Module):
             taps.append(by_tap[:, None] * turn.T)
             values.append(grid @ (turn / by_tap) / rows[-1])
         level = _level(values, self.bits)
-        parts = zip(layers, values, taps, rows, strict=True)
-        return [_Rounded(layer, _integers(v / level), t, r * level) for layer, v, t, r in parts]
+        kept = (self.get_buffer(f"integers{index}") for index in range(len(layers)))
+        parts = zip(layers, values, kept, taps, rows, strict=True)
+        return [_Rounded(x, _integers(v / level, k), t, r * level) for x, v, k, t, r in parts]
 
 
 def _row_sizes(grid: Tensor) -> Tensor:
@@ -143,8 +155,9 @@ def _row_sizes(grid: Tensor) -> Tensor:
     return (grid.square().mean((1, 2), keepdim=True) + TINY**2).sqrt()
 
 
-def _integers(values: Tensor) -> Tensor:
-    return values + (values.round().clamp(-LARGEST_INTEGER, LARGEST_INTEGER) - values).detach()
+def _integers(values: Tensor, before: Tensor) -> Tensor:
+    nearest = values.round().clamp(-LARGEST_INTEGER, LARGEST_INTEGER)
+    return values + (nearest.where((values - before).abs() > STICKING, before) - values).detach()
 
 
 def _level(layers: Sequence[Tensor], bits: Tensor) -> Tensor:

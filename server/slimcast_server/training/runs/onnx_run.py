@@ -61,7 +61,6 @@ BATCHES = {"cpu": (400_000, 64), "cuda": (1 << 22, 128)}
 RATE = 0.0012  # times the root of the batch's size
 MEASURED_PIXELS, FEWEST_MEASURED, MOST_MEASURED = 5_000_000, 16, 512
 FEATURES = 8  # layers whose inputs are matched to the original's
-FEATURE_WEIGHT = 4.0  # beside the task's own loss
 TIMING_SECONDS = 1.0
 SLACK_SECONDS = 6.0  # for starting Python, and writing the result
 
@@ -137,7 +136,7 @@ class OnnxRun:
         layers = list(places) or list(widths(trunk))
         picks = np.linspace(0, len(layers) - 1, FEATURES + 1).round().astype(int)[1:]
         matched = {layers[pick]: places.get(layers[pick]) for pick in picks}
-        loss = Distillation(self._teacher, self.loss, None, FEATURE_WEIGHT, matched, balanced=True)
+        loss = Distillation(self._teacher, self.loss, layers=matched, balanced=True)
         loader = self.frames.loader(steps, -(-self.card.batch_size // self.world.size))
         deadline = None if self.deadline is None else time.monotonic() + share * self.seconds_left
         rounded = RoundedLoss(trunk, loss, self._room) if self._room else None
