@@ -1,13 +1,12 @@
 """The device side of Slimcast: fetch, verify, rebuild and run models.
 
-    model = Device("/var/lib/slimcast").load("classifier")
-    scores = model(batch)
-
-Each name is imported on first use, so that a command waits only for what it needs.
+model = Device("/var/lib/slimcast").load("classifier")
+scores = model(batch)
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from slimcast_client.lazy_names import on_first_use
 
 if TYPE_CHECKING:
     from slimcast_client.device import Device, Status
@@ -41,9 +40,4 @@ _HOMES = {
     "Status": "slimcast_client.device",
     "Update": "slimcast_client.install.updater",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = on_first_use(__name__, _HOMES)

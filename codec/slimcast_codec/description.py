@@ -21,6 +21,14 @@ Interpolation = Literal["bilinear", "bicubic", "opencv"]
 Channels = Literal["rgb", "bgr", "grey"]
 Layout = Literal["nchw", "nhwc"]
 
+MEASURES: Dict[MeasureName, str] = {
+    "kl": "mean KL, nats",
+    "detection": "loss in scores and boxes",
+    "segmentation": "error in doubtful pixels' logits",
+    "relative": "relative error",
+    "custom": "your own measure",
+}
+
 
 class Port(Struct, frozen=True):
     """An input or output. A dimension is a size, a name, or None when it is dynamic and unnamed."""
@@ -64,6 +72,20 @@ class Preprocessing(Struct, frozen=True):
     def shape(self, batch: int) -> Tuple[int, ...]:
         depth, sides = 1 if self.channels == "grey" else 3, (self.height, self.width)
         return (batch, depth, *sides) if self.layout == "nchw" else (batch, *sides, depth)
+
+    def __str__(self) -> str:
+        fit = {
+            "crop": f"centre crop of {self.crop_fraction:g}",
+            "stretch": "stretched",
+            "letterbox": f"letterboxed in grey {self.pad}",
+            "corner": f"padded right and below in grey {self.pad}",
+            "line": f"full height, padded on the right in grey {self.pad}",
+        }[self.resize]
+        mean, std = (",".join(f"{value:g}" for value in each) for each in (self.mean, self.std))
+        return (
+            f"{self.height}x{self.width} {self.channels} {self.layout}, {fit}, "
+            f"{self.interpolation}, pixel scale {self.scale:.4g}, mean {mean}, std {std}"
+        )
 
 
 class Columns(Struct, frozen=True):

@@ -20,6 +20,7 @@ from slimcast_client.terminal import (
     printable,
 )
 from slimcast_codec.description import (
+    MEASURES,
     Change,
     Drift,
     Int8Form,
@@ -171,8 +172,6 @@ def echo_packed(packed: Packed) -> None:
 
 
 def echo_inspection(found: Inspection) -> None:
-    from slimcast_server.samples import explain
-
     head = f" ({found.head.kind})" if found.head else ""
     int8 = " and INT8" * any(layer.precision == "int8" for layer in found.layers)
     int8 += f" for {found.int8}" if found.int8 else ""
@@ -188,7 +187,7 @@ def echo_inspection(found: Inspection) -> None:
             ("task", f"{found.task}{head}{names}"),
             *(("input", _port(port)) for port in found.inputs),
             *(("output", _port(port)) for port in found.outputs),
-            *([("images", explain(found.preprocessing))] if found.preprocessing else []),
+            *([("images", str(found.preprocessing))] if found.preprocessing else []),
             ("format", f"version {found.format_version}"),
         ]
     )
@@ -218,8 +217,6 @@ def _savings(result: Packed | Inspection) -> str:
 
 
 def _drift(drift: Drift | None) -> str:
-    from slimcast_server.fidelity import MEASURES
-
     if drift is None:
         return "none: lossless"
     return f"{drift.value:.3g} ({MEASURES[drift.measure]}) on {drift.samples} held-out samples"

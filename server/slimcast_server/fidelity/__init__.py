@@ -7,7 +7,7 @@ from slimcast_server.fidelity.detector import Detector
 from slimcast_server.fidelity.evaluator import Evaluator
 from slimcast_server.fidelity.feeding import load_feeds
 from slimcast_server.fidelity.figures import Fidelity
-from slimcast_server.fidelity.measures import MEASURES, Measure, Odds, UserMeasure
+from slimcast_server.fidelity.measures import Measure, Odds, UserMeasure
 from slimcast_server.fidelity.narrowing import chosen_classes, narrowed
 from slimcast_server.fidelity.recording import NotFiniteError, Recording, record, require_finite
 from slimcast_server.fidelity.settling import Stated, settle_task
@@ -16,7 +16,6 @@ from slimcast_server.fidelity.task import Task
 
 __all__ = [
     "LEAST_CHANCE",
-    "MEASURES",
     "Detector",
     "Evaluator",
     "Fidelity",

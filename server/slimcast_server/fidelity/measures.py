@@ -17,14 +17,6 @@ Errors = NDArray[np.float64]
 # Takes the original's and the rebuilt model's outputs for one sample, by name.
 UserMeasure = Callable[[Tensors, Tensors], float]
 
-MEASURES: dict[MeasureName, str] = {
-    "kl": "mean KL, nats",
-    "detection": "loss in scores and boxes",
-    "segmentation": "error in doubtful pixels' logits",
-    "relative": "relative error",
-    "custom": "your own measure",
-}
-
 
 @dataclass(frozen=True)
 class Odds:

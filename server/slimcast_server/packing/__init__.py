@@ -1,5 +1,8 @@
 """Making packages from ONNX files, and looking inside them. Start reading at `pipeline.pack`."""
 
+from typing import TYPE_CHECKING
+
+from slimcast_client.lazy_names import on_first_use
 from slimcast_server.errors import ModelError, OptionError, SamplesError, TargetError, UsageError
 from slimcast_server.packing.bundles import (
     Bundled,
@@ -9,10 +12,12 @@ from slimcast_server.packing.bundles import (
     is_bundle,
     unpack_bundle,
 )
-from slimcast_server.packing.exact import LeftExact
 from slimcast_server.packing.inspection import Inspection, LayerSummary, Unpacked, inspect, unpack
-from slimcast_server.packing.pipeline import Packed, pack
-from slimcast_server.samples import ImageOptions
+
+if TYPE_CHECKING:
+    from slimcast_server.packing.exact import LeftExact
+    from slimcast_server.packing.pipeline import Packed, pack
+    from slimcast_server.samples import ImageOptions
 
 __all__ = [
     "BundleInspection",
@@ -36,3 +41,12 @@ __all__ = [
     "unpack",
     "unpack_bundle",
 ]
+
+# These import onnx, which takes far longer than inspecting or unpacking does.
+_HOMES = {
+    "ImageOptions": "slimcast_server.samples",
+    "LeftExact": "slimcast_server.packing.exact",
+    "Packed": "slimcast_server.packing.pipeline",
+    "pack": "slimcast_server.packing.pipeline",
+}
+__getattr__ = on_first_use(__name__, _HOMES)

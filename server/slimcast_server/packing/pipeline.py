@@ -47,7 +47,7 @@ from slimcast_server.packing.self_test.probes import shape_ranges
 from slimcast_server.packing.splits import TURNS, record_held_out, require_enough, split
 from slimcast_server.packing.verification import Verified, Verifier, lossless_package
 from slimcast_server.progress import Progress, silent
-from slimcast_server.samples import ImageOptions, SampleFiles, explain, find_samples
+from slimcast_server.samples import ImageOptions, SampleFiles, find_samples
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ def pack(
         _check_output(output, force, model, source, files, options)
         described, stated = describe(source, options.told, previous)
         if described.preprocessing:
-            log.info("Images: %s.", explain(described.preprocessing))
+            log.info("Images: %s.", described.preprocessing)
 
         # 2. Load the samples, and settle the task on what the original gives for them.
         feeds = load_feeds(source.model, described, files, scratch, progress) if files else None

@@ -8,7 +8,7 @@ import jinja2
 
 from slimcast_client.output_files import opening
 from slimcast_client.terminal import human_bytes, printable
-from slimcast_server.fidelity import MEASURES
+from slimcast_codec.description import MEASURES
 from slimcast_server.reporting import wording
 from slimcast_server.reporting.pictures import Filters
 from slimcast_server.reporting.results import Report

@@ -124,21 +124,6 @@ def settle_preprocessing(
     return checked_preprocessing(fields)
 
 
-def explain(how: Preprocessing) -> str:
-    fit = {
-        "crop": f"centre crop of {how.crop_fraction:g}",
-        "stretch": "stretched",
-        "letterbox": f"letterboxed in grey {how.pad}",
-        "corner": f"padded right and below in grey {how.pad}",
-        "line": f"full height, padded on the right in grey {how.pad}",
-    }[how.resize]
-    mean, std = (",".join(f"{value:g}" for value in values) for values in (how.mean, how.std))
-    return (
-        f"{how.height}x{how.width} {how.channels} {how.layout}, {fit}, {how.interpolation}, "
-        f"pixel scale {how.scale:.4g}, mean {mean}, std {std}"
-    )
-
-
 def _size(
     sides: Sequence[int | str | None], asked: Sequence[int] | None, default: Sequence[int | None]
 ) -> list[int]:

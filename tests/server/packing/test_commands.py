@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -93,3 +96,12 @@ def test_a_log_is_told_the_time_left(monkeypatch, capsys):
 def test_sizes():
     sizes = ["2MB", "1.5 mib", "800k", "12345", "7B"]
     assert list(map(byte_count, sizes)) == [2_000_000, 1_572_864, 800_000, 12345, 7]
+
+
+def test_looking_inside_a_package_imports_no_onnx(tmp_path):
+    package = min((Path(__file__).parents[2] / "golden").rglob("*.slim"))
+    for arguments in (["inspect", package], ["unpack", package, "-o", tmp_path / "a.onnx"]):
+        script = "import sys, slimcast_server.cli as c; c.main(standalone_mode=False)"
+        command = [sys.executable, "-c", f"{script}; print(*sys.modules)", *arguments]
+        imported = set(subprocess.check_output(command, text=True).split())
+        assert "slimcast_codec" in imported and not imported & {"onnx", "onnxruntime"}

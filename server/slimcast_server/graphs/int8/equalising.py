@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-import networkx
 import numpy as np
 import onnx
 
@@ -28,6 +27,8 @@ def channel_gains(
 
     `peaks` are the channels' largest magnitudes, in the tensors that may be rounded.
     """
+    import networkx  # which is slow to import, and only INT8 needs
+
     graph, sets = Graph(model), networkx.utils.UnionFind(shapes)
     movable = {each.nodes[0].output[0]: each for each in layers if _is_movable(each)}
     fixed = {*graph.outputs, *(name for name in shapes if name not in graph.producers)}

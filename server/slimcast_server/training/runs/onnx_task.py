@@ -22,7 +22,7 @@ from slimcast_server.fidelity import (
 )
 from slimcast_server.graphs import OnnxFile, Runner, macs
 from slimcast_server.progress import Progress
-from slimcast_server.samples import Feeds, SampleFiles, explain
+from slimcast_server.samples import Feeds, SampleFiles
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.runs.settings import Settings
 
@@ -56,7 +56,7 @@ def settle_original(
     described, stated = describe(source, settings.told)
     feeds = load_feeds(model, described, training, scratch, progress, TASK_FRAMES)
     assert described.preprocessing is not None
-    log.info("Images: %s.", explain(described.preprocessing))
+    log.info("Images: %s.", described.preprocessing)
     task, described = settle_task(
         stated, described, record(model, feeds, scratch, progress), training
     )

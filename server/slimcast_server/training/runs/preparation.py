@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from slimcast_server.samples import explain, plain
+from slimcast_server.samples import plain
 from slimcast_server.training.data import Images, Splits, load_splits
 from slimcast_server.training.loop import class_divergence
 from slimcast_server.training.models import (
@@ -71,7 +71,7 @@ def decode_images(splits: Splits, network: Network, settings: Settings) -> Data:
     how, flip = network.preprocessing, settings.flip and splits.flip
     counts = len(splits.train), len(splits.validation), len(splits.test)
     log.info("Images: %d to train on, %d to choose the best epoch, %d to test.", *counts)
-    log.info("Input: %s; training images are shifted%s.", explain(how), " and mirrored" * flip)
+    log.info("Input: %s; training images are shifted%s.", how, " and mirrored" * flip)
     validation, test = Images(splits.validation, how), Images(splits.test, how)
     training = Images(splits.train, how, settings.shift, flip)
     samples = training.spread(PROJECTION_IMAGES).whole()
