@@ -64,9 +64,10 @@ def test_other_integers_are_stored_plainly():
     assert trellis.find(np.rint(wanted(300, spread=0.2)).astype(np.int16)) is None
 
 
-def dense(weights):
+def dense(weights, turned=False):
     b = Builder()
-    b.Gemm("x", b.constant(weights, name="w"), transB=1, out="y")
+    stored = b.constant(weights.T.copy() if turned else weights, name="w")
+    b.Gemm("x", stored, transB=int(not turned), out="y")
     return b.model({"x": ["n", weights.shape[1]]}, {"y": ["n", len(weights)]})
 
 
@@ -90,25 +91,48 @@ def test_a_grouped_layer_follows_one_path_through_all_its_groups(packed):
     assert not path.faults.any()
 
 
+@pytest.mark.parametrize("inputs", [96, 2100])
+def test_paths_along_the_inputs_go_on_through_every_stage_and_span(packed, inputs):
+    model = dense(wanted(64, inputs, 0.1), turned=True)
+    (path,) = paths(packed(model, task="other").result.path)
+    assert path.lag == 1 and not path.faults.any()
+
+
+def test_paths_along_the_inputs_err_less_at_the_same_size(packed, monkeypatch):
+    model, options = dense(wanted(256, 256, 0.1), turned=True), {"task": "other", "ratio": 6}
+    coded = packed(model, name="coded", **options).result
+    monkeypatch.setattr(rate_distortion, "TRELLIS_INPUTS", 1000)
+    assert coded.drift.value < 0.95 * packed(model, **options).result.drift.value
+
+
+def test_a_transposed_convolution_follows_paths_too(packed):
+    b = Builder()
+    b.ConvTranspose("x", b.constant(wanted(96, 64, 0.1).reshape(96, 16, 2, 2), name="w"), out="y")
+    model = b.model({"x": ["n", 96, 4, 4]}, {"y": ["n", 16, 5, 5]})
+    (path,) = paths(packed(model, task="other").result.path)
+    assert not path.faults.any()
+
+
 def test_a_layer_of_few_outputs_is_rounded_plainly(packed, monkeypatch):
     monkeypatch.setattr(rate_distortion, "cheapest_paths", None)
     assert packed(dense(wanted(4, 1200, 0.1)), task="other").compressed("w")
 
 
-def test_a_patch_keeps_a_layer_on_its_trellis(packed):
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_patch_keeps_a_layer_on_its_trellis(packed, turned):
     weights = wanted(128, 96, 0.1)
-    first = packed(dense(weights), name="first", task="other").result
+    first = packed(dense(weights, turned), name="first", task="other").result
     weights[:2] += 0.3 * weights[2:4]
-    second = packed(dense(weights), name="second", base=first.path).result
+    second = packed(dense(weights, turned), name="second", base=first.path).result
     assert second.patch_bytes < 0.15 * first.bytes
     assert paths(second.path)[0].faults.any() and second.bytes < 1.05 * first.bytes
 
 
 def test_the_rate_term_moves_small_values_to_zero_and_leaves_large_ones():
     def chosen(size):
-        chooser = rate_distortion.RateDistortion(
+        rounder = rate_distortion.RateDistortion(
             None, np.full((1, 1, 1, 1), size), np.ones((1, 1, 1, 1))
         )
-        return chooser.choose(1.0, 1, np.float32([[[[0.6, -0.6, 0.9]]]]), [0]).ravel().tolist()
+        return rounder.chooser(1.0, 1)(np.float32([[[[0.6, -0.6, 0.9]]]]), [0]).ravel().tolist()
 
     assert chosen(0.3) == [0, 0, 1] and chosen(5) == [1, -1, 1]

@@ -12,6 +12,7 @@ from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.calibration.moments import Moments
 from slimcast_server.packing.quantiser.bases import coefficients, integer_bases
 from slimcast_server.packing.quantiser.optq import LDL, factorise, output_covariance
+from slimcast_server.packing.quantiser.rate_distortion import has_paths_along_inputs
 from slimcast_server.packing.quantiser.rounding import OUTPUT_FACTOR_BITS, Quantiser, keep_bits
 
 INPUT_FACTOR_BITS = 2  # of mantissa: a step that is 6% off costs next to nothing
@@ -31,7 +32,7 @@ def new_quantiser(layer: Layer, bases: Floats, moments: Moments) -> Quantiser:
     is split three ways: by basis, which is folded into the integer bases; by input; and by group,
     which is folded into the outputs' scales.
     """
-    ldls = _ldls(moments)
+    ldls = _ldls(layer, moments)
     ideal = np.empty((layer.role.groups, len(bases), layer.weights.shape[2]), np.float32)
     for ldl in ldls:
         ideal[:, :, ldl.inputs] = -0.5 * np.log(ldl.variances)
@@ -63,7 +64,7 @@ def old_quantiser(layer: Layer, old: Quantised, moments: Moments) -> tuple[Quant
     columns = np.broadcast_to(old.column_factors, (len(rows), len(old.column_factors)))
     outputs, inputs = (columns, rows) if layer.role.inputs_first else (rows, columns)
     integers = np.ascontiguousarray(layer.canonical(old.coefficients).transpose(0, 3, 2, 1))
-    ldls = _ldls(moments)
+    ldls = _ldls(layer, moments)
     values = coefficients(layer.weights, old.bases) / outputs[:, None, None]
     before = integers * inputs[:, None, :, None]
     with np.errstate(all="ignore"):
@@ -86,9 +87,9 @@ def _output_steps(spreads: Floats, importances: Floats | None) -> Floats:
     return np.asarray(steps / np.sqrt(harm / harm.mean() + IMPORTANCE_FLOOR))
 
 
-def _ldls(moments: Moments) -> list[LDL]:
+def _ldls(layer: Layer, moments: Moments) -> list[LDL]:
     starts = np.cumsum([0, *(covariance.shape[-1] for covariance in moments.covariances)])
     return [
-        factorise(covariance, int(start), moments.windows)
+        factorise(covariance, int(start), moments.windows, has_paths_along_inputs(layer))
         for covariance, start in zip(moments.covariances, starts, strict=False)
     ]

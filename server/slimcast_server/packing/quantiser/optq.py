@@ -25,6 +25,9 @@ VARIANCE_FLOOR = 0.15
 # Inputs are rounded in so many stages, and only later stages make up for earlier ones. The last
 # are the narrowest, as the strongest inputs are there.
 STAGES = 24
+# Where the trellis runs along the inputs, they keep their order, and a path is settled at the end
+# of each stage. So the stages are equal, and fewer.
+PATH_STAGES, PATH_STAGE_INPUTS = 8, 16
 
 # Takes the values wanted for some inputs and those inputs' numbers, and gives whole numbers.
 Choose = Callable[[Floats, NDArray[np.intp]], Floats]
@@ -37,12 +40,13 @@ class LDL:
     inputs: NDArray[np.intp]
     carry: Floats  # (groups, bases, inputs, inputs): the share of each earlier error to take up
     variances: Floats  # (groups, bases, inputs): of what later inputs cannot stand in for
+    in_order: bool  # of the layer's inputs, where otherwise the weakest come first
 
     @cached_property
     def stages(self) -> list[tuple[slice, Floats]]:
         """Each stage's inputs, with the inverse of their own part of the factor."""
         found = []
-        for stage in _stages(len(self.inputs)):
+        for stage in _stages(len(self.inputs), self.in_order):
             eye = np.eye(stage.stop - stage.start, dtype=np.float32)
             found.append((stage, np.linalg.inv(self.carry[:, :, stage, stage] + eye)))
         return found
@@ -72,7 +76,7 @@ def weighted(ldls: Sequence[LDL], values: Floats) -> Floats:
     return result
 
 
-def factorise(covariance: Floats, first_input: int, windows: int) -> LDL:
+def factorise(covariance: Floats, first_input: int, windows: int, in_order: bool) -> LDL:
     width = covariance.shape[-1]
     diagonal = np.maximum(np.diagonal(covariance, axis1=2, axis2=3), 0).astype(np.float64)
     level = diagonal.mean((1, 2), keepdims=True)
@@ -80,7 +84,7 @@ def factorise(covariance: Floats, first_input: int, windows: int) -> LDL:
     floor += 1e-4 * level.mean() or 1.0
     shrinkage = max(LEAST_SHRINKAGE, width / (width + windows))
     # Weak inputs are rounded first, as strong ones can stand in for them. Cholesky runs backwards.
-    order = np.argsort(-diagonal.mean((0, 1)), kind="stable")
+    order = np.argsort(-(np.arange(width) if in_order else diagonal.mean((0, 1))), kind="stable")
     damped = (1 - shrinkage) * covariance[:, :, order][..., order].astype(np.float64)
     damped[:, :, np.arange(width), np.arange(width)] = (diagonal + floor)[..., order]
     lower = np.linalg.cholesky(damped)[..., ::-1, ::-1]
@@ -90,6 +94,7 @@ def factorise(covariance: Floats, first_input: int, windows: int) -> LDL:
         first_input + order[::-1],
         np.ascontiguousarray(carry, np.float32),
         np.square(root).astype(np.float32),
+        in_order,
     )
 
 
@@ -107,7 +112,8 @@ def round_span(
         errors[:, :, stage] = values[:, :, stage] - whole * step
 
 
-def _stages(width: int) -> list[slice]:
-    count = min(width, STAGES)
-    edges = [i + round((width - count) * (1 - (1 - i / count) ** 2)) for i in range(count + 1)]
+def _stages(width: int, in_order: bool) -> list[slice]:
+    count = min(PATH_STAGES, -(-width // PATH_STAGE_INPUTS)) if in_order else min(width, STAGES)
+    shares = (1 - (1 - i / count) ** (1 if in_order else 2) for i in range(count + 1))
+    edges = [i + round((width - count) * share) for i, share in enumerate(shares)]
     return [slice(*pair) for pair in pairwise(edges)]

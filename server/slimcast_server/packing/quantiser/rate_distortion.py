@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimcast_server.graphs import Floats, Layer
-from slimcast_server.packing.quantiser.trellis import cheapest_paths
+from slimcast_server.packing.quantiser.optq import Choose
+from slimcast_server.packing.quantiser.trellis import Paths, cheapest_paths
 
 # A smaller integer saves bits, by the inverse of its likely size. So a value is moved toward zero
 # by this over that size, in steps, before it is rounded.
@@ -20,9 +21,15 @@ TRELLIS_SIZE = 0.55
 TRELLIS_SHARE, TRELLIS_WEIGHTS = 0.1, 4096
 TRELLIS_GAIN = 0.8  # of the squared error
 TRELLIS_ROWS = 16  # a shorter path gains less than its start loses
+TRELLIS_INPUTS = 96  # along fewer, the stages are too few for OPTQ or too short for a path
 # At fine steps, 2 ** (2 * bits) is this times the variance. Below this variance, most are zero.
 ENTROPY_GAIN, DEAD_ZONE = 18.0, 0.15
 LARGEST_WANTED = 2**15 - 4  # what int16 holds, after the trellis has moved it
+
+
+def has_paths_along_inputs(layer: Layer) -> bool:
+    """A package's paths run down the stored rows, which in a MatMul's weight are the inputs."""
+    return layer.role.inputs_first and layer.role.groups == 1 and layer.rows >= TRELLIS_INPUTS
 
 
 @dataclass(frozen=True)
@@ -41,9 +48,8 @@ class RateDistortion:
         return RateDistortion(layer, lines, np.sqrt(outputs / outputs.mean(3, keepdims=True)))
 
     def suits_trellis(self, step: float) -> bool:
-        """Say whether the trellis pays. Its paths run down the rows, which must be the outputs."""
         return bool(
-            not self.layer.role.inputs_first
+            (not self.layer.role.inputs_first or has_paths_along_inputs(self.layer))
             and self.layer.block_rows >= TRELLIS_ROWS
             and self.layer.weights.size >= TRELLIS_WEIGHTS
             and np.mean(self._columns > TRELLIS_SIZE * step) > TRELLIS_SHARE
@@ -66,22 +72,43 @@ class RateDistortion:
             each[:, self._columns > TRELLIS_SIZE * step] *= TRELLIS_GAIN
         return float(each.sum() * self.outputs.shape[3])
 
-    def choose(self, step: float, parts: int, wanted: Floats, inputs: NDArray[np.intp]) -> Floats:
-        """Round to whole steps or, with two `parts`, to half steps that follow the trellis."""
-        sizes = self.lines[:, :, inputs] / np.float32(step) * self.outputs
-        wanted = wanted.clip(-LARGEST_WANTED, LARGEST_WANTED)
-        shift = parts * np.minimum(RATE_TERM / sizes, LARGEST_SHIFT)
-        whole = parts * np.rint((wanted - wanted.clip(-shift, shift)) / parts)
-        if parts == 2 and (coded := self._columns[:, inputs] > TRELLIS_SIZE * step).any():
+    def chooser(self, step: float, parts: int) -> Choose:
+        """Round once to whole steps or, with two `parts`, to half steps that follow the trellis."""
+        paths = Paths()
 
-            def as_stored(values: Floats) -> Floats:
-                return values[:, coded].swapaxes(1, 2).reshape(self.layer.rows, -1)
+        def choose(wanted: Floats, inputs: NDArray[np.intp]) -> Floats:
+            sizes = self.lines[:, :, inputs] / np.float32(step) * self.outputs
+            wanted = wanted.clip(-LARGEST_WANTED, LARGEST_WANTED)
+            shift = parts * np.minimum(RATE_TERM / sizes, LARGEST_SHIFT)
+            whole = parts * np.rint((wanted - wanted.clip(-shift, shift)) / parts)
+            if parts == 2 and (coded := self._columns[:, inputs] > TRELLIS_SIZE * step).any():
+                if self.layer.role.inputs_first:
+                    bases = coded[:, 0]
+                    whole[0, bases] = _along_inputs(paths, wanted[0, bases], shift[0, bases])
+                else:
+                    whole[:, coded] = _along_outputs(self.layer, wanted[:, coded], shift[:, coded])
+            return np.asarray(whole)
 
-            paths = cheapest_paths(as_stored(wanted), as_stored(shift), self.layer.block_rows)
-            whole[:, coded] = paths.reshape(len(whole), -1, paths.shape[1]).swapaxes(1, 2)
-        return np.asarray(whole)
+        return choose
 
     @cached_property
     def _columns(self) -> Floats:
-        """The typical size in each column that the groups share, (bases, inputs)."""
-        return np.asarray(np.median(self.lines[..., 0], 0))
+        """The typical size in the stored columns that hold each line, (bases, inputs)."""
+        sizes = self.lines[..., 0]
+        typical = np.median(sizes, 2 if self.layer.role.inputs_first else 0, keepdims=True)
+        return np.broadcast_to(typical[0], sizes.shape[1:])
+
+
+def _along_inputs(paths: Paths, wanted: Floats, shifts: Floats) -> Floats:
+    """Arrays are (bases, inputs, outputs). Where a new block begins, a few faults are stored."""
+    bases, inputs, _ = wanted.shape
+    found = paths.extend(*(each.swapaxes(0, 1).reshape(inputs, -1) for each in (wanted, shifts)))
+    return found.reshape(inputs, bases, -1).swapaxes(0, 1)
+
+
+def _along_outputs(layer: Layer, wanted: Floats, shifts: Floats) -> Floats:
+    """Arrays are (groups, columns, outputs)."""
+    groups, columns, _ = wanted.shape
+    stored, moves = (each.swapaxes(1, 2).reshape(-1, columns) for each in (wanted, shifts))
+    found = cheapest_paths(stored, moves, layer.block_rows)
+    return found.reshape(groups, -1, columns).swapaxes(1, 2)

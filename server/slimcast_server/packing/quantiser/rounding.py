@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ class Quantiser:
         """Round the layer at this step. Bases whose coefficients all become zero are dropped."""
         step = min(step, self.step_range[1])
         parts = 2 if trellis and self._can_halve(step) else 1
-        choose = partial(self._rate_distortion.choose, step, parts)
+        choose = self._rate_distortion.chooser(step, parts)
         rounded = self.round_by(step, choose, parts, self._widening(step / parts))
         whole = rounded.quantised
         used = np.asarray(whole.coefficients.any((0, 1)))

@@ -34,6 +34,35 @@ def _branches() -> tuple[np.ndarray, np.ndarray]:
 _SOURCES, _REMAINDERS = _branches()
 
 
+class Paths:
+    """Paths side by side. Each goes on from the state in which it last ended."""
+
+    def __init__(self) -> None:
+        self._ends: NDArray[np.intp] | int = 0
+
+    def extend(self, wanted: Floats, shifts: Floats) -> Floats:
+        """Find the cheapest next steps by Viterbi's algorithm. Arrays are (steps, paths)."""
+        count, width = _SOURCES.shape[1], wanted.shape[1]
+        (values, costs), paths = _candidates(wanted, shifts), np.arange(width)
+        totals = np.full((count, width), UNREACHED, np.int16)
+        totals[self._ends, paths] = 0
+        choices = np.empty((len(wanted), count, width), bool)
+        for step, (cost, choice) in enumerate(zip(costs, choices, strict=True), 1):
+            options = totals.take(_SOURCES, 0)
+            options += cost.take(_REMAINDERS, 0)
+            np.less(options[1], options[0], out=choice)
+            np.minimum(options[0], options[1], out=totals)
+            if step % RESET_STEPS == 0:
+                totals -= totals.min(0)
+        # A branch is numbered by its state, and then by which of the two it is.
+        sources, branches = _SOURCES.T.ravel(), np.empty(wanted.shape, np.intp)
+        self._ends = states = totals.argmin(0)
+        for choice, branch in zip(choices[::-1], branches[::-1], strict=True):
+            np.add(states + states, choice.take(states * width + paths), out=branch)
+            states = sources.take(branch)
+        return np.take_along_axis(values, _REMAINDERS.T.take(branches)[:, None], 1)[:, 0]
+
+
 def cheapest_paths(wanted: Floats, shifts: Floats, block_rows: int | None = None) -> Floats:
     """Find whole numbers near `wanted`, (rows, columns), whose columns follow the code.
 
@@ -49,7 +78,7 @@ def cheapest_paths(wanted: Floats, shifts: Floats, block_rows: int | None = None
         values = _padded(values, blocks * height).reshape(blocks, height, width).swapaxes(0, 1)
         return _padded(values, steps * lag).reshape(steps, -1)
 
-    found = _search(side_by_side(wanted), side_by_side(shifts)).reshape(-1, blocks, width)
+    found = Paths().extend(side_by_side(wanted), side_by_side(shifts)).reshape(-1, blocks, width)
     return found[:height].swapaxes(0, 1).reshape(-1, width)[: len(wanted)]
 
 
@@ -75,26 +104,3 @@ def _candidates(wanted: Floats, shifts: Floats) -> tuple[Floats, NDArray[np.int1
     np.minimum(costs, LARGEST_COST, out=costs)
     costs *= UNIT
     return values, costs.astype(np.int16)
-
-
-def _search(wanted: Floats, shifts: Floats) -> Floats:
-    """Find the cheapest paths by Viterbi's algorithm. Arrays are (steps, paths)."""
-    count, width = _SOURCES.shape[1], wanted.shape[1]
-    values, costs = _candidates(wanted, shifts)
-    totals = np.full((count, width), UNREACHED, np.int16)
-    totals[0] = 0
-    choices = np.empty((len(wanted), count, width), bool)
-    for step, (cost, choice) in enumerate(zip(costs, choices, strict=True), 1):
-        options = totals.take(_SOURCES, 0)
-        options += cost.take(_REMAINDERS, 0)
-        np.less(options[1], options[0], out=choice)
-        np.minimum(options[0], options[1], out=totals)
-        if step % RESET_STEPS == 0:
-            totals -= totals.min(0)
-    # A branch is numbered by its state, and then by which of the two it is.
-    sources, paths = _SOURCES.T.ravel(), np.arange(width)
-    states, branches = totals.argmin(0), np.empty(wanted.shape, np.intp)
-    for choice, branch in zip(choices[::-1], branches[::-1], strict=True):
-        np.add(states + states, choice.take(states * width + paths), out=branch)
-        states = sources.take(branch)
-    return np.take_along_axis(values, _REMAINDERS.T.take(branches)[:, None], 1)[:, 0]
