@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 MARGIN = 1.0
 # New grids use this share of the budget, so that later releases can stay on them.
 HEADROOM = 0.8
-# Over so many weights, the drift follows the layers' errors, and two trials show by what factor.
-# A few close calls make each a fifth off or so. Trials that differ by more show another law.
-MANY_WEIGHTS, MOST_DISAGREEMENT = 500_000, 2.0
+# Over so many weights, the drift follows the layers' errors, and a trial shows by what factor.
+# That holds only near the trial, so its loss must be within this factor of the one wanted.
+MANY_WEIGHTS, FURTHEST_TRIAL, QUICK_TRIALS = 500_000, 2.0, 3
 FORESEEN_SHARE = 0.96  # of the aim: where a search that measures ends, on average
 ROUNDS = 6
 COMPLETION_BYTES = 2000  # room for the self-test and the drift, which a trial's package lacks
@@ -156,18 +156,19 @@ class Searcher:
         return weights >= MANY_WEIGHTS and not (self.refused or other_loss or own_measure)
 
     def _foresee(self, budget: float, allocation: Allocation, level: float) -> float | None:
-        """Work out the level for `budget` from two quick trials, if they bear each other out."""
+        """Work out the level for `budget` from quick trials, as soon as one is near it."""
         power, scales = self.steering.task.measure.power, list[float]()
-        for _ in range(2):
-            drift = self._drift(allocation.at(level, self.progress, trellis=False))
-            if not 0 < drift < math.inf:
+        wanted = (FORESEEN_SHARE * budget) ** power
+        for _ in range(QUICK_TRIALS):
+            loss = self._drift(allocation.at(level, self.progress, trellis=False)) ** power
+            if not 0 < loss < math.inf:
                 return None
-            scales.append(drift**power / allocation.likely_loss(level, trellis=False))
-            log.debug("Level %.3g drifts by %.3g: a scale of %.3g.", level, drift, scales[-1])
-            level = allocation.level_for(
-                (FORESEEN_SHARE * budget) ** power / geometric_mean(scales)
-            )
-        return level if max(scales) < MOST_DISAGREEMENT * min(scales) else None
+            scales.append(loss / allocation.likely_loss(level, trellis=False))
+            log.debug("Level %.3g has a loss of %.3g: a scale of %.3g.", level, loss, scales[-1])
+            level = allocation.level_for(wanted / geometric_mean(scales[-2:]))
+            if 1 / FURTHEST_TRIAL < loss / wanted < FURTHEST_TRIAL:
+                return level
+        return None
 
     def _finest(self, most: int, size_of: SizeOf, allocation: Allocation, start: float) -> Trial:
         def attempt(level: float) -> Trial:
