@@ -32,6 +32,7 @@ from slimcast_server.training.runs import (
     finishing,
     open_onnx_run,
     preparation,
+    require_better,
     run_folder,
 )
 
@@ -79,14 +80,18 @@ def train(
         else:
             score = preparation.validation_score(original, images)
         world.from_leader(lambda: run_folder.begin_run(card, folder))
+        peer, untrained = original if familiar else None, None
+        if settings.ratio and peer is not None:
+            size = rehearsal.ByteSize() / settings.ratio
+            untrained = world.from_leader(lambda: finishing.packed_alone(peer, images, size))
         history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)
         grids = rounded.finish() if rounded else ()
         if rounded:  # batch norm's running figures are of earlier integers
             update_bn(islice(batches, NORM_BATCHES), network.module, world.device)
 
         def finish() -> Result:
-            peer = original if familiar else None
             result = finishing.measure_result(network.module, peer, images, history, settings.step)
+            require_better(result.change, untrained)
             finishing.require_within(result, settings.max_drop)
             finishing.save_run(network, images, card, result, folder, grids)
             return result

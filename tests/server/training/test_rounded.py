@@ -137,6 +137,51 @@ def test_grids_survive_folding_transposing_and_small_layers(tmp_path, int8):
     assert packed.bytes < 5200
 
 
+@pytest.mark.parametrize("side", [2, 3])
+def test_a_transposed_convolution_keeps_its_grid_under_batch_norm(tmp_path, side):
+    model = nn.Sequential(nn.ConvTranspose2d(6, 8, side), nn.BatchNorm2d(8)).eval()
+    nn.init.normal_(model[1].weight)
+    grids = RoundedLoss(model, squared_error, 150).finish()
+    export_onnx(model, inputs := torch.randn(64, 6, 5, 5), tmp_path / "a.onnx", grids=grids)
+    np.save(data := tmp_path / "data.npy", inputs.numpy())
+    packed = packing.pack(tmp_path / "a.onnx", tmp_path / "a.slim", data=data, size=3000)
+    assert packed.drift.value < 0.005 and packing.inspect(packed.path).layers[0].bytes < 450
+
+
+def test_trained_grids_need_no_weighing_and_stay_on_their_base(small, colours, tmp_path, caplog):
+    caplog.set_level("INFO")
+    stages, options = [], {"data": colours, "ratio": RATIO * 0.9}
+    base = packing.pack(
+        small, tmp_path / "a.slim", progress=lambda x, stage: stages.append(stage) or x, **options
+    )
+    assert "Calibrating" in stages and "Weighing layers" not in stages
+    again = packing.pack(small, tmp_path / "b.slim", base=base.path, **options)
+    assert again.model_sha256 == base.model_sha256 and "fetch all of it" not in caplog.text
+
+
+@pytest.mark.parametrize("source", ["", "model.onnx"])
+def test_a_run_that_ends_worse_than_packing_alone_fails(
+    wide_run, quick, tmp_path, source, caplog, monkeypatch
+):
+    def spoil(self, finish=RoundedLoss.finish):
+        grids = finish(self)
+        nn.init.zeros_(self._layers[-1].tensor)
+        return grids
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr(RoundedLoss, "finish", spoil)
+    data = toys.write_classes(tmp_path / "images", 30)
+    with pytest.raises(TargetError, match=r"where `pack` alone has \S+ down 0.0"):
+        train(wide_run / source, data, tmp_path / "run", replace(quick, ratio=RATIO, epochs=1))
+    assert "which the training has to beat" in caplog.text
+    assert not (tmp_path / "run/model.onnx").exists()
+
+
+def test_a_model_with_nothing_to_round_is_told_so():
+    with pytest.raises(TargetError, match="No layer has 64 weights"):
+        room_for(nn.Linear(4, 4), onnx.ModelProto(), (), 2)
+
+
 def test_a_smaller_package_than_was_trained_for_is_rounded_again(small, colours, tmp_path, caplog):
     packed = packing.pack(small, tmp_path / "a.slim", data=colours, ratio=1.5 * RATIO)
     assert packed.ratio >= 1.5 * RATIO and "rounded again" in caplog.text

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slimcast_codec import limits
 from slimcast_codec.quantised import Quantised
@@ -47,16 +49,22 @@ def on_trained_grids(
 
 
 def _form(layer: Layer, grid: TrainedGrid) -> Quantised | None:
-    """A matrix may have been transposed, and batch norm may have scaled any row."""
+    """The steps are the outputs', which batch norm may have scaled, on either of the first axes."""
     stored, taps = layer.stored(layer.weights).reshape(layer.rows, -1), len(grid.bases[0])
     if taps not in (layer.taps, math.prod(layer.shape[2:])) or taps > limits.TAPS:
         return None
-    if form := _by_rows(stored, grid):
+    if (form := _by_rows(stored, grid)) or layer.rows != layer.shape[0]:
         return form
-    if len(layer.shape) == 2 and (form := _by_rows(stored.T, grid)):
-        integers = np.ascontiguousarray(form.coefficients.swapaxes(0, 1))
-        return Quantised(form.bases, form.column_factors, form.row_factors, integers)
+    if form := _by_rows(_turned(stored, layer.shape[1]), grid):
+        integers = _turned(form.matrix, layer.rows).reshape(layer.rows, -1, len(form.bases))
+        columns = form.row_factors.repeat(integers.shape[1] // layer.shape[1])
+        return Quantised(form.bases, np.ones(layer.rows, np.float32), columns, integers)
     return None
+
+
+def _turned(matrix: NDArray[Any], second: int) -> NDArray[Any]:
+    """Swap a flattened tensor's first two axes, given the size of the `second`."""
+    return matrix.reshape(len(matrix), second, -1).swapaxes(0, 1).reshape(second, -1)
 
 
 def _by_rows(weights: Floats, grid: TrainedGrid) -> Quantised | None:

@@ -35,11 +35,22 @@ class Coded:
 
     @property
     def grid(self) -> Tensor:
-        """`tensor` as (rows, columns, taps or bases)."""
+        """`tensor` as (outputs, inputs, taps or bases)."""
         tensor = self.tensor
         if isinstance(self.layer, BasisConv2d):
             return tensor
+        tensor = tensor.transpose(0, 1) if self._is_turned else tensor
         return tensor.reshape(len(tensor), -1, kernel_taps(tensor.shape))
+
+    def as_tensor(self, grid: Tensor) -> Tensor:
+        """Undo `grid`."""
+        if self._is_turned:
+            return grid.view(self.tensor.transpose(0, 1).shape).transpose(0, 1)
+        return grid.view(self.tensor.shape)
+
+    @property
+    def _is_turned(self) -> bool:
+        return bool(getattr(self.layer, "transposed", False) and self.layer.groups == 1)
 
     def kernels(self, mixes: Tensor) -> Tensor:
         """Turn mixes of the grid's last axis into mixes of the taps."""
@@ -58,6 +69,8 @@ def room_for(
 ) -> float:
     """Return the bytes for the integers, in a package `ratio` times smaller than `exported`."""
     coded, graph = coded_layers(model), fold(exported)
+    if not coded:
+        raise TargetError(f"No layer has {MIN_WEIGHTS} weights to round; leave out --ratio.")
     layers = find_layers(graph)
     rounded = {name for layer in layers for name in (layer.name, layer.bias_name)}
     for tensor in graph.graph.initializer:
@@ -73,7 +86,7 @@ def room_for(
         taps = each.layer.weight.numel() // (rows * columns)
         rest += LAYER_BYTES + ROW_BYTES * rows + BASIS_BYTES * bases * taps
     whole, least = exported.ByteSize(), LEAST_BITS / 8 * sum(x.tensor.numel() for x in coded)
-    if not coded or whole / ratio - rest < least:
+    if whole / ratio - rest < least:
         most = whole / (rest + least)
         raise TargetError(f"At --ratio {ratio:g} no bits are left; ask for well under {most:.0f}.")
     return float(whole / ratio - rest)

@@ -90,7 +90,7 @@ class _Rounded:
 
     @property
     def weights(self) -> Tensor:
-        return (self.integers @ self.directions * self.row_steps).view(self.layer.tensor.shape)
+        return self.layer.as_tensor(self.integers @ self.directions * self.row_steps)
 
     @property
     def size(self) -> int:

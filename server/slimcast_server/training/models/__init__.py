@@ -3,7 +3,7 @@
 from slimcast_server.training.models import shapes
 from slimcast_server.training.models.architectures import BUILT_IN
 from slimcast_server.training.models.evaluation import accuracy, parameter_count, predict, top1
-from slimcast_server.training.models.export import agree, checked_onnx, export_onnx
+from slimcast_server.training.models.export import INPUT, agree, checked_onnx, export_onnx
 from slimcast_server.training.models.heads import (
     check_classifier,
     class_count,
@@ -44,6 +44,7 @@ from slimcast_server.training.models.weights import (
 __all__ = [
     "BUILT_IN",
     "CHANNELWISE",
+    "INPUT",
     "NORMS",
     "PIECES",
     "Convolution",

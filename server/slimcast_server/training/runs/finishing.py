@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+import onnx
+import torch
 from msgspec import structs
-from torch import nn
+from torch import Tensor, nn
 
 from slimcast_codec.description import Change
 from slimcast_server.errors import TargetError
-from slimcast_server.graphs import TrainedGrid
+from slimcast_server.graphs import Notes, TrainedGrid, open_session
 from slimcast_server.training.bases import basis_layers, dense_copy
 from slimcast_server.training.loop import History, Recipe
 from slimcast_server.training.models import (
+    INPUT,
     Network,
+    checked_onnx,
     export_onnx,
     parameter_count,
     predict,
@@ -23,6 +28,7 @@ from slimcast_server.training.models import (
 from slimcast_server.training.runs import run_folder
 from slimcast_server.training.runs.preparation import EVALUATION_BATCH, Data
 from slimcast_server.training.runs.run_folder import Card, Result
+from slimcast_server.training.runs.untrained import untrained_cost
 
 # A quarter of `pack`'s own default, which costs a small model more accuracy than its bases do.
 MAX_DRIFT = 0.005
@@ -68,13 +74,32 @@ def measure_result(
         original_top1=top1(before, labels) if images.labelled and before is not None else None,
         agreement=None if before is None else top1(logits, before.argmax(1)),
     )
-    if result.agreement is None:
+    if before is None:
         return result
-    figure, drop = "agreement", 1 - result.agreement
-    if result.top1 is not None and result.original_top1 is not None:
-        figure, drop = "top-1", result.original_top1 - result.top1
-    change = Change(step=step, figure=figure, drop=100 * drop, samples=len(labels), macs=macs)
-    return structs.replace(result, change=change)
+    change = _change(step, logits, before, labels if images.labelled else None)
+    return structs.replace(result, change=structs.replace(change, macs=macs))
+
+
+def packed_alone(original: nn.Module, images: Data, size: float) -> Change | None:
+    """Return what packing the original into `size` bytes costs, with no training."""
+
+    def measure(model: onnx.ModelProto) -> Change:
+        session, batches = (
+            open_session(model.SerializeToString()),
+            images.test.in_order(EVALUATION_BATCH),
+        )
+        answers = [session.run(None, {INPUT: x.contiguous().numpy()})[0] for x, _ in batches]
+        (before, labels), logits = predict(original, batches), torch.tensor(np.concatenate(answers))
+        return _change("packing", logits, before, labels if images.labelled else None)
+
+    exported = checked_onnx(original, images.samples)
+    return untrained_cost(exported, Notes(task="classifier"), images.samples.numpy(), size, measure)
+
+
+def _change(step: str, logits: Tensor, before: Tensor, labels: Tensor | None) -> Change:
+    figure, truth = ("agreement", before.argmax(1)) if labels is None else ("top-1", labels)
+    drop = top1(before, truth) - top1(logits, truth)
+    return Change(step=step, figure=figure, drop=100 * drop, samples=len(truth))
 
 
 def require_within(result: Result, max_drop: float | None) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 from msgspec import structs
 from torch import Tensor, nn
 
@@ -50,6 +51,7 @@ from slimcast_server.training.runs.finishing import require_within
 from slimcast_server.training.runs.onnx_task import Original, count_objects, settle_original
 from slimcast_server.training.runs.run_folder import Card, Result
 from slimcast_server.training.runs.settings import Settings
+from slimcast_server.training.runs.untrained import require_better, untrained_cost
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +87,7 @@ class OnnxRun:
         self.loss = TaskLoss(self.imported.tail, self.original.task.guide)
         self._teacher = dense_copy(self.trunk).requires_grad_(False)
         self._room: float | None = None
+        self._untrained: Change | None = None
         self._grids: tuple[TrainedGrid, ...] = ()
 
     @property
@@ -104,9 +107,12 @@ class OnnxRun:
     def begin(self, rehearsal: nn.Module) -> None:
         """Start or resume, once a trunk like the result is found to go back into the graph."""
         exported = export_model(self.imported, rehearsal, self.original.examples[:1])
-        if self.settings.ratio:
-            self._room = room_for(rehearsal, exported, self.card.classes, self.settings.ratio)
+        if ratio := self.settings.ratio:
+            self._room = room_for(rehearsal, exported, self.card.classes, ratio)
         self.world.from_leader(lambda: run_folder.begin_run(self.card, self.folder))
+        if ratio:
+            size = exported.ByteSize() / ratio
+            self._untrained = self.world.from_leader(lambda: self._packed_alone(size))
         if self.deadline is not None:
             self.deadline -= self.world.from_leader(lambda: seconds_spent(self.stages))
 
@@ -124,6 +130,14 @@ class OnnxRun:
     def finish(self, trunk: nn.Module, history: History, step: str) -> Result:
         """Measure the very file that is written, on the frames that were held out."""
         return self.world.from_leader(lambda: self._finish(trunk, history, step))
+
+    def _packed_alone(self, size: float) -> Change | None:
+        def measure(model: onnx.ModelProto) -> Change:
+            return _change("packing", original.judge.fidelity(model))
+
+        original = self.original
+        samples = np.concatenate([array for feed in original.examples for array in feed.values()])
+        return untrained_cost(original.model, self._notes(self.trunk), samples, size, measure)
 
     def _steps(self, passes: float) -> int:
         if self.settings.epochs is None:
@@ -152,16 +166,13 @@ class OnnxRun:
         found = original.judge.fidelity(model)
         both = original.model, model
         before, after = timed_in_turns(both, [example] * 2, TIMING_SECONDS)
-        figure, drop = found.drop()
-        change = Change(
-            step=step,
-            figure=figure,
-            drop=drop,
-            samples=found.samples,
+        change = structs.replace(
+            _change(step, found),
             macs=macs(model, example) / macs(original.model, example),
             times_faster=float(np.median(before / after)),
         )
         result = _result(trunk, history, found, change)
+        require_better(change, self._untrained)
         require_within(result, self.settings.max_drop)
         write_notes(model, notes := self._notes(trunk, change))
         write_metrics(history.epochs, self.folder)
@@ -172,7 +183,7 @@ class OnnxRun:
         )
         return result
 
-    def _notes(self, trunk: nn.Module, change: Change) -> Notes:
+    def _notes(self, trunk: nn.Module, *changes: Change) -> Notes:
         """Say all that `pack`, or another run, would otherwise have to be told."""
         described, label = self.original.described, self.trunk.label_of
         before, noted = widths(self.trunk), read_notes(self.original.model)
@@ -185,7 +196,7 @@ class OnnxRun:
             grids=self._grids,
             bases={label(name): layer.choice.count for name, layer in basis_layers(trunk).items()},
             kept_classes=described.kept_classes,
-            changes=(*described.changes, change),
+            changes=(*described.changes, *changes),
             task=described.task,
             head=described.head.kind if described.head else None,
         )
@@ -245,6 +256,11 @@ def _restore_bases(trunk: Program, counts: Mapping[str, int]) -> None:
     names = (name for name, layer in trunk.named_modules() if isinstance(layer, nn.Conv2d))
     if plan := {n: counts[trunk.label_of(n)] for n in names if trunk.label_of(n) in counts}:
         convert(trunk, plan)
+
+
+def _change(step: str, found: Fidelity) -> Change:
+    figure, drop = found.drop()
+    return Change(step=step, figure=figure, drop=drop, samples=found.samples)
 
 
 def _result(trunk: nn.Module, history: History, found: Fidelity, change: Change) -> Result:
