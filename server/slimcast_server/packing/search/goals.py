@@ -43,7 +43,7 @@ SizeOf = Callable[[Rounding, bool], int]
 
 @dataclass(frozen=True)
 class Searcher:
-    """Weighing the layers takes time, so a patch is first tried without it."""
+    """Weighing the layers takes time, so a patch or trained grids may do without it."""
 
     shipped: Shipped
     grids: Grids
@@ -55,42 +55,33 @@ class Searcher:
 
     def within_drift(self, budget: float) -> Rounding:
         """Find the smallest patch within `budget` or, if there is none, the smallest package."""
-        if quick := self._quick_patch(budget):
-            return quick
-        allocation = self.weigh()
-        if patch := self._patch(budget, allocation):
+        if patch := self._quick_patch(budget) or self._patch(budget):
             return patch
-        if self.grids.old:
-            log.info("The base's grids cannot meet this drift, so devices will fetch all of it.")
-        found = self._coarsest(budget * HEADROOM, allocation)
-        trained = {**found, **self.grids.trained}
-        if self.grids.trained and (not found or _bytes(trained) < _bytes(found)):
-            return self._first_within(budget, [trained]) or found
+        found = self._coarsest(budget * HEADROOM)
+        if self.grids.trained:
+            trained = {**found, **self.grids.trained}
+            smaller = not found or _bytes(trained) < _bytes(found)
+            if smaller and self._first_within(budget, [trained]):
+                return trained
+        self._leave_the_base("drift")
         return found
 
     def within_size(self, most: int, size_of: SizeOf, base: Drift | None) -> Rounding:
         """Find the most faithful rounding whose package has at most `most` bytes."""
-
-        def fits(rounding: Rounding) -> bool:
-            return (1 - SIZE_TOLERANCE) * most <= size_of(rounding, True) <= most
-
-        alike = base and base.measure == self.steering.task.measure.name
-        budget = base.value * PATCH_DRIFT if base and alike else None
-        quick = budget and self._quick_patch(budget)
-        if quick and fits(quick):
-            return quick
-        allocation = self.weigh()
-        if budget and not quick and (patch := self._patch(budget, allocation)) and fits(patch):
-            return patch
-        if self.grids.old:
-            log.info("The base's grids cannot meet this size, so devices will fetch all of it.")
+        if base and base.measure == self.steering.task.measure.name:
+            budget = base.value * PATCH_DRIFT
+            patch = budget and (self._quick_patch(budget) or self._patch(budget))
+            if patch and (1 - SIZE_TOLERANCE) * most <= size_of(patch, True) <= most:
+                return patch
         if trained := self.grids.trained:
             if len(trained) < len(self.grids.new):
                 usual = self.steering.task.measure.default_budget
-                trained = {**self._coarsest(usual * HEADROOM, allocation), **trained}
+                trained = {**self._coarsest(usual * HEADROOM), **trained}
             if (size := size_of(trained, True)) <= most:
                 return trained
             log.warning("As trained, the model takes %d bytes, so it is rounded again.", size)
+        self._leave_the_base("size")
+        allocation = self.weigh()
         # The self-test and the drift take room too, and are known only once a package is complete.
         aim = most - min(COMPLETION_BYTES, round(most * SIZE_TOLERANCE / 3))
         level = allocation.level_for_bits(8 * aim * COEFFICIENT_SHARE)
@@ -101,19 +92,23 @@ class Searcher:
             level, aim = trial.level, most - (size - int(trial.value))
         return trial.rounding
 
+    def _leave_the_base(self, goal: str) -> None:
+        if self.grids.old:
+            log.info("The base's grids cannot meet this %s, so devices will fetch all of it.", goal)
+
     def _quick_patch(self, budget: float) -> Rounding | None:
         if self.grids.old and len(self.grids.old) == len(self.grids.new):
             return self._first_within(budget, on_old_steps(self.grids.old, self.progress))
         return None
 
-    def _patch(self, budget: float, allocation: Allocation) -> Rounding | None:
+    def _patch(self, budget: float) -> Rounding | None:
         """Try the patches that need the layers' weights: some new grids, or some half steps."""
         old, others = self.grids.old, {}
         if not old:
             return None
-        patches = on_half_steps(old, allocation, self.progress)
+        patches = on_half_steps(old, self.weigh(), self.progress)
         if len(old) < len(self.grids.new):
-            others = dict(self._coarsest(budget * HEADROOM, allocation))
+            others = dict(self._coarsest(budget * HEADROOM))
             patches = chain(on_old_steps(old, self.progress), patches)
         return self._first_within(budget, ({**others, **patch} for patch in patches))
 
@@ -121,8 +116,9 @@ class Searcher:
         margin = MARGIN if self.refused else 0.0
         return next((each for each in roundings if self._drift(each, margin) <= budget), None)
 
-    def _coarsest(self, budget: float, allocation: Allocation) -> Rounding:
+    def _coarsest(self, budget: float) -> Rounding:
         """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""
+        allocation = self.weigh()
 
         def attempt(level: float) -> Trial:
             return Trial(
