@@ -7,7 +7,7 @@ import pytest
 
 from slimcast_codec import blocks, limits, trellis
 from slimcast_codec.package import Package
-from slimcast_server.packing.quantiser import rate_distortion
+from slimcast_server.packing.quantiser import grids, rate_distortion
 from slimcast_server.packing.quantiser.trellis import cheapest_paths
 from tests.support.graphs import Builder
 from tests.support.packages import random_quantised
@@ -101,8 +101,22 @@ def test_paths_along_the_inputs_go_on_through_every_stage_and_span(packed, input
 def test_paths_along_the_inputs_err_less_at_the_same_size(packed, monkeypatch):
     model, options = dense(wanted(256, 256, 0.1), turned=True), {"task": "other", "ratio": 6}
     coded = packed(model, name="coded", **options).result
-    monkeypatch.setattr(rate_distortion, "TRELLIS_INPUTS", 1000)
+    monkeypatch.setattr(grids, "PATH_INPUTS", 1000)
     assert coded.drift.value < 0.95 * packed(model, **options).result.drift.value
+
+
+@pytest.mark.parametrize("trait", ["like neighbours", "zero rows"])
+def test_paths_along_the_inputs_are_left_out_where_they_would_lose(packed, monkeypatch, trait):
+    weights, samples = wanted(128, 192, 0.1), wanted(192, 400, 1).T.copy()
+    if trait == "zero rows":
+        weights[:, ::3] = 0
+    else:
+        samples = samples.cumsum(1)
+    model, options = dense(weights, turned=True), {"task": "other", "ratio": 10}
+    chosen = packed(model, {"x": samples}, name="chosen", **options).result
+    monkeypatch.setattr(grids, "PATH_INPUTS", 1000)
+    plain = packed(model, {"x": samples}, **options).result
+    assert chosen.drift.value < 1.05 * plain.drift.value and paths(chosen.path) == [None]
 
 
 def test_a_transposed_convolution_follows_paths_too(packed):

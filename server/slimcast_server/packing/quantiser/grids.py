@@ -12,7 +12,6 @@ from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.calibration.moments import Moments
 from slimcast_server.packing.quantiser.bases import coefficients, integer_bases
 from slimcast_server.packing.quantiser.optq import LDL, factorise, output_covariance
-from slimcast_server.packing.quantiser.rate_distortion import has_paths_along_inputs
 from slimcast_server.packing.quantiser.rounding import OUTPUT_FACTOR_BITS, Quantiser, keep_bits
 
 INPUT_FACTOR_BITS = 2  # of mantissa: a step that is 6% off costs next to nothing
@@ -23,6 +22,11 @@ SPREAD_FLOOR = 0.1
 # share of the mean.
 IMPORTANCE_FLOOR = 0.5
 LARGEST_RESCALE = 2.0  # of an old row, which retraining a batch norm can scale as a whole
+# Along fewer inputs, the stages are too few for OPTQ or too short for a path of the trellis.
+PATH_INPUTS = 96
+# The trellis saves a fifth of the error, but not at every step. Keeping the inputs in order may
+# cost this much for it. It costs far more where neighbours are alike, as an image's pixels are.
+MOST_SPILL = 1.08
 
 
 def new_quantiser(layer: Layer, bases: Floats, moments: Moments) -> Quantiser:
@@ -88,8 +92,12 @@ def _output_steps(spreads: Floats, importances: Floats | None) -> Floats:
 
 
 def _ldls(layer: Layer, moments: Moments) -> list[LDL]:
+    """A package's paths run down the stored rows. Where those are the inputs, keep their order."""
     starts = np.cumsum([0, *(covariance.shape[-1] for covariance in moments.covariances)])
-    return [
-        factorise(covariance, int(start), moments.windows, has_paths_along_inputs(layer))
-        for covariance, start in zip(moments.covariances, starts, strict=False)
-    ]
+    spans = list(zip(moments.covariances, starts.tolist(), strict=False))
+    by_strength = [factorise(*span, moments.windows, in_order=False) for span in spans]
+    if not layer.role.inputs_first or layer.role.groups > 1 or layer.block_rows < PATH_INPUTS:
+        return by_strength
+    in_order = [factorise(*span, moments.windows, in_order=True) for span in spans]
+    usual, ordered = (sum(ldl.spill for ldl in each) for each in (by_strength, in_order))
+    return in_order if ordered < MOST_SPILL * usual else by_strength

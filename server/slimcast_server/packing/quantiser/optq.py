@@ -51,6 +51,15 @@ class LDL:
             found.append((stage, np.linalg.inv(self.carry[:, :, stage, stage] + eye)))
         return found
 
+    @property
+    def spill(self) -> float:
+        """The factor by which the error grows, since a stage's inputs are rounded all at once."""
+        spilt = 0.0
+        for stage in _stages(len(self.inputs), self.in_order):
+            own, variances = self.carry[:, :, stage, stage], self.variances[:, :, None, stage]
+            spilt += float((variances @ np.square(own) / variances).sum())
+        return 1 + spilt / self.variances.size
+
     def whiten(self, values: Floats) -> Floats:
         """Return the coefficients of inputs that are uncorrelated, and have `variances`."""
         ordered = values[:, :, self.inputs]

@@ -21,15 +21,11 @@ TRELLIS_SIZE = 0.55
 TRELLIS_SHARE, TRELLIS_WEIGHTS = 0.1, 4096
 TRELLIS_GAIN = 0.8  # of the squared error
 TRELLIS_ROWS = 16  # a shorter path gains less than its start loses
-TRELLIS_INPUTS = 96  # along fewer, the stages are too few for OPTQ or too short for a path
+# A path along the inputs cannot skip a small line, so it goes by this quantile of their sizes.
+SMALL_INPUTS = 0.1
 # At fine steps, 2 ** (2 * bits) is this times the variance. Below this variance, most are zero.
 ENTROPY_GAIN, DEAD_ZONE = 18.0, 0.15
 LARGEST_WANTED = 2**15 - 4  # what int16 holds, after the trellis has moved it
-
-
-def has_paths_along_inputs(layer: Layer) -> bool:
-    """A package's paths run down the stored rows, which in a MatMul's weight are the inputs."""
-    return layer.role.inputs_first and layer.role.groups == 1 and layer.rows >= TRELLIS_INPUTS
 
 
 @dataclass(frozen=True)
@@ -49,8 +45,7 @@ class RateDistortion:
 
     def suits_trellis(self, step: float) -> bool:
         return bool(
-            (not self.layer.role.inputs_first or has_paths_along_inputs(self.layer))
-            and self.layer.block_rows >= TRELLIS_ROWS
+            self.layer.block_rows >= TRELLIS_ROWS
             and self.layer.weights.size >= TRELLIS_WEIGHTS
             and np.mean(self._columns > TRELLIS_SIZE * step) > TRELLIS_SHARE
         )
@@ -95,8 +90,10 @@ class RateDistortion:
     def _columns(self) -> Floats:
         """The typical size in the stored columns that hold each line, (bases, inputs)."""
         sizes = self.lines[..., 0]
-        typical = np.median(sizes, 2 if self.layer.role.inputs_first else 0, keepdims=True)
-        return np.broadcast_to(typical[0], sizes.shape[1:])
+        if self.layer.role.inputs_first:
+            small = np.quantile(sizes[0], SMALL_INPUTS, 1, keepdims=True)
+            return np.broadcast_to(small, sizes.shape[1:])
+        return np.asarray(np.median(sizes, 0))
 
 
 def _along_inputs(paths: Paths, wanted: Floats, shifts: Floats) -> Floats:

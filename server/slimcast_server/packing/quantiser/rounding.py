@@ -139,6 +139,8 @@ class Quantiser:
         return np.asarray(np.exp2(octaves))
 
     def _can_halve(self, step: float) -> bool:
+        if self.layer.role.inputs_first and not self.ldls[0].in_order:
+            return False
         return step >= 2 * self.step_range[0] and self._rate_distortion.suits_trellis(step)
 
     def _in_steps(self) -> Floats:
