@@ -22,7 +22,7 @@ def main():
     args = arguments.parse_args()
 
     if not (trained := args.folder / "trained/model.onnx").exists():
-        settings = training.Settings(ratio=args.ratio, minutes=args.minutes)
+        settings = training.Settings(ratio=args.ratio, minutes=args.minutes, max_drop=100)
         training.train(args.model, args.frames, trained.parent, settings)
     results = []
     for name, model in (("alone", args.model), ("trained", trained)):

@@ -32,7 +32,6 @@ from slimcast_server.training.runs import (
     finishing,
     open_onnx_run,
     preparation,
-    require_better,
     run_folder,
 )
 
@@ -91,8 +90,7 @@ def train(
 
         def finish() -> Result:
             result = finishing.measure_result(network.module, peer, images, history, settings.step)
-            require_better(result.change, untrained)
-            finishing.require_within(result, settings.max_drop)
+            finishing.require_within(result, settings.max_drop, untrained)
             finishing.save_run(network, images, card, result, folder, grids)
             return result
 

@@ -7,8 +7,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from msgspec import structs
 from torch import nn
 
+from slimcast_codec.description import Change
 from slimcast_server import packing
 from slimcast_server.errors import ModelError, TargetError, UsageError
 from slimcast_server.graphs import drop_grids, find_layers, read_notes
@@ -16,6 +18,7 @@ from slimcast_server.training import Recipe, export_onnx, fit, load_run, train
 from slimcast_server.training.bases import BasisConv2d
 from slimcast_server.training.imported import export_model, import_model
 from slimcast_server.training.loop import RoundedLoss, room_for
+from slimcast_server.training.runs.untrained import require_better
 from tests.server.training import toys
 
 WIDE = f"{toys.__name__}:wide_classifier"
@@ -175,6 +178,16 @@ def test_a_run_that_ends_worse_than_packing_alone_fails(
         train(wide_run / source, data, tmp_path / "run", replace(quick, ratio=RATIO, epochs=1))
     assert "which the training has to beat" in caplog.text
     assert not (tmp_path / "run/model.onnx").exists()
+    accepting = replace(quick, ratio=RATIO, epochs=1, max_drop=100)
+    assert train(wide_run / source, data, tmp_path / "run", accepting).change.drop > 50
+
+
+@pytest.mark.parametrize("drops", [(1, 5), (100 / 300, 0), (11, 10)])
+def test_a_run_that_is_better_or_worse_by_chance_is_kept(drops):
+    trained, untrained = (Change(step="", figure="top-1", drop=d, samples=300) for d in drops)
+    require_better(trained, untrained)
+    with pytest.raises(TargetError):
+        require_better(structs.replace(trained, drop=untrained.drop + 4), untrained)
 
 
 def test_a_model_with_nothing_to_round_is_told_so():

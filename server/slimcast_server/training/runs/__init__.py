@@ -26,7 +26,6 @@ from slimcast_server.training.runs.run_folder import (
     onnx_source,
 )
 from slimcast_server.training.runs.settings import Settings
-from slimcast_server.training.runs.untrained import require_better
 
 __all__ = [
     "EVALUATION_BATCH",
@@ -49,7 +48,6 @@ __all__ = [
     "onnx_source",
     "open_onnx_run",
     "preparation",
-    "require_better",
     "require_within",
     "run_folder",
     "save_run",

@@ -28,7 +28,7 @@ from slimcast_server.training.models import (
 from slimcast_server.training.runs import run_folder
 from slimcast_server.training.runs.preparation import EVALUATION_BATCH, Data
 from slimcast_server.training.runs.run_folder import Card, Result
-from slimcast_server.training.runs.untrained import untrained_cost
+from slimcast_server.training.runs.untrained import SAMPLES, require_better, untrained_cost
 
 # A quarter of `pack`'s own default, which costs a small model more accuracy than its bases do.
 MAX_DRIFT = 0.005
@@ -93,7 +93,8 @@ def packed_alone(original: nn.Module, images: Data, size: float) -> Change | Non
         return _change("packing", logits, before, labels if images.labelled else None)
 
     exported = checked_onnx(original, images.samples)
-    return untrained_cost(exported, Notes(task="classifier"), images.samples.numpy(), size, measure)
+    samples = images.train.spread(SAMPLES).whole().numpy()
+    return untrained_cost(exported, Notes(task="classifier"), samples, size, measure)
 
 
 def _change(step: str, logits: Tensor, before: Tensor, labels: Tensor | None) -> Change:
@@ -102,10 +103,13 @@ def _change(step: str, logits: Tensor, before: Tensor, labels: Tensor | None) ->
     return Change(step=step, figure=figure, drop=100 * drop, samples=len(truth))
 
 
-def require_within(result: Result, max_drop: float | None) -> None:
-    """Fail before anything is written. The checkpoints stay, so a second try trains no more."""
+def require_within(result: Result, max_drop: float | None, untrained: Change | None = None) -> None:
+    """Fail before anything is written. The checkpoints stay, so a second try trains no more.
+
+    With no `max_drop`, the limit is what the same size costs `untrained`.
+    """
     if max_drop is None:
-        return
+        return require_better(result.change, untrained)
     if result.change is None:
         raise TargetError("--max-drop needs a trained model that knows the classes; leave it out.")
     if round(result.change.drop, 6) > max_drop:

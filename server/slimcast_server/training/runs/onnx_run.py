@@ -51,7 +51,7 @@ from slimcast_server.training.runs.finishing import require_within
 from slimcast_server.training.runs.onnx_task import Original, count_objects, settle_original
 from slimcast_server.training.runs.run_folder import Card, Result
 from slimcast_server.training.runs.settings import Settings
-from slimcast_server.training.runs.untrained import require_better, untrained_cost
+from slimcast_server.training.runs.untrained import SAMPLE_BATCHES, SAMPLES, untrained_cost
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,8 @@ class OnnxRun:
             return _change("packing", original.judge.fidelity(model))
 
         original = self.original
-        samples = np.concatenate([array for feed in original.examples for array in feed.values()])
+        count = max(SAMPLES, SAMPLE_BATCHES * original.judge.original.batch)
+        samples = self.frames.batch(count, 0).numpy()
         return untrained_cost(original.model, self._notes(self.trunk), samples, size, measure)
 
     def _steps(self, passes: float) -> int:
@@ -172,8 +173,7 @@ class OnnxRun:
             times_faster=float(np.median(before / after)),
         )
         result = _result(trunk, history, found, change)
-        require_better(change, self._untrained)
-        require_within(result, self.settings.max_drop)
+        require_within(result, self.settings.max_drop, self._untrained)
         write_notes(model, notes := self._notes(trunk, change))
         write_metrics(history.epochs, self.folder)
         with atomic_write(self.folder / run_folder.ONNX) as file:

@@ -4,6 +4,7 @@ Training starts from a far rougher rounding than `pack`'s, so a short run ends w
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,10 +15,12 @@ import onnx
 
 from slimcast_codec.description import Change
 from slimcast_server import packing
-from slimcast_server.errors import SamplesError, TargetError
+from slimcast_server.errors import OptionError, SamplesError, TargetError
 from slimcast_server.graphs import Floats, Notes, write_notes
 
 log = logging.getLogger(__name__)
+
+SAMPLES, SAMPLE_BATCHES = 80, 10  # a few more than `pack` needs, as copies count once
 
 
 def untrained_cost(
@@ -38,8 +41,11 @@ def untrained_cost(
         try:
             with _quietly():
                 packing.pack(source, package, data=data, size=int(size))
-        except (SamplesError, TargetError) as error:
-            log.info("The result will not be compared with `pack`'s, which says: %s", error)
+        except TargetError:
+            log.info("`pack` alone cannot reach this size.")
+            return None
+        except (OptionError, SamplesError):
+            log.warning("The images are too few or too empty to compare the result with `pack`'s.")
             return None
         cost = measure(onnx.load(packing.unpack(package, source, force=True).path))
     log.info("`pack` alone has %s, which the training has to beat.", cost)
@@ -47,10 +53,15 @@ def untrained_cost(
 
 
 def require_better(trained: Change | None, untrained: Change | None) -> None:
-    if trained and untrained and round(trained.drop - untrained.drop, 6) > 0:
+    """Fail unless the gap could be chance, taking each drop for a count of spoilt images."""
+    if not trained or not untrained:
+        return
+    chance = math.sqrt(100 * (abs(trained.drop) + abs(untrained.drop)) / trained.samples)
+    if round(trained.drop - untrained.drop - chance, 6) > 0:
         raise TargetError(
             f"The result has {trained}, where `pack` alone has {untrained}. Pack the original "
-            "with the same --ratio, or train for longer and on more images, in a new folder."
+            "with the same --ratio, or train for longer and on more images, in a new folder; or to "
+            "accept it, repeat the command with --max-drop."
         )
 
 
