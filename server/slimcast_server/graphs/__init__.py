@@ -36,7 +36,6 @@ from slimcast_server.graphs.layers import (
     Floats,
     Layer,
     find_layers,
-    kernel_taps,
     survey,
 )
 from slimcast_server.graphs.metadata import (
@@ -110,7 +109,6 @@ __all__ = [
     "input_ports",
     "is_parameter",
     "is_quantised",
-    "kernel_taps",
     "last_layers",
     "learned_layers",
     "macs",

@@ -8,6 +8,7 @@ import msgspec
 import onnx
 
 from slimcast_codec.description import Change, HeadName, Preprocessing, TaskName
+from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR
 from slimcast_server.errors import ModelError
 
 PREFIX = "slimcast."
@@ -21,10 +22,12 @@ _ULTRALYTICS_TASKS: dict[str, TaskName] = {
 
 
 class TrainedGrid(msgspec.Struct, frozen=True):
-    """Each kernel of a layer is integers times these `bases`, times a step for its row."""
+    """Each kernel of a layer is integers times `bases`, times its input's and output's steps."""
 
     bases: list[list[float]]
-    peaks: list[Annotated[int, msgspec.Meta(ge=0, lt=2**14)]]  # each row's largest integer
+    inputs: list[Annotated[float, msgspec.Meta(ge=SMALLEST_FACTOR, le=LARGEST_FACTOR)]]
+    # Each output's largest integer, which gives its step whatever batch norm has made of that.
+    peaks: list[Annotated[int, msgspec.Meta(ge=0, lt=2**14)]]
 
     def __post_init__(self) -> None:
         widths = set(map(len, self.bases))

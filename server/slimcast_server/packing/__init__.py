@@ -17,6 +17,7 @@ from slimcast_server.packing.inspection import Inspection, LayerSummary, Unpacke
 if TYPE_CHECKING:
     from slimcast_server.packing.exact import LeftExact
     from slimcast_server.packing.pipeline import Packed, pack
+    from slimcast_server.packing.quantiser.anchoring import read_grids
     from slimcast_server.samples import ImageOptions
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "inspect_bundle",
     "is_bundle",
     "pack",
+    "read_grids",
     "unpack",
     "unpack_bundle",
 ]
@@ -48,5 +50,6 @@ _HOMES = {
     "LeftExact": "slimcast_server.packing.exact",
     "Packed": "slimcast_server.packing.pipeline",
     "pack": "slimcast_server.packing.pipeline",
+    "read_grids": "slimcast_server.packing.quantiser.anchoring",
 }
 __getattr__ = on_first_use(__name__, _HOMES)

@@ -93,13 +93,15 @@ def pack(
     preprocess: ImageOptions | str | None = None,
     class_names: str | Path | Sequence[str] | None = None,
     measure: UserMeasure | None = None,
+    trellis: bool = True,
     force: bool = False,
     progress: Progress = silent,
 ) -> Packed:
     """Write the smallest package within a drift, or the most faithful one within a size.
 
     `output` is written only once the package has been rebuilt and found to be the very model that
-    was measured. Expected failures raise `SlimcastError` or `OSError`.
+    was measured. Expected failures raise `SlimcastError` or `OSError`. With no `trellis`, the
+    package is a little larger, but any of its integers can change alone, as training needs.
     """
     options = Options(
         Goal(max_drift, ratio, size, lossless),
@@ -157,7 +159,7 @@ def pack(
             shipped = precisions.shipped(aim, weigh, samples, steering, progress)
 
             # 5. Search.
-            searcher = Searcher(shipped, grids, weigh, steering, progress, turn > 0)
+            searcher = Searcher(shipped, grids, weigh, steering, progress, turn > 0, trellis)
             verifier = Verifier(shipped, described, Evaluator(job, splits.check), feeds, progress)
             if most_bytes is None:
                 rounding = searcher.within_drift(aim)

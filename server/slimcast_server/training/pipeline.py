@@ -2,44 +2,54 @@
 
 import copy
 import logging
+import math
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from msgspec import structs
 from torch import nn
 from torch.optim.swa_utils import update_bn
+from torch.utils.data import DataLoader
 
 from slimcast_client.paths import local_path
 from slimcast_server.errors import UsageError
+from slimcast_server.graphs import TrainedGrid
 from slimcast_server.training.bases import convert, dense_copy, make_dense
 from slimcast_server.training.data import Splits
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import joined_world
 from slimcast_server.training.loop import (
-    FEATURE_WEIGHT,
     Distillation,
+    History,
     Loss,
+    Recipe,
     RoundedLoss,
     class_divergence,
     classification,
     fit,
-    room_for,
 )
 from slimcast_server.training.models import Network, checked_onnx
 from slimcast_server.training.runs import (
+    FLOAT_SHARE,
+    STAGES,
+    Data,
     Result,
     Settings,
+    Sizing,
     finishing,
     open_onnx_run,
     preparation,
     run_folder,
+    sample_count,
 )
 
 log = logging.getLogger(__name__)
 
 NORM_BATCHES = 100
-# Rounded weights cannot follow the original's inner features closely, so those count for less.
-ROUNDED_FEATURE_WEIGHT = 0.5
 
 
 def train(
@@ -66,27 +76,32 @@ def train(
             network.module.apply(make_dense)
             samples = images.samples if network.trained else None
             convert(network.module, settings.bases, trained=network.trained, samples=samples)
-        rehearsal = checked_onnx(network.module, images.samples)  # fails now, not after hours
+        checked_onnx(network.module, images.samples)  # fails now, not after hours
 
         recipe = settings.recipe_for(trained=network.trained)
         card = finishing.card_for(network, recipe, settings.torch_batch, fingerprint)
         batches = images.train.shuffled(card.batch_size, recipe.seed, world)
-        loss = _loss(original if settings.shrinks else None, familiar, images.labelled, settings)
-        rounded, score = None, None  # a score would be of the weights before their rounding
+        loss = _loss(original if settings.shrinks else None, familiar, images.labelled)
+        score = preparation.validation_score(original, images)
+        peer, sizing, untrained = original if familiar else None, None, None
         if settings.ratio:
-            room = room_for(network.module, rehearsal, network.classes, settings.ratio)
-            loss = rounded = RoundedLoss(network.module, loss, room)
-        else:
-            score = preparation.validation_score(original, images)
+            samples = images.train.spread(sample_count(network.preprocessing)).whole()
+            sizing = Sizing(settings.ratio, samples.numpy())
+        if sizing and peer is not None:
+            before = finishing.exported(replace(network, module=peer), images)
+            measure = partial(finishing.packing_cost, peer, images)
+            untrained = world.from_leader(lambda: sizing.untrained_cost(before, measure))
         world.from_leader(lambda: run_folder.begin_run(card, folder))
-        peer, untrained = original if familiar else None, None
-        if settings.ratio and peer is not None:
-            size = rehearsal.ByteSize() / settings.ratio
-            untrained = world.from_leader(lambda: finishing.packed_alone(peer, images, size))
-        history = fit(network.module, batches, recipe, loss=loss, score=score, folder=folder)
-        grids = rounded.finish() if rounded else ()
-        if rounded:  # batch norm's running figures are of earlier integers
-            update_bn(islice(batches, NORM_BATCHES), network.module, world.device)
+
+        in_floats = partial(fit, network.module, batches, loss=loss, score=score)
+        if not sizing:
+            history, grids = in_floats(recipe, folder=folder), tuple[TrainedGrid, ...]()
+        else:
+            if settings.bases is not None or not familiar:
+                first = math.ceil(FLOAT_SHARE * recipe.epochs)
+                in_floats(structs.replace(recipe, epochs=first), folder=folder / STAGES / "floats")
+                recipe = structs.replace(recipe, epochs=max(recipe.epochs - first, 1))
+            history, grids = _fit_rounded(network, images, batches, recipe, loss, sizing, folder)
 
         def finish() -> Result:
             result = finishing.measure_result(network.module, peer, images, history, settings.step)
@@ -95,6 +110,25 @@ def train(
             return result
 
         return world.from_leader(finish)
+
+
+def _fit_rounded(
+    network: Network,
+    images: Data,
+    batches: DataLoader[Any],
+    recipe: Recipe,
+    loss: Loss,
+    sizing: Sizing,
+    folder: Path,
+) -> tuple[History, tuple[TrainedGrid, ...]]:
+    model = network.module
+    with joined_world() as world:
+        start = world.from_leader(lambda: sizing.start(model, finishing.exported(network, images)))
+        rounded = RoundedLoss(model, loss, *start, recipe.epochs * len(batches))
+        history, grids = fit(model, batches, recipe, loss=rounded, folder=folder), rounded.finish()
+        # Batch norm's running figures are of earlier integers.
+        update_bn(islice(batches, NORM_BATCHES), model, world.device)
+    return history, grids
 
 
 def _train_onnx(model: Path, data: Path | str, folder: Path, settings: Settings) -> Result:
@@ -106,7 +140,7 @@ def _train_onnx(model: Path, data: Path | str, folder: Path, settings: Settings)
             samples = run.frames.batch(run.measured_frames, 0)
             convert(trunk.apply(make_dense), settings.bases, samples=samples)
         run.begin(trunk)
-        history = run.recover(trunk)
+        history = run.shrink(trunk) if settings.ratio else run.recover(trunk)
         return run.finish(trunk, history, settings.step)
 
 
@@ -122,11 +156,10 @@ def _check(network: Network, splits: Splits, data: Path | str, settings: Setting
         )
 
 
-def _loss(teacher: nn.Module | None, familiar: bool, labelled: bool, settings: Settings) -> Loss:
+def _loss(teacher: nn.Module | None, familiar: bool, labelled: bool) -> Loss:
     if teacher is None:
         return classification
     labels = "with" if labelled else "without"
     log.info("Recovering by distillation from the original, %s labels.", labels)
     criterion = nn.functional.cross_entropy if labelled else None
-    weight = ROUNDED_FEATURE_WEIGHT if settings.ratio else FEATURE_WEIGHT
-    return Distillation(teacher, class_divergence if familiar else None, criterion, weight)
+    return Distillation(teacher, class_divergence if familiar else None, criterion)

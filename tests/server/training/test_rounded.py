@@ -1,7 +1,9 @@
 """Training for a package's size."""
 
 import copy
+import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,17 +15,26 @@ from torch import nn
 from slimcast_codec.description import Change
 from slimcast_server import packing
 from slimcast_server.errors import ModelError, TargetError, UsageError
-from slimcast_server.graphs import drop_grids, find_layers, read_notes
-from slimcast_server.training import Recipe, export_onnx, fit, load_run, train
+from slimcast_server.graphs import find_layers, read_notes
+from slimcast_server.training import DataError, Recipe, export_onnx, fit, load_run, train
 from slimcast_server.training.bases import BasisConv2d
-from slimcast_server.training.imported import export_model, import_model
-from slimcast_server.training.loop import RoundedLoss, room_for
-from slimcast_server.training.runs.untrained import require_better
+from slimcast_server.training.loop import RoundedLoss, rounded
+from slimcast_server.training.models import checked_onnx
+from slimcast_server.training.runs.sizing import Sizing, require_better
 from tests.server.training import toys
 
 WIDE = f"{toys.__name__}:wide_classifier"
 RATIO = 6
-RECIPE = Recipe(4, "adamw", learning_rate=0.005, mixed_precision=False)
+RECIPE = Recipe(4, "adamw", learning_rate=0.002, mixed_precision=False)
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    """72 images to train on, which are enough to pack from."""
+    root = tmp_path_factory.mktemp("colours")
+    toys.write_classes(root / "train", 27)
+    toys.write_classes(root / "test", 10)
+    return root
 
 
 @pytest.fixture(scope="module")
@@ -44,55 +55,75 @@ def squared_error(model, batch):
     return (model(batch[0]) - batch[1]).square().mean()
 
 
-def copying(model, inputs):
-    data = torch.utils.data.TensorDataset(inputs, model(inputs).detach())
-    return torch.utils.data.DataLoader(data, 16)
+def loader_of(inputs, targets):
+    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs, targets.detach()), 16)
 
 
-def test_a_bit_more_halves_the_step():
-    model, inputs = nn.Linear(512, 256, bias=False), torch.eye(512)
-    nn.init.normal_(model.weight)
-
-    def error(bits):
-        loss = RoundedLoss(own := copy.deepcopy(model), squared_error, bits * 512 * 256 / 8)
-        return loss(own, (inputs, model(inputs))).item()
-
-    assert error(4) / error(5) == pytest.approx(4, rel=0.1)
+def started(model, inputs, ratio):
+    return Sizing(ratio, inputs.numpy()).start(model, checked_onnx(model, inputs))
 
 
-def test_the_bits_go_where_they_are_needed_and_the_weights_end_rounded():
+def packed_as_trained(model, inputs, grids, folder, **options):
+    export_onnx(model, inputs, folder / "a.onnx", grids=grids)
+    np.save(folder / "data.npy", inputs.numpy())
+    return packing.pack(folder / "a.onnx", folder / "a.slim", data=folder / "data.npy", **options)
+
+
+def test_training_begins_where_pack_ends_whatever_batch_norm_has_scaled(tmp_path):
+    model = nn.Sequential(nn.Conv2d(12, 16, 3), nn.BatchNorm2d(16)).eval()
+    nn.init.normal_(model[1].weight)
+    inputs = torch.randn(80, 12, 6, 6) + 3  # whose mean the biases must make up for
+    batch = inputs, model(inputs).detach()
+    loss = RoundedLoss(model, squared_error, *started(model, inputs, 2.5), 100)
+    assert 0 < loss(model, batch) < 0.003 * batch[1].var((0, 2, 3)).mean()
+
+
+def test_integers_move_to_a_new_target_and_still_fit(tmp_path, caplog):
     model = nn.Sequential(nn.Linear(128, 64, bias=False)).requires_grad_(False)
-    loader = copying(model, torch.randn(512, 128))
-    batch, needed = loader.dataset.tensors, torch.arange(64) < 16
-    loss = RoundedLoss(model, lambda m, b: ((m(b[0]) - b[1]) * needed).square().mean(), 2048)
-    before = loss(model, batch).item()
+    inputs = torch.randn(1024, 128)
+    target = model[0].weight + 0.03 * torch.randn(64, 128)  # which would take more bits
+    loader, size = loader_of(inputs, inputs @ target.T), checked_onnx(model, inputs).ByteSize()
+    loss = RoundedLoss(model, squared_error, *started(model, inputs[:80], 7), 256)
+    before = loss(model, loader.dataset.tensors).item()
     fit(model, loader, RECIPE, loss=loss)
-    after = loss(model, batch).item()
-    loss.finish()
-    assert after < before / 4
-    assert loss.loss(model, batch).item() == pytest.approx(after, rel=0.2)
+    grids = loss.finish()
+    assert squared_error(model, loader.dataset.tensors) < before / 2
     assert list(model.state_dict()) == ["0.weight"]
+    packed = packed_as_trained(model, inputs[:80], grids, tmp_path, size=size // 7)
+    assert packed.drift.value < 0.005 and "rounded again" not in caplog.text
 
 
-def test_a_weight_that_hovers_on_an_edge_keeps_its_integer():
-    model = nn.Linear(128, 64, bias=False)
-    rounded = RoundedLoss(model, lambda model, batch: model(batch), 2048)
-    before = rounded(model, torch.eye(128))
-    model.weight.data *= 1 + 0.01 * torch.randn(64, 128)
-    assert (rounded(model, torch.eye(128)) - before).abs().max() < 0.02 * before.abs().max()
+def test_noise_alone_moves_few_integers_however_long_the_run():
+    start, inputs = nn.Linear(64, 64, bias=False), torch.randn(80, 64)
+    starts, _ = started(start, inputs, 5)
+    for updates in (20, 400):
+        model, noise = copy.deepcopy(start), torch.randn(2, 16 * updates, 64)
+        loss = RoundedLoss(model, lambda m, b: (m(b[0]) * b[1]).mean(), starts, 10**6, updates)
+        fit(model, loader_of(*noise), structs.replace(RECIPE, epochs=1), loss=loss)
+        (grid,) = getattr(model, rounded.GRIDS).each
+        assert (grid.integers != grid.first).float().mean() < 0.01 < (grid.moves - 1).std() * 100
+
+
+def test_a_run_by_the_clock_finds_its_pace(monkeypatch):
+    model, inputs = nn.Linear(64, 64), torch.randn(80, 64)
+    loss = RoundedLoss(model, squared_error, *started(model, inputs, 5), 10**9, deadline=899)
+    monkeypatch.setattr(rounded, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    for _ in range(rounded.TIMED_TO):
+        loss(model, (inputs, inputs))
+    assert getattr(model, rounded.GRIDS).pace == pytest.approx(rounded.REACH / 30 / 0.002)
 
 
 def test_batch_norm_knows_only_the_last_integers(small):
     counts = [t for name, t in load_run(small.parent).module.named_buffers() if "tracked" in name]
-    assert set(map(int, counts)) == {54 // 9}
+    assert set(map(int, counts)) == {72 // 9}
 
 
 def test_a_resumed_run_ends_on_the_same_integers(tmp_path):
-    start = nn.Conv2d(12, 12, 3)
-    loader = copying(start, torch.randn(160, 12, 5, 5))
+    start, inputs = nn.Conv2d(12, 12, 3), torch.randn(160, 12, 5, 5)
+    loader, starts = loader_of(inputs, 1.5 * start(inputs.flip(3))), started(start, inputs, 2)
 
     def run(folder, after_epoch=None):
-        loss = RoundedLoss(model := copy.deepcopy(start), squared_error, 500)
+        loss = RoundedLoss(model := copy.deepcopy(start), squared_error, *starts, 40)
         fit(model, loader, RECIPE, loss=loss, folder=folder, after_epoch=after_epoch)
         return loss.finish(), model.weight.tolist()
 
@@ -110,7 +141,7 @@ def test_pack_ships_the_integers_that_were_trained(small, colours, tmp_path, cap
 
 
 @pytest.mark.parametrize("int8", [None, "cpu"])
-def test_grids_survive_folding_transposing_and_small_layers(tmp_path, int8):
+def test_grids_survive_folding_transposing_and_small_layers(tmp_path, int8, caplog):
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
@@ -124,7 +155,8 @@ def test_grids_survive_folding_transposing_and_small_layers(tmp_path, int8):
             )
 
     model, inputs = Odd(), torch.randn(64, 3, 24, 24)
-    grids = RoundedLoss(model, squared_error, 2000).finish()
+    grids = RoundedLoss(model, squared_error, *started(model, inputs, 7.5), 1).finish()
+    assert len(grids) == 3
     export_onnx(model, inputs, tmp_path / "odd.onnx", grids=grids)
     (data := tmp_path / "data").mkdir()
     for number, sample in enumerate(inputs):
@@ -137,18 +169,17 @@ def test_grids_survive_folding_transposing_and_small_layers(tmp_path, int8):
         pairs = (find_layers(each) for each in (onnx.load(tmp_path / "odd.onnx"), rebuilt))
         for before, after in zip(*pairs, strict=True):
             assert after.weights == pytest.approx(before.weights, rel=0.01, abs=1e-3)
-    assert packed.bytes < 5200
+    assert "rounded again" not in caplog.text
 
 
-@pytest.mark.parametrize("side", [2, 3])
-def test_a_transposed_convolution_keeps_its_grid_under_batch_norm(tmp_path, side):
-    model = nn.Sequential(nn.ConvTranspose2d(6, 8, side), nn.BatchNorm2d(8)).eval()
+@pytest.mark.parametrize("side", [3, 4])
+def test_a_transposed_convolution_keeps_its_grid_under_batch_norm(tmp_path, side, caplog):
+    model = nn.Sequential(nn.ConvTranspose2d(6, 12, side), nn.BatchNorm2d(12)).eval()
     nn.init.normal_(model[1].weight)
-    grids = RoundedLoss(model, squared_error, 150).finish()
-    export_onnx(model, inputs := torch.randn(64, 6, 5, 5), tmp_path / "a.onnx", grids=grids)
-    np.save(data := tmp_path / "data.npy", inputs.numpy())
-    packed = packing.pack(tmp_path / "a.onnx", tmp_path / "a.slim", data=data, size=3000)
-    assert packed.drift.value < 0.005 and packing.inspect(packed.path).layers[0].bytes < 450
+    inputs = torch.randn(64, 6, 5, 5)
+    grids = RoundedLoss(model, squared_error, *started(model, inputs, 1.2), 1).finish()
+    packed = packed_as_trained(model, inputs, grids, tmp_path, size=9000)
+    assert packed.drift.value < 0.01 and "left their grids" not in caplog.text and grids
 
 
 def test_trained_grids_need_no_weighing_and_stay_on_their_base(small, colours, tmp_path, caplog):
@@ -159,27 +190,26 @@ def test_trained_grids_need_no_weighing_and_stay_on_their_base(small, colours, t
     )
     assert "Calibrating" in stages and "Weighing layers" not in stages
     again = packing.pack(small, tmp_path / "b.slim", base=base.path, **options)
-    assert again.model_sha256 == base.model_sha256 and "fetch all of it" not in caplog.text
+    assert again.patch_bytes < base.bytes / 3 and "fetch all of it" not in caplog.text
 
 
 @pytest.mark.parametrize("source", ["", "model.onnx"])
 def test_a_run_that_ends_worse_than_packing_alone_fails(
-    wide_run, quick, tmp_path, source, caplog, monkeypatch
+    wide_run, colours, quick, tmp_path, source, caplog, monkeypatch
 ):
     def spoil(self, finish=RoundedLoss.finish):
         grids = finish(self)
-        nn.init.zeros_(self._layers[-1].tensor)
+        nn.init.zeros_([*self._layers.values()][-1].weight)
         return grids
 
     caplog.set_level("INFO")
     monkeypatch.setattr(RoundedLoss, "finish", spoil)
-    data = toys.write_classes(tmp_path / "images", 30)
     with pytest.raises(TargetError, match=r"where `pack` alone has \S+ down 0.0"):
-        train(wide_run / source, data, tmp_path / "run", replace(quick, ratio=RATIO, epochs=1))
+        train(wide_run / source, colours, tmp_path / "run", replace(quick, ratio=RATIO, epochs=1))
     assert "which the training has to beat" in caplog.text
     assert not (tmp_path / "run/model.onnx").exists()
     accepting = replace(quick, ratio=RATIO, epochs=1, max_drop=100)
-    assert train(wide_run / source, data, tmp_path / "run", accepting).change.drop > 50
+    assert train(wide_run / source, colours, tmp_path / "run", accepting).change.drop > 50
 
 
 @pytest.mark.parametrize("drops", [(1, 5), (100 / 300, 0), (11, 10)])
@@ -192,7 +222,30 @@ def test_a_run_that_is_better_or_worse_by_chance_is_kept(drops):
 
 def test_a_model_with_nothing_to_round_is_told_so():
     with pytest.raises(TargetError, match="No layer has 64 weights"):
-        room_for(nn.Linear(4, 4), onnx.ModelProto(), (), 2)
+        started(nn.Linear(4, 4), torch.randn(64, 4), 0.1)
+
+
+def test_layers_that_were_not_trained_fill_the_rest_of_the_size(tmp_path, caplog):
+    model, inputs = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 96)), torch.randn(80, 64)
+    starts, _ = started(model, inputs, 6)
+    grids = RoundedLoss(model, squared_error, starts[:1], 0, 1).finish()
+    packed = packed_as_trained(model, inputs, grids, tmp_path, size=7000)
+    assert 6700 < packed.bytes <= 7000 and "rounded again" not in caplog.text
+
+
+@pytest.mark.parametrize("source", ["", "model.onnx"])
+def test_new_bases_recover_first_and_reach_the_package(wide_run, colours, quick, tmp_path, source):
+    train(wide_run / source, colours, tmp_path / "run", replace(quick, bases=3, ratio=10, epochs=2))
+    packed = packing.pack(tmp_path / "run/model.onnx", tmp_path / "a.slim", data=colours, ratio=10)
+    assert packed.drift.value < 1e-3
+    assert 3 in {layer.bases for layer in packing.inspect(packed.path).layers}
+
+
+def test_a_layer_too_small_for_a_packages_bases_is_saved_dense(colours, quick, tmp_path):
+    train(toys.CLASSIFIER, colours, dense := tmp_path / "dense", replace(quick, epochs=1))
+    settings = replace(quick, bases=3, ratio=1.8, epochs=2, max_drop=100)
+    assert train(dense, colours, run := tmp_path / "run", settings).basis_layers == 0
+    assert not any(isinstance(each, BasisConv2d) for each in load_run(run).module.modules())
 
 
 def test_a_smaller_package_than_was_trained_for_is_rounded_again(small, colours, tmp_path, caplog):
@@ -210,19 +263,6 @@ def test_a_layer_that_has_left_its_grid_is_told_of(small, colours, tmp_path, cap
     assert "1 of the layers that were trained for a size have left their grids" in caplog.text
 
 
-def test_an_earlier_runs_grids_take_no_room(small):
-    model, feed = onnx.load(small), np.ones((1, 3, toys.SIDE, toys.SIDE), np.float32)
-    feeds = [{model.graph.input[0].name: feed}]
-
-    def room():
-        imported = import_model(model, [model.graph.output[0].name], feeds)
-        return room_for(imported.trunk, export_model(imported, imported.trunk, feeds), (), 3)
-
-    again = room()
-    drop_grids(model)
-    assert again == room()
-
-
 def test_an_onnx_file_is_trained_for_a_ratio_until_a_run_without(small, colours, quick, tmp_path):
     train(small, colours, tmp_path / "b", replace(quick, ratio=5, epochs=1))
     packed = packing.pack(tmp_path / "b/model.onnx", tmp_path / "b.slim", data=colours, ratio=5)
@@ -234,14 +274,19 @@ def test_an_onnx_file_is_trained_for_a_ratio_until_a_run_without(small, colours,
 @pytest.mark.parametrize("bases", ["[]", "[[1], [1, 2]]", "[[0]]", "[[1], [2]]", "[[1e300]]"])
 def test_a_grid_that_is_no_grid_is_named(small, bases):
     model = onnx.load(small)
-    onnx.helper.set_model_props(model, {"slimcast.grids": f'[{{"bases": {bases}, "peaks": [1]}}]'})
+    onnx.helper.set_model_props(
+        model, {"slimcast.grids": f'[{{"bases": {bases}, "inputs": [1], "peaks": [1]}}]'}
+    )
     with pytest.raises(ModelError, match=r"slimcast\.grids"):
         read_notes(model)
 
 
 def test_a_ratio_that_cannot_be_trained_for_is_refused_at_once(wide_run, colours, quick, tmp_path):
-    with pytest.raises(TargetError, match="no bits are left"):
+    with pytest.raises(TargetError, match="smallest package"):
         train(wide_run, colours, tmp_path / "run", replace(quick, ratio=500))
     with pytest.raises(UsageError, match="train it first"):
         train(WIDE, colours, tmp_path / "run", replace(quick, ratio=5))
+    with pytest.raises(DataError, match="64 different images"):
+        few = toys.write_classes(tmp_path / "few", 12)
+        train(wide_run, few, tmp_path / "run", replace(quick, ratio=5))
     assert not (tmp_path / "run").exists()

@@ -49,7 +49,7 @@ class Anchored:
 
 
 def read_grids(base: Package, layers: Sequence[Layer]) -> dict[Layer, Quantised]:
-    """Return the previous release's form of each layer that has kept its name and shape."""
+    """Return a package's form of each layer that has kept its name and shape."""
     tensors = {tensor.name: (part, tensor) for part, tensor in enumerate(base.manifest.tensors, 1)}
     grids = {}
     for layer in layers:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slimcast_codec import limits
 from slimcast_codec.quantised import Quantised
@@ -49,29 +47,24 @@ def on_trained_grids(
 
 
 def _form(layer: Layer, grid: TrainedGrid) -> Quantised | None:
-    """The steps are the outputs', which batch norm may have scaled, on either of the first axes."""
-    stored, taps = layer.stored(layer.weights).reshape(layer.rows, -1), len(grid.bases[0])
+    """The outputs may be on either of the first two axes."""
+    taps = len(grid.bases[0])
     if taps not in (layer.taps, math.prod(layer.shape[2:])) or taps > limits.TAPS:
         return None
-    if (form := _by_rows(stored, grid)) or layer.rows != layer.shape[0]:
+    stored = layer.stored(layer.weights).reshape(layer.rows, -1, taps)
+    if form := _by_rows(stored, grid):
         return form
-    if form := _by_rows(_turned(stored, layer.shape[1]), grid):
-        integers = _turned(form.matrix, layer.rows).reshape(layer.rows, -1, len(form.bases))
-        columns = form.row_factors.repeat(integers.shape[1] // layer.shape[1])
-        return Quantised(form.bases, np.ones(layer.rows, np.float32), columns, integers)
+    if form := _by_rows(stored.swapaxes(0, 1), grid):
+        integers = np.ascontiguousarray(form.coefficients.swapaxes(0, 1))
+        return Quantised(form.bases, form.column_factors, form.row_factors, integers)
     return None
-
-
-def _turned(matrix: NDArray[Any], second: int) -> NDArray[Any]:
-    """Swap a flattened tensor's first two axes, given the size of the `second`."""
-    return matrix.reshape(len(matrix), second, -1).swapaxes(0, 1).reshape(second, -1)
 
 
 def _by_rows(weights: Floats, grid: TrainedGrid) -> Quantised | None:
     bases, peaks = np.array(grid.bases), np.array(grid.peaks)[:, None, None]
-    if len(weights) != len(peaks) or weights.shape[1] % bases.shape[1]:
+    if weights.shape[:2] != (len(peaks), len(grid.inputs)):
         return None
-    kernels = weights.reshape(len(peaks), -1, bases.shape[1]).astype(np.float64)
+    kernels = weights / np.array(grid.inputs)[:, None]
     values = kernels @ np.linalg.pinv(bases)
     largest = np.abs(values).max((1, 2), keepdims=True)
     steps = np.where(largest > 0, largest, 1) / np.maximum(peaks, 1)
@@ -84,7 +77,7 @@ def _by_rows(weights: Floats, grid: TrainedGrid) -> Quantised | None:
         return None
     whole = integer_bases(bases.astype(np.float32))
     factors = steps.ravel() * (np.abs(bases).max() / np.abs(whole).max())
-    columns = np.ones(integers.shape[1], np.float32)
+    columns = np.array(grid.inputs, np.float32)
     rows = keep_bits(factors, OUTPUT_FACTOR_BITS)
     return Quantised(whole, rows, columns, integers.astype(np.int16))
 

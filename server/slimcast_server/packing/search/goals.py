@@ -51,7 +51,8 @@ class Searcher:
     steering: Evaluator
     progress: Progress
     # A patch is worth a closer call, so it has no margin until held-out samples have refused one.
-    refused: bool = False
+    refused: bool
+    trellis: bool
 
     def within_drift(self, budget: float) -> Rounding:
         """Find the smallest patch within `budget` or, if there is none, the smallest package."""
@@ -75,18 +76,31 @@ class Searcher:
                 return patch
         if trained := self.grids.trained:
             if len(trained) < len(self.grids.new):
-                usual = self.steering.task.measure.default_budget
-                trained = {**self._coarsest(usual * HEADROOM), **trained}
+                weighed = self.weigh().sensitivities.items()
+                others = Allocation({q: s for q, s in weighed if q.layer not in trained})
+                trained = self._filling(most, size_of, others, trained)
             if (size := size_of(trained, True)) <= most:
                 return trained
             log.warning("As trained, the model takes %d bytes, so it is rounded again.", size)
         self._leave_the_base("size")
-        allocation = self.weigh()
+        return self._filling(most, size_of, self.weigh(), {})
+
+    def _filling(
+        self, most: int, size_of: SizeOf, allocation: Allocation, fixed: Rounding
+    ) -> Rounding:
+        """Add to the `fixed` layers the finest rounding of the others that fits."""
+
+        def attempt(level: float) -> Trial:
+            rounding = {**allocation.at(level, self.progress, self.trellis), **fixed}
+            return Trial(level, rounding, size_of(rounding, False))
+
         # The self-test and the drift take room too, and are known only once a package is complete.
         aim = most - min(COMPLETION_BYTES, round(most * SIZE_TOLERANCE / 3))
-        level = allocation.level_for_bits(8 * aim * COEFFICIENT_SHARE)
+        level = allocation.level_for_bits(8 * (aim * COEFFICIENT_SHARE - _bytes(fixed)))
         for _ in range(ROUNDS):
-            trial = self._finest(aim, size_of, allocation, level)
+            saved = allocation.likely_bits(level) - allocation.likely_bits(level * math.exp(0.1))
+            search = Search(min(-saved / (8 * aim) / 0.1, -0.01), tolerance=0.008, resolution=1e-4)
+            trial = search.run(attempt, aim, level, allocation.level_range())
             if (size := size_of(trial.rounding, True)) <= most or trial.value > aim:
                 break
             level, aim = trial.level, most - (size - int(trial.value))
@@ -121,9 +135,8 @@ class Searcher:
         allocation = self.weigh()
 
         def attempt(level: float) -> Trial:
-            return Trial(
-                level, rounding := allocation.at(level, self.progress), self._drift(rounding)
-            )
+            rounding = allocation.at(level, self.progress, self.trellis)
+            return Trial(level, rounding, self._drift(rounding))
 
         measure = self.steering.task.measure
         budgets = 1.0 if measure.name == "custom" else budget / measure.default_budget
@@ -131,7 +144,7 @@ class Searcher:
         if self._is_foreseeable(allocation.weights(start)) and (
             level := self._foresee(budget, allocation, start)
         ):
-            return allocation.at(level, self.progress)
+            return allocation.at(level, self.progress, self.trellis)
         search = Search(slope=2 / measure.power, tolerance=0.08, resolution=0.02)
         trial = search.run(attempt, budget, start, allocation.level_range())
         if allocation.sensitivities and (trial.value > budget or not trial.rounding):
@@ -165,15 +178,6 @@ class Searcher:
             if 1 / FURTHEST_TRIAL < loss / wanted < FURTHEST_TRIAL:
                 return level
         return None
-
-    def _finest(self, most: int, size_of: SizeOf, allocation: Allocation, start: float) -> Trial:
-        def attempt(level: float) -> Trial:
-            rounding = allocation.at(level, self.progress)
-            return Trial(level, rounding, size_of(rounding, False))
-
-        saved = allocation.likely_bits(start) - allocation.likely_bits(start * math.exp(0.1))
-        search = Search(min(-saved / (8 * most) / 0.1, -0.01), tolerance=0.008, resolution=1e-4)
-        return search.run(attempt, most, start, allocation.level_range())
 
     def _drift(self, rounding: Rounding, margin: float = MARGIN) -> float:
         return self.steering.drift(self.shipped.assemble(rounding).model, margin, self.progress)

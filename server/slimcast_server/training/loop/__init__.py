@@ -14,8 +14,8 @@ from slimcast_server.training.loop.losses import (
     supervised,
 )
 from slimcast_server.training.loop.recipe import FINE_TUNING, FOLDED, PAPER, Recipe
-from slimcast_server.training.loop.room import room_for
 from slimcast_server.training.loop.rounded import RoundedLoss
+from slimcast_server.training.loop.starts import Start, find_starts
 from slimcast_server.training.loop.task_loss import TaskLoss
 
 __all__ = [
@@ -31,12 +31,13 @@ __all__ = [
     "Loss",
     "Recipe",
     "RoundedLoss",
+    "Start",
     "TaskLoss",
     "class_divergence",
     "classification",
+    "find_starts",
     "fit",
     "output_error",
-    "room_for",
     "seconds_spent",
     "supervised",
     "write_metrics",

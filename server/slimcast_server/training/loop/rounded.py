@@ -1,13 +1,13 @@
-"""Training for the codec: on weights that are rounded as coarsely as a size demands.
+"""Training for the codec: from `pack`'s own rounding, on integers that keep to a size.
 
-Gradients pass straight through the rounding, and the steps are learned, as in LSQ (Esser and
-others, 2020). There is no weight on the bits to choose. One level scales all steps so that the bits
-always fit. Whatever saves bits thus makes every step finer, and the loss itself puts their price.
+Gradients pass straight through the rounding, to a value behind each integer. The outputs' steps
+and the bases are learned too, as in LSQ (Esser and others, 2020).
 """
 
+import copy
 import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,167 +16,182 @@ from torch.func import functional_call
 
 from slimcast_codec import frames, scale_classes
 from slimcast_server.graphs import TrainedGrid
-from slimcast_server.training.loop.losses import Loss
-from slimcast_server.training.loop.room import Coded, coded_layers
+from slimcast_server.training.bases import BasisConv2d, make_dense
+from slimcast_server.training.loop.losses import Distillation, Loss
+from slimcast_server.training.loop.recipe import FINE_TUNING
+from slimcast_server.training.loop.starts import Start, is_transposed, weight_path
 from slimcast_server.training.loop.step import ModelLoss
 
-STEPS = "learned_steps"  # a submodule of the first layer while it trains, for checkpoints to hold
-PACE = 5.0  # the steps learn this many times faster than the weights
-FULLNESS = (0.98, 0.995)  # of the room: the bits are corrected only outside this range
-CORRECT_EVERY, SETTLING_TURNS, NEWTON_TURNS = 25, 8, 12
-MOST_BITS = 9.0  # a weight, on average: finer steps gain nothing
-LARGEST_INTEGER = 4095
-# An integer stays until its weight is this many steps away. At a half, weights would gather on the
-# edges and flip at every update, and the last update's integers would be a matter of chance.
+GRIDS = "learned_grids"  # a submodule of the first layer while it trains, for checkpoints to hold
+# An integer stays until its value is this many steps away. At a half, it would flip to and fro.
 STICKING = 0.6
-TINY = 1e-12
+# At the usual rate, an update moves a value by this over the root of the run's updates. Chance
+# then takes few values past `STICKING`, however short or long the run: twice this ruins YOLOv8n.
+REACH = 0.3
+TIMED_FROM, TIMED_TO = 4, 16  # these updates show how many a run has time for
+# So often, the price of a bit follows the excess of bytes, by this many steps for each share.
+PRICE_EVERY, PRICE_GAIN, LAST_RISE = 25, 2.0, 0.002
+MOST_TURNS = 400
+LARGEST_INTEGER = 2**14 - 1
+# Rounded weights cannot follow the original's inner features closely, so those count for less.
+FEATURE_WEIGHT = 0.5
 
 
 class RoundedLoss(nn.Module):
-    """`loss`, of the model with its weights rounded to integers that take `room` bytes.
+    """`loss`, of the model with integers for weights, which may take `spare` more bytes.
 
-    The model holds its steps from now until `finish`.
+    The run has `updates`, or as many as fit before a `deadline`. The model holds its grids from
+    now until `finish`.
     """
 
-    def __init__(self, model: nn.Module, loss: Loss, room: float) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        starts: Sequence[Start],
+        spare: int,
+        updates: int,
+        deadline: float | None = None,
+    ) -> None:
         super().__init__()
-        self.loss, self._room, self._layers = loss, room, coded_layers(model)
-        self._layers[0].layer.add_module(STEPS, _Steps(self._layers, 8 * room))
-        for _ in range(SETTLING_TURNS):
-            self._correct()
+        if isinstance(loss, Distillation):
+            loss = copy.copy(loss)
+            loss.feature_weight = FEATURE_WEIGHT
+        self.loss, self._updates, self._deadline, self._timed = loss, updates, deadline, 0.0
+        self._layers = {start.name: model.get_submodule(start.name) for start in starts}
+        grids = _Grids([_Grid(start, self._layers[start.name]) for start in starts], spare, updates)
+        grids.requires_grad_(any(each.requires_grad for each in model.parameters()))
+        self._first.add_module(GRIDS, grids.to(next(model.parameters()).device))
 
     def forward(self, model: nn.Module, batch: Any) -> Tensor:
-        with torch.autocast(self._steps.bits.device.type, enabled=False):
-            if self._steps.count() % CORRECT_EVERY == 0:
-                self._correct()
-            self._steps.keep(rounded := self._steps(self._layers))
-            weights = {f"model.{each.layer.path}": each.weights for each in rounded}
+        grids = self._grids
+        with torch.autocast(grids.price.device.type, enabled=False):
+            self._keep_pace(calls := int(grids.calls.add_(1)))
+            if calls % PRICE_EVERY == 0:
+                grids.price.add_(PRICE_GAIN * grids.excess()).clamp_(min=0)
+            weights = {
+                f"model.{weight_path(name, layer)}": _laid_out(grid(grids.pace, grids.price), layer)
+                for (name, layer), grid in zip(self._layers.items(), grids.each, strict=True)
+            }
         result: Tensor = functional_call(ModelLoss(model, self.loss), weights, (batch,))
         return result
 
     @torch.no_grad()
     def finish(self) -> tuple[TrainedGrid, ...]:
-        """Round the model's own weights, take its steps away, and say what `pack` must know."""
-        for _ in range(SETTLING_TURNS):
-            if self._fullness() > 1:
-                self._correct()
-        rounded = self._steps(self._layers)
-        for each in rounded:
-            each.layer.tensor.copy_(each.weights)
-        delattr(self._layers[0].layer, STEPS)
-        return tuple(each.grid for each in rounded)
+        """Round the model's own weights, take its grids away, and say what `pack` must know."""
+        grids, found = self._grids, []
+        for _ in range(MOST_TURNS):
+            if (excess := grids.excess()) <= 0:
+                break
+            grids.price.add_(excess + LAST_RISE)
+            for grid in grids.each:
+                grid(grids.pace, grids.price)
+        for layer, grid in zip(self._layers.values(), grids.each, strict=True):
+            tensor = layer.get_parameter(weight_path("", layer))
+            tensor.copy_(_laid_out(grid.weights(grid.integers), layer))
+            bases, peaks = grid.directions, grid.integers.abs().amax((1, 2)).int()
+            if isinstance(layer, BasisConv2d):
+                bases = bases @ layer.bases.flatten(1)
+            found.append(TrainedGrid(bases.tolist(), grid.inputs.tolist(), peaks.tolist()))
+        delattr(self._first, GRIDS)
+        return tuple(found)
 
     @property
-    def _steps(self) -> "_Steps":
-        steps: _Steps = getattr(self._layers[0].layer, STEPS)
-        return steps
-
-    @torch.no_grad()
-    def _correct(self) -> None:
-        """The bits are an estimate that has a gradient. Hold it to what the codec really takes."""
-        fullness = self._fullness()
-        self._steps.allow(min(max(fullness, FULLNESS[0]), FULLNESS[1]) / fullness)
-
-    def _fullness(self) -> float:
-        return float(sum(each.size for each in self._steps(self._layers)) / self._room)
-
-
-@dataclass(frozen=True)
-class _Rounded:
-    layer: Coded
-    integers: Tensor  # (rows, columns, directions)
-    directions: Tensor  # (directions, taps or bases), each as long as its step
-    row_steps: Tensor  # (rows, 1, 1)
+    def _first(self) -> nn.Module:
+        return next(iter(self._layers.values()))
 
     @property
-    def weights(self) -> Tensor:
-        return self.layer.as_tensor(self.integers @ self.directions * self.row_steps)
+    def _grids(self) -> "_Grids":
+        grids: _Grids = getattr(self._first, GRIDS)
+        return grids
+
+    def _keep_pace(self, calls: int) -> None:
+        now = time.monotonic()
+        if calls == TIMED_FROM:
+            self._timed = now
+        if calls == TIMED_TO and self._timed and self._deadline is not None:
+            left = (self._deadline - now) / (now - self._timed) * (TIMED_TO - TIMED_FROM)
+            self._grids.pace.fill_(_pace(min(self._updates, calls + max(left, 0))))
+
+
+class _Grid(nn.Module):
+    """One layer. Its parameters start as vectors of ones, which any optimiser moves alike."""
+
+    first: Tensor  # (outputs, inputs, bases): the integers that it began with
+    integers: Tensor
+    bases: Tensor  # (bases, the layer's taps or own bases)
+    outputs: Tensor
+    inputs: Tensor
+    dearness: Tensor  # (bases,): a step away from zero costs more bits among small integers
+
+    def __init__(self, start: Start, layer: nn.Module) -> None:
+        super().__init__()
+        form = start.form
+        integers, bases = (torch.tensor(each).float() for each in (form.coefficients, form.bases))
+        if bases.shape[1] == 1:  # too small for bases in a package
+            make_dense(layer)
+        if isinstance(layer, BasisConv2d):
+            bases = bases @ torch.linalg.pinv(layer.bases.detach().cpu().flatten(1))
+        if start.bias_shift is not None:
+            bias = layer.get_parameter("bias").data
+            bias += torch.tensor(start.bias_shift).to(bias)
+        self.register_buffer("first", integers.contiguous())
+        self.register_buffer("integers", self.first.clone())
+        self.register_buffer("bases", bases)
+        self.register_buffer("outputs", torch.tensor(form.row_factors).float())
+        self.register_buffer("inputs", torch.tensor(form.column_factors))
+        self.register_buffer("dearness", 1 / (integers.abs().mean((0, 1)) + 0.5))
+        self.moves = nn.Parameter(torch.ones(integers.numel()))
+        self.gains = nn.Parameter(torch.ones(len(integers)))
+        self.mixes = nn.Parameter(torch.ones(len(bases) ** 2))
+
+    @property
+    def directions(self) -> Tensor:
+        return self.bases + (self.mixes - 1).view(len(self.bases), -1) @ self.bases
 
     @property
     def size(self) -> int:
-        matrix = self.integers.flatten(1).round().short().cpu().numpy()
+        matrix = self.integers.flatten(1).short().cpu().numpy()
         return len(frames.compress(scale_classes.encode(matrix)))
 
-    @property
-    def grid(self) -> TrainedGrid:
-        peaks = self.integers.abs().amax((1, 2)).round().int()
-        return TrainedGrid(self.layer.kernels(self.directions).tolist(), peaks.tolist())
+    def forward(self, pace: Tensor, price: Tensor) -> Tensor:
+        """Round anew, once the `price` has moved each value toward zero, and return the weights."""
+        values = self.first + pace.clone() * (self.moves - 1).view_as(self.first)
+        with torch.no_grad():
+            shift = price * self.dearness
+            wanted = (values - values.clamp(-shift, shift)).clamp(-LARGEST_INTEGER, LARGEST_INTEGER)
+            moved = (wanted - self.integers).abs() > STICKING
+            self.integers.copy_(wanted.round().where(moved, self.integers))
+        return self.weights(self.integers + (values - values.detach()))
+
+    def weights(self, integers: Tensor) -> Tensor:
+        steps = (self.outputs * (self.gains - 1).exp())[:, None] * self.inputs
+        return integers @ self.directions * steps[:, :, None]
 
 
-class _Steps(nn.Module):
-    """Each layer's step for each row, and for each principal direction of its taps."""
-
-    bits: Tensor
+class _Grids(nn.Module):
     calls: Tensor
+    pace: Tensor  # the steps that a value moves for each unit of its parameter
+    price: Tensor  # of a bit, in steps
+    room: Tensor  # in bytes
 
-    def __init__(self, layers: Sequence[Coded], bits: float) -> None:
+    def __init__(self, each: Sequence[_Grid], spare: int, updates: int) -> None:
         super().__init__()
-        sizes = [layer.grid.shape for layer in layers]
-        self._most_bits = MOST_BITS * sum(map(math.prod, sizes))
-        self.logs = nn.ParameterList(torch.ones(rows + taps) for rows, _, taps in sizes)
-        self.requires_grad_(any(layer.tensor.requires_grad for layer in layers))
-        self.register_buffer("bits", torch.tensor(float(min(bits, self._most_bits))))
+        self.each, self.layers = tuple(each), nn.ModuleList(each)
         self.register_buffer("calls", torch.tensor(0))
-        for index, layer in enumerate(layers):
-            kernels = (layer.grid / _row_sizes(layer.grid)).detach().flatten(0, 1)
-            self.register_buffer(f"turn{index}", torch.linalg.eigh(kernels.T @ kernels)[1])
-            unset = torch.full(sizes[index], 2 * LARGEST_INTEGER, dtype=torch.int16)
-            self.register_buffer(f"integers{index}", unset)
-        self.to(layers[0].tensor.device)
+        self.register_buffer("pace", torch.tensor(_pace(updates)))
+        self.register_buffer("price", torch.tensor(0.0))
+        self.register_buffer("room", torch.tensor(sum(grid.size for grid in each) + spare))
 
-    def count(self) -> int:
-        return int(self.calls.add_(1))
-
-    def allow(self, factor: float) -> None:
-        self.bits.mul_(factor).clamp_(max=self._most_bits)
-
-    @torch.no_grad()
-    def keep(self, rounded: Sequence[_Rounded]) -> None:
-        for index, each in enumerate(rounded):
-            self.get_buffer(f"integers{index}").copy_(each.integers.round())
-
-    def forward(self, layers: Sequence[Coded]) -> list[_Rounded]:
-        values, rows, taps = [], [], []
-        for index, (layer, logs) in enumerate(zip(layers, self.logs, strict=True)):
-            grid, turn = layer.grid, self.get_buffer(f"turn{index}")
-            by_row, by_tap = (PACE * (logs - 1)).exp().split([len(grid), len(turn)])
-            # If all layers matter alike, each weight of a large one matters less.
-            rows.append(by_row[:, None, None] * _row_sizes(grid) * grid.numel() ** 0.5)
-            taps.append(by_tap[:, None] * turn.T)
-            values.append(grid @ (turn / by_tap) / rows[-1])
-        level = _level(values, self.bits)
-        kept = (self.get_buffer(f"integers{index}") for index in range(len(layers)))
-        parts = zip(layers, values, kept, taps, rows, strict=True)
-        return [_Rounded(x, _integers(v / level, k), t, r * level) for x, v, k, t, r in parts]
+    def excess(self) -> float:
+        """Return the share by which the integers are over their room, in the codec's own coder."""
+        return sum(grid.size for grid in self.each) / int(self.room) - 1
 
 
-def _row_sizes(grid: Tensor) -> Tensor:
-    """A step is a share of its filter's size, since batch norm may have left that at any scale."""
-    return (grid.square().mean((1, 2), keepdim=True) + TINY**2).sqrt()
+def _pace(updates: float) -> float:
+    return REACH / math.sqrt(max(updates, 1)) / FINE_TUNING.learning_rate
 
 
-def _integers(values: Tensor, before: Tensor) -> Tensor:
-    nearest = values.round().clamp(-LARGEST_INTEGER, LARGEST_INTEGER)
-    return values + (nearest.where((values - before).abs() > STICKING, before) - values).detach()
-
-
-def _level(layers: Sequence[Tensor], bits: Tensor) -> Tensor:
-    """Return the step at which these values take about `bits`.
-
-    A tap's variance is foretold from its mean size, so that zeros are rewarded. The codec also
-    gains from rows and columns of unlike sizes, but training would learn to fool such an estimate.
-    Newton's method finds the step's logarithm, and one more turn gives it its gradient.
-    """
-    sizes = [values.abs().mean((0, 1)) for values in layers]
-    counts = torch.cat([v.new_full(v.shape[2:], v.shape[0] * v.shape[1]) for v in layers])
-    logs, shares = (6 * math.pi * torch.cat(sizes).square() + TINY**2).log(), counts / counts.sum()
-    wanted = 2 * math.log(2) * bits / counts.sum()
-
-    def turn(logs: Tensor, level: Tensor) -> Tensor:
-        excess = (shares * nn.functional.softplus(logs - 2 * level)).sum() - wanted
-        return level + excess / (2 * (shares * (logs.detach() - 2 * level).sigmoid()).sum())
-
-    level = ((shares * logs.detach()).sum() - wanted) / 2  # too fine: from there each turn is safe
-    for _ in range(NEWTON_TURNS):
-        level = turn(logs.detach(), level)
-    return turn(logs, level).exp()
+def _laid_out(weights: Tensor, layer: nn.Module) -> Tensor:
+    shape = layer.get_parameter(weight_path("", layer)).shape
+    return weights.transpose(0, int(is_transposed(layer))).reshape(shape)

@@ -26,15 +26,22 @@ from slimcast_server.training.runs.run_folder import (
     onnx_source,
 )
 from slimcast_server.training.runs.settings import Settings
+from slimcast_server.training.runs.sizing import (
+    FLOAT_SHARE,
+    Sizing,
+    sample_count,
+)
 
 __all__ = [
     "EVALUATION_BATCH",
+    "FLOAT_SHARE",
     "STAGES",
     "Data",
     "Input",
     "OnnxRun",
     "Result",
     "Settings",
+    "Sizing",
     "begin_run",
     "card_for",
     "claimed_folder",
@@ -50,6 +57,7 @@ __all__ = [
     "preparation",
     "require_within",
     "run_folder",
+    "sample_count",
     "save_run",
     "validation_score",
 ]

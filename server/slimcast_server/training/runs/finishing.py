@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
@@ -11,13 +12,12 @@ from torch import Tensor, nn
 
 from slimcast_codec.description import Change
 from slimcast_server.errors import TargetError
-from slimcast_server.graphs import Notes, TrainedGrid, open_session
-from slimcast_server.training.bases import basis_layers, dense_copy
+from slimcast_server.graphs import TrainedGrid, open_session
+from slimcast_server.training.bases import Bases, basis_layers, dense_copy
 from slimcast_server.training.loop import History, Recipe
 from slimcast_server.training.models import (
     INPUT,
     Network,
-    checked_onnx,
     export_onnx,
     parameter_count,
     predict,
@@ -28,7 +28,7 @@ from slimcast_server.training.models import (
 from slimcast_server.training.runs import run_folder
 from slimcast_server.training.runs.preparation import EVALUATION_BATCH, Data
 from slimcast_server.training.runs.run_folder import Card, Result
-from slimcast_server.training.runs.untrained import SAMPLES, require_better, untrained_cost
+from slimcast_server.training.runs.sizing import require_better
 
 # A quarter of `pack`'s own default, which costs a small model more accuracy than its bases do.
 MAX_DRIFT = 0.005
@@ -43,12 +43,16 @@ def card_for(network: Network, recipe: Recipe, batch_size: int, fingerprint: str
         source=network.source,
         classes=network.classes,
         preprocessing=network.preprocessing,
-        bases={name: layer.choice for name, layer in basis_layers(network.module).items()},
+        bases=_bases(network),
         pruning=pruning,
         recipe=recipe,
         batch_size=batch_size,
         fingerprint=fingerprint,
     )
+
+
+def _bases(network: Network) -> dict[str, Bases]:
+    return {name: layer.choice for name, layer in basis_layers(network.module).items()}
 
 
 def measure_result(
@@ -80,21 +84,19 @@ def measure_result(
     return structs.replace(result, change=structs.replace(change, macs=macs))
 
 
-def packed_alone(original: nn.Module, images: Data, size: float) -> Change | None:
-    """Return what packing the original into `size` bytes costs, with no training."""
+def packing_cost(original: nn.Module, images: Data, rebuilt: onnx.ModelProto) -> Change:
+    session = open_session(rebuilt.SerializeToString())
+    batches = images.test.in_order(EVALUATION_BATCH)
+    answers = [session.run(None, {INPUT: x.contiguous().numpy()})[0] for x, _ in batches]
+    (before, labels), logits = predict(original, batches), torch.tensor(np.concatenate(answers))
+    return _change("packing", logits, before, labels if images.labelled else None)
 
-    def measure(model: onnx.ModelProto) -> Change:
-        session, batches = (
-            open_session(model.SerializeToString()),
-            images.test.in_order(EVALUATION_BATCH),
-        )
-        answers = [session.run(None, {INPUT: x.contiguous().numpy()})[0] for x, _ in batches]
-        (before, labels), logits = predict(original, batches), torch.tensor(np.concatenate(answers))
-        return _change("packing", logits, before, labels if images.labelled else None)
 
-    exported = checked_onnx(original, images.samples)
-    samples = images.train.spread(SAMPLES).whole().numpy()
-    return untrained_cost(exported, Notes(task="classifier"), samples, size, measure)
+def exported(network: Network, images: Data) -> onnx.ModelProto:
+    """Return the ONNX file that the run would write now."""
+    with TemporaryDirectory() as folder:
+        _export(network, images, path := Path(folder, run_folder.ONNX), network.changes)
+        return onnx.load(path)
 
 
 def _change(step: str, logits: Tensor, before: Tensor, labels: Tensor | None) -> Change:
@@ -129,10 +131,22 @@ def save_run(
 ) -> None:
     changes = (*network.changes, *filter(None, [result.change]))
     write_weights(network.module, folder / run_folder.WEIGHTS)
+    _export(network, images, folder / run_folder.ONNX, changes, grids)
+    card = structs.replace(card, changes=changes, bases=_bases(network))  # rounding drops some
+    run_folder.finish_run(card, result, folder)
+
+
+def _export(
+    network: Network,
+    images: Data,
+    path: Path,
+    changes: Sequence[Change],
+    grids: Sequence[TrainedGrid] = (),
+) -> None:
     export_onnx(
         network.module,
         images.samples,
-        folder / run_folder.ONNX,
+        path,
         preprocessing=network.preprocessing,
         class_names=network.classes,
         widths_before=network.widths_before,
@@ -142,4 +156,3 @@ def save_run(
         task="classifier",
         force=True,
     )
-    run_folder.finish_run(structs.replace(card, changes=changes), result, folder)

@@ -37,11 +37,11 @@ from slimcast_server.training.imported import Imported, Program, export_model, i
 from slimcast_server.training.loop import (
     Distillation,
     History,
+    Loss,
     Recipe,
     RoundedLoss,
     TaskLoss,
     fit,
-    room_for,
     seconds_spent,
     write_metrics,
 )
@@ -51,7 +51,11 @@ from slimcast_server.training.runs.finishing import require_within
 from slimcast_server.training.runs.onnx_task import Original, count_objects, settle_original
 from slimcast_server.training.runs.run_folder import Card, Result
 from slimcast_server.training.runs.settings import Settings
-from slimcast_server.training.runs.untrained import SAMPLE_BATCHES, SAMPLES, untrained_cost
+from slimcast_server.training.runs.sizing import (
+    FLOAT_SHARE,
+    Sizing,
+    sample_count,
+)
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +90,6 @@ class OnnxRun:
         self.trunk: Program = self.imported.trunk
         self.loss = TaskLoss(self.imported.tail, self.original.task.guide)
         self._teacher = dense_copy(self.trunk).requires_grad_(False)
-        self._room: float | None = None
         self._untrained: Change | None = None
         self._grids: tuple[TrainedGrid, ...] = ()
 
@@ -106,13 +109,10 @@ class OnnxRun:
 
     def begin(self, rehearsal: nn.Module) -> None:
         """Start or resume, once a trunk like the result is found to go back into the graph."""
-        exported = export_model(self.imported, rehearsal, self.original.examples[:1])
-        if ratio := self.settings.ratio:
-            self._room = room_for(rehearsal, exported, self.card.classes, ratio)
+        export_model(self.imported, rehearsal, self.original.examples[:1])
+        if self.settings.ratio:
+            self._untrained = self.world.from_leader(self._untrained_cost)
         self.world.from_leader(lambda: run_folder.begin_run(self.card, self.folder))
-        if ratio:
-            size = exported.ByteSize() / ratio
-            self._untrained = self.world.from_leader(lambda: self._packed_alone(size))
         if self.deadline is not None:
             self.deadline -= self.world.from_leader(lambda: seconds_spent(self.stages))
 
@@ -121,44 +121,68 @@ class OnnxRun:
         recipe = structs.replace(self.card.recipe, epochs=1, milestones=(1.0,), warm_up=0.1)
         recipe = structs.replace(recipe, seed=recipe.seed + stage)
         if steps := self._steps(share * self.card.recipe.epochs):
-            self._fit(trunk, f"cut-{stage}", recipe, steps, share, places)
+            self._fit(
+                trunk, f"cut-{stage}", recipe, steps, share, self._distillation(trunk, places)
+            )
 
     def recover(self, trunk: nn.Module, places: Places | None = None) -> History:
         """Train for all the epochs or the time that is left, as the rate falls to nothing."""
-        return self._fit(trunk, "recovery", self.card.recipe, self._steps(1), 1.0, places or {})
+        loss = self._distillation(trunk, places or {})
+        return self._fit(trunk, "recovery", self.card.recipe, self._steps(1), 1.0, loss)
+
+    def shrink(self, trunk: nn.Module) -> History:
+        """Round the weights for the ratio and train on, once any new bases have recovered."""
+        share, loss = FLOAT_SHARE * (self.settings.bases is not None), self._distillation(trunk, {})
+        if share:
+            self._fit(trunk, "floats", self.card.recipe, self._steps(share), share, loss)
+        start = self.world.from_leader(lambda: self._sizing().start(trunk, self._exported(trunk)))
+        rate = self.settings.recipe_for(trained=True, folded=True).learning_rate
+        recipe, steps = (
+            structs.replace(self.card.recipe, learning_rate=rate),
+            self._steps(1 - share),
+        )
+        rounded = RoundedLoss(trunk, loss, *start, recipe.epochs * steps, self.deadline)
+        history = self._fit(trunk, "rounded", recipe, steps, 1.0, rounded)
+        self._grids = rounded.finish()
+        return history
 
     def finish(self, trunk: nn.Module, history: History, step: str) -> Result:
         """Measure the very file that is written, on the frames that were held out."""
         return self.world.from_leader(lambda: self._finish(trunk, history, step))
 
-    def _packed_alone(self, size: float) -> Change | None:
-        def measure(model: onnx.ModelProto) -> Change:
-            return _change("packing", original.judge.fidelity(model))
+    def _untrained_cost(self) -> Change:
+        return self._sizing().untrained_cost(
+            self._exported(self.trunk),
+            lambda model: _change("packing", self.original.judge.fidelity(model)),
+        )
 
-        original = self.original
-        count = max(SAMPLES, SAMPLE_BATCHES * original.judge.original.batch)
-        samples = self.frames.batch(count, 0).numpy()
-        return untrained_cost(original.model, self._notes(self.trunk), samples, size, measure)
+    def _sizing(self) -> Sizing:
+        assert self.settings.ratio
+        count = sample_count(self.card.preprocessing, self.original.judge.original.batch)
+        return Sizing(self.settings.ratio, self.frames.batch(count, 0).numpy())
+
+    def _exported(self, trunk: nn.Module) -> onnx.ModelProto:
+        model = export_model(self.imported, trunk, self.original.examples[:1])
+        write_notes(model, self._notes(trunk))
+        return model
 
     def _steps(self, passes: float) -> int:
         if self.settings.epochs is None:
             return ENDLESS
         return math.ceil(passes * len(self.frames.names) / self.card.batch_size)
 
-    def _fit(
-        self, trunk: nn.Module, stage: str, recipe: Recipe, steps: int, share: float, places: Places
-    ) -> History:
+    def _distillation(self, trunk: nn.Module, places: Places) -> Loss:
         layers = list(places) or list(widths(trunk))
         picks = np.linspace(0, len(layers) - 1, FEATURES + 1).round().astype(int)[1:]
         matched = {layers[pick]: places.get(layers[pick]) for pick in picks}
-        loss = Distillation(self._teacher, self.loss, layers=matched, balanced=True)
+        return Distillation(self._teacher, self.loss, layers=matched, balanced=True)
+
+    def _fit(
+        self, trunk: nn.Module, stage: str, recipe: Recipe, steps: int, share: float, loss: Loss
+    ) -> History:
         loader = self.frames.loader(steps, -(-self.card.batch_size // self.world.size))
         deadline = None if self.deadline is None else time.monotonic() + share * self.seconds_left
-        rounded = RoundedLoss(trunk, loss, self._room) if self._room else None
-        folder = self.stages / stage
-        history = fit(trunk, loader, recipe, loss=rounded or loss, folder=folder, deadline=deadline)
-        self._grids = rounded.finish() if rounded else ()
-        return history
+        return fit(trunk, loader, recipe, loss=loss, folder=self.stages / stage, deadline=deadline)
 
     def _finish(self, trunk: nn.Module, history: History, step: str) -> Result:
         self.frames.report()
