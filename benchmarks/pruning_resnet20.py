@@ -70,7 +70,7 @@ class Experiments:
         run, dense_bytes = self.folder / "chain", (self.folder / "dense" / ONNX).stat().st_size
         yield trained(self.folder / "curl", self.data, run, Settings(bases=3, epochs=self.epochs))
         ratio, tiny = 50 * (run / ONNX).stat().st_size / dense_bytes, self.folder / "for-ratio"
-        settings = Settings(bases=3, ratio=ratio, epochs=2 * self.epochs)
+        settings = Settings(bases=3, ratio=ratio, epochs=round(2.5 * self.epochs))
         yield trained(self.folder / "curl", self.data, tiny, settings)
         for each, times in ((run, None), (run, 30), (run, 50), (tiny, None)):
             row = on_a_device(each, self.data, self.test, times and dense_bytes // times)

@@ -91,6 +91,10 @@ def train(
             before = finishing.exported(replace(network, module=peer), images)
             measure = partial(finishing.packing_cost, peer, images)
             untrained = world.from_leader(lambda: sizing.untrained_cost(before, measure))
+        elif sizing:  # a rehearsal, so that a size out of reach fails now
+            world.from_leader(
+                lambda: sizing.start(network.module, finishing.exported(network, images))
+            )
         world.from_leader(lambda: run_folder.begin_run(card, folder))
 
         in_floats = partial(fit, network.module, batches, loss=loss, score=score)
@@ -100,7 +104,7 @@ def train(
             if settings.bases is not None or not familiar:
                 first = math.ceil(FLOAT_SHARE * recipe.epochs)
                 in_floats(structs.replace(recipe, epochs=first), folder=folder / STAGES / "floats")
-                recipe = structs.replace(recipe, epochs=max(recipe.epochs - first, 1))
+                recipe = structs.replace(recipe, epochs=max(recipe.epochs - first, min(first, 1)))
             history, grids = _fit_rounded(network, images, batches, recipe, loss, sizing, folder)
 
         def finish() -> Result:

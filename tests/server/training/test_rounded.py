@@ -15,7 +15,7 @@ from torch import nn
 from slimcast_codec.description import Change
 from slimcast_server import packing
 from slimcast_server.errors import ModelError, TargetError, UsageError
-from slimcast_server.graphs import find_layers, read_notes
+from slimcast_server.graphs import Notes, find_layers, read_notes, write_notes
 from slimcast_server.training import DataError, Recipe, export_onnx, fit, load_run, train
 from slimcast_server.training.bases import BasisConv2d
 from slimcast_server.training.loop import RoundedLoss, rounded
@@ -69,6 +69,14 @@ def packed_as_trained(model, inputs, grids, folder, **options):
     return packing.pack(folder / "a.onnx", folder / "a.slim", data=folder / "data.npy", **options)
 
 
+def assert_shipped(trained, packed):
+    """Rounding again would move a weight by far more than shortening its step and bases does."""
+    rebuilt = packing.unpack(packed.path, packed.path.with_suffix(".rebuilt")).path
+    for before, after in zip(*(find_layers(onnx.load(p)) for p in (trained, rebuilt)), strict=True):
+        margin = 0.01 * np.abs(before.weights).max()
+        np.testing.assert_allclose(after.weights, before.weights, rtol=0, atol=margin)
+
+
 def test_training_begins_where_pack_ends_whatever_batch_norm_has_scaled(tmp_path):
     model = nn.Sequential(nn.Conv2d(12, 16, 3), nn.BatchNorm2d(16)).eval()
     nn.init.normal_(model[1].weight)
@@ -91,6 +99,31 @@ def test_integers_move_to_a_new_target_and_still_fit(tmp_path, caplog):
     assert list(model.state_dict()) == ["0.weight"]
     packed = packed_as_trained(model, inputs[:80], grids, tmp_path, size=size // 7)
     assert packed.drift.value < 0.005 and "rounded again" not in caplog.text
+
+
+def test_the_price_of_bits_fills_the_room_and_erases_no_sparse_layer():
+    model, inputs = nn.Linear(128, 128, bias=False), torch.randn(1024, 128)
+    loader = loader_of(inputs, model(inputs))
+    loss = RoundedLoss(model, squared_error, *started(model, inputs[:80], 24), 256)
+    before, grids = loss(model, loader.dataset.tensors).item(), getattr(model, rounded.GRIDS)
+    fit(model, loader, RECIPE, loss=loss)
+    loss.finish()
+    assert -0.1 < grids.excess() <= 0 and squared_error(model, loader.dataset.tensors) < before
+
+
+@pytest.mark.parametrize("trait", ["nearly dead", "used twice", "tied"])
+def test_an_odd_layer_starts_as_it_was_packed(trait):
+    first, second, inputs = nn.Linear(32, 32), nn.Linear(32, 32), torch.randn(80, 32) + 1
+    if trait == "nearly dead":
+        first.weight.data[:4] *= 1e-18
+    elif trait == "tied":
+        second.weight = first.weight
+    model = nn.Sequential(first, nn.ReLU(), first if trait == "used twice" else second)
+    loader = loader_of(inputs, model(inputs))
+    loss = RoundedLoss(model, squared_error, *started(model, inputs, 1.5), 5)
+    assert 0 < loss(model, loader.dataset.tensors) < 1e-3
+    fit(model, loader, structs.replace(RECIPE, epochs=1), loss=loss)
+    assert len(loss.finish()) == 1 + (trait == "nearly dead")
 
 
 def test_noise_alone_moves_few_integers_however_long_the_run():
@@ -134,7 +167,8 @@ def test_a_resumed_run_ends_on_the_same_integers(tmp_path):
 
 def test_pack_ships_the_integers_that_were_trained(small, colours, tmp_path, caplog):
     packed = packing.pack(small, tmp_path / "a.slim", data=colours, ratio=RATIO)
-    assert RATIO <= packed.ratio < 1.2 * RATIO and packed.drift.value < 1e-4
+    assert RATIO <= packed.ratio < 1.2 * RATIO
+    assert_shipped(small, packed)
     assert "rounded again" not in caplog.text
     rebuilt = packing.unpack(packed.path, tmp_path / "a.onnx")
     assert read_notes(onnx.load(small)).grids and not read_notes(onnx.load(rebuilt.path)).grids
@@ -164,11 +198,8 @@ def test_grids_survive_folding_transposing_and_small_layers(tmp_path, int8, capl
     options = {"data": data, "int8": int8, "size": 5500, "max_drift": 0.2}
     packed = packing.pack(tmp_path / "odd.onnx", tmp_path / "odd.slim", **options)
     assert len(packed.int8_layers) == (3 if int8 else 0)
-    rebuilt = onnx.load(packing.unpack(packed.path, tmp_path / "rebuilt.onnx").path)
     if not int8:
-        pairs = (find_layers(each) for each in (onnx.load(tmp_path / "odd.onnx"), rebuilt))
-        for before, after in zip(*pairs, strict=True):
-            assert after.weights == pytest.approx(before.weights, rel=0.01, abs=1e-3)
+        assert_shipped(tmp_path / "odd.onnx", packed)
     assert "rounded again" not in caplog.text
 
 
@@ -199,7 +230,7 @@ def test_a_run_that_ends_worse_than_packing_alone_fails(
 ):
     def spoil(self, finish=RoundedLoss.finish):
         grids = finish(self)
-        nn.init.zeros_([*self._layers.values()][-1].weight)
+        nn.init.zeros_(self._layers[-1].weight)
         return grids
 
     caplog.set_level("INFO")
@@ -234,11 +265,31 @@ def test_layers_that_were_not_trained_fill_the_rest_of_the_size(tmp_path, caplog
 
 
 @pytest.mark.parametrize("source", ["", "model.onnx"])
-def test_new_bases_recover_first_and_reach_the_package(wide_run, colours, quick, tmp_path, source):
+def test_new_bases_recover_first_and_reach_the_package(
+    wide_run, colours, quick, tmp_path, source, caplog
+):
+    caplog.set_level("INFO")
     train(wide_run / source, colours, tmp_path / "run", replace(quick, bases=3, ratio=10, epochs=2))
+    assert all("Epoch 1/" in part for part in caplog.text.split("Rounding the weights"))
     packed = packing.pack(tmp_path / "run/model.onnx", tmp_path / "a.slim", data=colours, ratio=10)
-    assert packed.drift.value < 1e-3
+    assert_shipped(tmp_path / "run/model.onnx", packed)
     assert 3 in {layer.bases for layer in packing.inspect(packed.path).layers}
+
+
+def test_a_model_of_bytes_is_packed_from_bytes(wide_run, quick, tmp_path):
+    model = onnx.load(wide_run / "model.onnx")
+    how = structs.replace(read_notes(model).preprocessing, scale=1, mean=(0,), std=(1,))
+    onnx.helper.set_model_props(model, {})
+    write_notes(model, Notes(structs.replace(how, dtype="uint8"), task="classifier"))
+    (port,) = model.graph.input
+    cast = onnx.helper.make_node("Cast", ["bytes"], [port.name], to=onnx.TensorProto.FLOAT)
+    model.graph.node.insert(0, cast)
+    port.name, port.type.tensor_type.elem_type = "bytes", onnx.TensorProto.UINT8
+    onnx.save(model, source := tmp_path / "a.onnx")
+    for colour in toys.COLOURS.values():
+        toys.write_images(frames := tmp_path / "frames", colour, 8)
+    train(source, frames, tmp_path / "run", replace(quick, ratio=4, epochs=1, max_drop=100))
+    assert read_notes(onnx.load(tmp_path / "run/model.onnx")).grids
 
 
 def test_a_layer_too_small_for_a_packages_bases_is_saved_dense(colours, quick, tmp_path):
@@ -266,7 +317,8 @@ def test_a_layer_that_has_left_its_grid_is_told_of(small, colours, tmp_path, cap
 def test_an_onnx_file_is_trained_for_a_ratio_until_a_run_without(small, colours, quick, tmp_path):
     train(small, colours, tmp_path / "b", replace(quick, ratio=5, epochs=1))
     packed = packing.pack(tmp_path / "b/model.onnx", tmp_path / "b.slim", data=colours, ratio=5)
-    assert packed.ratio >= 5 and packed.drift.value < 1e-4
+    assert packed.ratio >= 5
+    assert_shipped(tmp_path / "b/model.onnx", packed)
     train(tmp_path / "b", colours, tmp_path / "c", replace(quick, bases=3, epochs=1))
     assert not read_notes(onnx.load(tmp_path / "c/model.onnx")).grids
 
@@ -289,4 +341,7 @@ def test_a_ratio_that_cannot_be_trained_for_is_refused_at_once(wide_run, colours
     with pytest.raises(DataError, match="64 different images"):
         few = toys.write_classes(tmp_path / "few", 12)
         train(wide_run, few, tmp_path / "run", replace(quick, ratio=5))
+    with pytest.raises(TargetError, match="smallest package"):
+        others = toys.write_classes(tmp_path / "others", 45, {"a": (9, 9, 9), "b": (99, 99, 99)})
+        train(wide_run, others, tmp_path / "run", replace(quick, ratio=500))
     assert not (tmp_path / "run").exists()

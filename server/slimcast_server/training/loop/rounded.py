@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -19,19 +20,24 @@ from slimcast_server.graphs import TrainedGrid
 from slimcast_server.training.bases import BasisConv2d, make_dense
 from slimcast_server.training.loop.losses import Distillation, Loss
 from slimcast_server.training.loop.recipe import FINE_TUNING
-from slimcast_server.training.loop.starts import Start, is_transposed, weight_path
+from slimcast_server.training.loop.starts import Start, is_transposed, weight_of
 from slimcast_server.training.loop.step import ModelLoss
 
 GRIDS = "learned_grids"  # a submodule of the first layer while it trains, for checkpoints to hold
 # An integer stays until its value is this many steps away. At a half, it would flip to and fro.
 STICKING = 0.6
 # At the usual rate, an update moves a value by this over the root of the run's updates. Chance
-# then takes few values past `STICKING`, however short or long the run: twice this ruins YOLOv8n.
+# then takes few values past `STICKING`, however short or long the run. At 0.7, YOLOv8n is ruined.
 REACH = 0.3
 TIMED_FROM, TIMED_TO = 4, 16  # these updates show how many a run has time for
-# So often, the price of a bit follows the excess of bytes, by this many steps for each share.
-PRICE_EVERY, PRICE_GAIN, LAST_RISE = 25, 2.0, 0.002
-MOST_TURNS = 400
+# At each update, the price of a bit rises by this many steps times the share of bytes in excess.
+PRICE_GAIN = 0.05
+# The codec's own coder counts the bytes so often. In between, a unit of mass stands for so many.
+COUNT_EVERY, MASS_BYTES = 25, 0.25
+LAST_RISES, LAST_TURNS = (0.001, 0.005), 2000  # the least and the most, until the integers fit
+# The price can undo all of a value's growth, but take only this much off the integer that it began
+# with. With more, a sparse layer's ones would all fall to zero at once.
+MOST_PULL = 0.25
 LARGEST_INTEGER = 2**14 - 1
 # Rounded weights cannot follow the original's inner features closely, so those count for less.
 FEATURE_WEIGHT = 0.5
@@ -58,51 +64,49 @@ class RoundedLoss(nn.Module):
             loss = copy.copy(loss)
             loss.feature_weight = FEATURE_WEIGHT
         self.loss, self._updates, self._deadline, self._timed = loss, updates, deadline, 0.0
-        self._layers = {start.name: model.get_submodule(start.name) for start in starts}
-        grids = _Grids([_Grid(start, self._layers[start.name]) for start in starts], spare, updates)
+        self._layers = [model.get_submodule(start.name) for start in starts]
+        grids = _Grids(list(map(_Grid, starts, self._layers)), spare, updates)
+        self._paths = {layer: _paths(model, weight_of(layer)) for layer in self._layers}
         grids.requires_grad_(any(each.requires_grad for each in model.parameters()))
-        self._first.add_module(GRIDS, grids.to(next(model.parameters()).device))
+        self._layers[0].add_module(GRIDS, grids.to(next(model.parameters()).device))
 
     def forward(self, model: nn.Module, batch: Any) -> Tensor:
         grids = self._grids
         with torch.autocast(grids.price.device.type, enabled=False):
             self._keep_pace(calls := int(grids.calls.add_(1)))
-            if calls % PRICE_EVERY == 0:
-                grids.price.add_(PRICE_GAIN * grids.excess()).clamp_(min=0)
-            weights = {
-                f"model.{weight_path(name, layer)}": _laid_out(grid(grids.pace, grids.price), layer)
-                for (name, layer), grid in zip(self._layers.items(), grids.each, strict=True)
-            }
-        result: Tensor = functional_call(ModelLoss(model, self.loss), weights, (batch,))
+            grids.set_price(count=calls % COUNT_EVERY == 1)
+            weights: dict[str, Tensor] = {}
+            for layer, grid in zip(self._layers, grids.each, strict=True):
+                rounded = _laid_out(grid(grids.pace, grids.price), layer)
+                weights |= dict.fromkeys(self._paths[layer], rounded)
+        # torch's own tying fails on a module that is registered twice.
+        result: Tensor = functional_call(
+            ModelLoss(model, self.loss), weights, (batch,), tie_weights=False
+        )
         return result
 
     @torch.no_grad()
     def finish(self) -> tuple[TrainedGrid, ...]:
         """Round the model's own weights, take its grids away, and say what `pack` must know."""
         grids, found = self._grids, []
-        for _ in range(MOST_TURNS):
+        for _ in range(LAST_TURNS):
             if (excess := grids.excess()) <= 0:
                 break
-            grids.price.add_(excess + LAST_RISE)
+            grids.price.add_(np.clip(excess, *LAST_RISES))
             for grid in grids.each:
                 grid(grids.pace, grids.price)
-        for layer, grid in zip(self._layers.values(), grids.each, strict=True):
-            tensor = layer.get_parameter(weight_path("", layer))
-            tensor.copy_(_laid_out(grid.weights(grid.integers), layer))
+        for layer, grid in zip(self._layers, grids.each, strict=True):
+            weight_of(layer).copy_(_laid_out(grid.weights(grid.integers), layer))
             bases, peaks = grid.directions, grid.integers.abs().amax((1, 2)).int()
             if isinstance(layer, BasisConv2d):
                 bases = bases @ layer.bases.flatten(1)
             found.append(TrainedGrid(bases.tolist(), grid.inputs.tolist(), peaks.tolist()))
-        delattr(self._first, GRIDS)
+        delattr(self._layers[0], GRIDS)
         return tuple(found)
 
     @property
-    def _first(self) -> nn.Module:
-        return next(iter(self._layers.values()))
-
-    @property
     def _grids(self) -> "_Grids":
-        grids: _Grids = getattr(self._first, GRIDS)
+        grids: _Grids = getattr(self._layers[0], GRIDS)
         return grids
 
     def _keep_pace(self, calls: int) -> None:
@@ -159,7 +163,10 @@ class _Grid(nn.Module):
         values = self.first + pace.clone() * (self.moves - 1).view_as(self.first)
         with torch.no_grad():
             shift = price * self.dearness
-            wanted = (values - values.clamp(-shift, shift)).clamp(-LARGEST_INTEGER, LARGEST_INTEGER)
+            within = values.clamp(self.first.clamp(max=0), self.first.clamp(min=0))
+            least = within.abs() - shift.clamp(max=MOST_PULL)
+            sizes = (values.abs() - shift).maximum(least).clamp(0, LARGEST_INTEGER)
+            wanted = sizes.copysign(values)
             moved = (wanted - self.integers).abs() > STICKING
             self.integers.copy_(wanted.round().where(moved, self.integers))
         return self.weights(self.integers + (values - values.detach()))
@@ -174,6 +181,7 @@ class _Grids(nn.Module):
     pace: Tensor  # the steps that a value moves for each unit of its parameter
     price: Tensor  # of a bit, in steps
     room: Tensor  # in bytes
+    rest: Tensor  # of the bytes at the last count, beyond what the mass stood for
 
     def __init__(self, each: Sequence[_Grid], spare: int, updates: int) -> None:
         super().__init__()
@@ -181,7 +189,15 @@ class _Grids(nn.Module):
         self.register_buffer("calls", torch.tensor(0))
         self.register_buffer("pace", torch.tensor(_pace(updates)))
         self.register_buffer("price", torch.tensor(0.0))
+        self.register_buffer("rest", torch.tensor(0.0))
         self.register_buffer("room", torch.tensor(sum(grid.size for grid in each) + spare))
+
+    def set_price(self, count: bool) -> None:
+        masses = [(grid.integers.abs() * grid.dearness).sum() for grid in self.each]
+        guess = MASS_BYTES * torch.stack(masses).sum()
+        if count:
+            self.rest.copy_((1 + self.excess()) * self.room - guess)
+        self.price.add_(PRICE_GAIN * ((guess + self.rest) / self.room - 1)).clamp_(min=0)
 
     def excess(self) -> float:
         """Return the share by which the integers are over their room, in the codec's own coder."""
@@ -192,6 +208,15 @@ def _pace(updates: float) -> float:
     return REACH / math.sqrt(max(updates, 1)) / FINE_TUNING.learning_rate
 
 
+def _paths(model: nn.Module, weight: Tensor) -> list[str]:
+    """Name the weight within `ModelLoss`, once for each module that holds it."""
+    return [
+        path
+        for name, module in model.named_modules(prefix="model")
+        for path, parameter in module.named_parameters(name, recurse=False)
+        if parameter is weight
+    ]
+
+
 def _laid_out(weights: Tensor, layer: nn.Module) -> Tensor:
-    shape = layer.get_parameter(weight_path("", layer)).shape
-    return weights.transpose(0, int(is_transposed(layer))).reshape(shape)
+    return weights.transpose(0, int(is_transposed(layer))).reshape(weight_of(layer).shape)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
-from torch import nn
+from torch import Tensor, nn
 
 from slimcast_codec.quantised import Quantised
 from slimcast_server.graphs import Floats, Layer
@@ -27,13 +27,13 @@ def find_starts(
 ) -> Iterator[Start]:
     """An export keeps no names and folds batch norm, so a layer is known by its filters.
 
-    A weight that is computed, or that an earlier layer shares, has no start.
+    A weight that is computed has no start.
     """
-    own, tensors = dict(model.named_parameters()), {t.name: t for t in rebuilt.graph.initializer}
+    tensors = {tensor.name: tensor for tensor in rebuilt.graph.initializer}
     left = {
         name: each
         for name, each in model.named_modules()
-        if isinstance(each, Convolution | nn.Linear) and weight_path(name, each) in own
+        if isinstance(each, Convolution | nn.Linear) and isinstance(weight_of(each), nn.Parameter)
     }
     for layer, form in forms.items():
         filters = layer.stored(layer.weights)
@@ -48,13 +48,14 @@ def find_starts(
                     shift = (bias - layer.bias) / gains
                 steps = form.row_factors / gains
                 yield Start(name, replace(form, row_factors=steps), shift)
-                del left[name]
+                left = {n: m for n, m in left.items() if weight_of(m) is not weight_of(module)}
                 break
 
 
-def weight_path(name: str, layer: nn.Module) -> str:
-    """Name the parameter that holds a layer's weights."""
-    return f"{name}.{'coefficients' if isinstance(layer, BasisConv2d) else 'weight'}".lstrip(".")
+def weight_of(layer: nn.Module) -> Tensor:
+    """Return the tensor that a layer learns its weights in."""
+    weight: Tensor = getattr(layer, "coefficients" if isinstance(layer, BasisConv2d) else "weight")
+    return weight
 
 
 def is_transposed(layer: nn.Module) -> bool:
@@ -66,8 +67,9 @@ def _gains(module: Convolution | nn.Linear, filters: Floats) -> Floats | None:
     weight, side = module.weight, int(is_transposed(module))
     if (len(weight), weight.numel()) != (filters.shape[side], filters.size):
         return None
-    own = weight.detach().cpu().numpy().reshape(len(weight), -1, filters.shape[2]).swapaxes(0, side)
-    gains = (own * filters).sum((1, 2)) / np.maximum(np.square(own).sum((1, 2)), 1e-30)
+    wide = weight.detach().cpu().double().numpy()  # or a nearly dead filter's squares would vanish
+    own = wide.reshape(len(weight), -1, filters.shape[2]).swapaxes(0, side)
+    gains = (own * filters).sum((1, 2)) / np.maximum(np.square(own).sum((1, 2)), 1e-300)
     if np.abs(own * gains[:, None, None] - filters).max() > TOLERANCE * np.abs(filters).max():
         return None
     return np.asarray(np.where(gains == 0, 1, gains))

@@ -159,7 +159,8 @@ class OnnxRun:
     def _sizing(self) -> Sizing:
         assert self.settings.ratio
         count = sample_count(self.card.preprocessing, self.original.judge.original.batch)
-        return Sizing(self.settings.ratio, self.frames.batch(count, 0).numpy())
+        samples = self.frames.batch(count, 0).numpy().astype(self.card.preprocessing.dtype)
+        return Sizing(self.settings.ratio, samples)
 
     def _exported(self, trunk: nn.Module) -> onnx.ModelProto:
         model = export_model(self.imported, trunk, self.original.examples[:1])

@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 # The least are a few more than `pack` needs, as copies count once.
 SAMPLE_PIXELS, FEWEST_SAMPLES, MOST_SAMPLES, FEWEST_BATCHES = 16_000_000, 80, 512, 10
-# Kept back from the size: for the notes on what the run cost, and for slightly longer biases.
-NOTE_BYTES, BIAS_SHARE = 200, 0.007
+# Kept back from the size: for the notes on what the run cost, and for each slightly longer bias.
+NOTE_BYTES, BIAS_BYTES = 200, 0.25
 FLOAT_SHARE = 0.4  # of a run that must first recover from new bases or a new head
 
 
@@ -45,7 +45,7 @@ class Sizing:
         self, original: onnx.ModelProto, measure: Callable[[onnx.ModelProto], Change]
     ) -> Change:
         log.info("Packing the original, to see what this size costs with no training.")
-        with self._packed(original, for_training=False) as (_, rebuilt, _):
+        with self._packed(original, 0, trellis=True) as (_, rebuilt, _):
             cost = measure(rebuilt)
         log.info("`pack` alone has %s, which the training has to beat.", cost)
         return cost
@@ -53,27 +53,30 @@ class Sizing:
     def start(self, model: nn.Module, exported: onnx.ModelProto) -> tuple[list[Start], int]:
         """Round the model's layers, and say how many bytes that leaves."""
         log.info("Rounding the weights, to train on from there.")
-        with self._packed(exported, for_training=True) as (package, rebuilt, spare):
-            forms = packing.read_grids(package, find_layers(fold(exported)))
+        layers = find_layers(fold(exported))
+        kept = NOTE_BYTES + BIAS_BYTES * sum(math.prod(each.weights.shape[:2]) for each in layers)
+        with self._packed(exported, kept, trellis=False) as (package, rebuilt, spare):
+            forms = packing.read_grids(package, layers)
         if not (starts := list(find_starts(model, forms, rebuilt))):
             raise TargetError(f"No layer has {MIN_WEIGHTS} weights to round; leave out --ratio.")
         return starts, spare
 
     @contextmanager
     def _packed(
-        self, model: onnx.ModelProto, for_training: bool
+        self, model: onnx.ModelProto, kept: float, trellis: bool
     ) -> Iterator[tuple[Package, onnx.ModelProto, int]]:
         """Yield the package, its model, and the bytes that it leaves of the size."""
         drop_grids(model)  # an earlier run's
-        size = model.ByteSize() / self.ratio
-        most = max(int(size * (1 - BIAS_SHARE) - NOTE_BYTES if for_training else size), 1)
+        most = max(int(model.ByteSize() / self.ratio - kept), 1)
         with TemporaryDirectory() as name:
             source, data, path = (Path(name, each) for each in ("a.onnx", "b.npy", "c.slim"))
             onnx.save(model, source)
             np.save(data, self.samples)
             try:
                 with _quietly():
-                    packing.pack(source, path, data=data, size=most, trellis=not for_training)
+                    packing.pack(source, path, data=data, size=most, trellis=trellis)
+            except TargetError as error:
+                raise TargetError(f"{error} Leave a tenth to spare for the training.") from error
             except (OptionError, SamplesError) as error:
                 raise DataError(
                     "--ratio needs at least 64 different images to train on, in which the model "
