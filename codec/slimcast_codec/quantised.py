@@ -52,6 +52,11 @@ class Quantised:
             units=self.units and (self.units[0][rows], self.units[1]),
         )
 
+    def turned(self) -> Quantised:
+        """Swap the rows and the columns, and leave any units out."""
+        integers = np.ascontiguousarray(self.coefficients.swapaxes(0, 1))
+        return Quantised(self.bases, self.column_factors, self.row_factors, integers)
+
     @staticmethod
     def join(blocks: Sequence[Quantised]) -> Quantised:
         """Join the blocks of a tensor, and leave their units out."""

@@ -24,10 +24,7 @@ def seeded():
 @pytest.fixture(scope="session")
 def colours(tmp_path_factory):
     """54 images to train on, 6 to validate on and 30 to test on."""
-    root = tmp_path_factory.mktemp("colours")
-    toys.write_classes(root / "train", 20)
-    toys.write_classes(root / "test", 10)
-    return root
+    return toys.write_splits(tmp_path_factory.mktemp("colours"), 20)
 
 
 @pytest.fixture(scope="session")

@@ -31,10 +31,7 @@ RECIPE = Recipe(4, "adamw", learning_rate=0.002, mixed_precision=False)
 @pytest.fixture(scope="module")
 def colours(tmp_path_factory):
     """72 images to train on, which are enough to pack from."""
-    root = tmp_path_factory.mktemp("colours")
-    toys.write_classes(root / "train", 27)
-    toys.write_classes(root / "test", 10)
-    return root
+    return toys.write_splits(tmp_path_factory.mktemp("colours"), 27)
 
 
 @pytest.fixture(scope="module")

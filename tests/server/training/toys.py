@@ -61,3 +61,10 @@ def write_classes(folder: Path, count: int, colours: dict = COLOURS) -> Path:
     for name, colour in colours.items():
         write_images(folder / name, colour, count)
     return folder
+
+
+def write_splits(root: Path, count: int) -> Path:
+    """`count` images of each class to train on, and 10 to test on."""
+    write_classes(root / "train", count)
+    write_classes(root / "test", 10)
+    return root

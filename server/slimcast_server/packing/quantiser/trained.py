@@ -55,8 +55,7 @@ def _form(layer: Layer, grid: TrainedGrid) -> Quantised | None:
     if form := _by_rows(stored, grid):
         return form
     if form := _by_rows(stored.swapaxes(0, 1), grid):
-        integers = np.ascontiguousarray(form.coefficients.swapaxes(0, 1))
-        return Quantised(form.bases, form.column_factors, form.row_factors, integers)
+        return form.turned()
     return None
 
 

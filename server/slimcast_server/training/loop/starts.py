@@ -38,8 +38,7 @@ def find_starts(
     for layer, form in forms.items():
         filters = layer.stored(layer.weights)
         if layer.role.inputs_first:
-            filters, integers = filters.swapaxes(0, 1), form.coefficients.swapaxes(0, 1)
-            form = Quantised(form.bases, form.column_factors, form.row_factors, integers)
+            filters, form = filters.swapaxes(0, 1), form.turned()
         for name, module in left.items():
             if (gains := _gains(module, filters)) is not None:
                 shift = None
