@@ -11,12 +11,12 @@ from slimcast_client.boxes import MOST_BOXES, THRESHOLD, Boxes, Candidates, area
 from slimcast_client.preprocessing import Placement
 from slimcast_codec.description import Head, Preprocessing, Scores
 from slimcast_server.errors import SamplesError
+from slimcast_server.fidelity.average_precision import Matches, average_precisions, match
 from slimcast_server.fidelity.chances import bernoulli_kl, doubt
 from slimcast_server.fidelity.classifier import TELLING_LABELS
 from slimcast_server.fidelity.figures import BoxCounts, Fidelity
 from slimcast_server.fidelity.intervals import bootstrapped, class_means, resamplings
 from slimcast_server.fidelity.measures import Array, Errors, Measure, Odds
-from slimcast_server.fidelity.precision import Matches, average_precisions, match
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.spread import Spread
 from slimcast_server.fidelity.task import Task, scored

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from slimcast_client.output_files import check_destination, spare
 from slimcast_client.paths import local_path
+from slimcast_client.precisions import layer_precision, precision_name
 from slimcast_codec.description import (
     Change,
-    Description,
     Drift,
     Head,
     Int8Form,
@@ -56,7 +56,8 @@ class Inspection:
     ratio: float
     model_bytes: int
     model_sha256: str
-    precision: Precision
+    runs_in: str  # the next two in words, as every command names them
+    precision: Precision  # of whatever is not in integers
     int8: Int8Form | None
     task: TaskName
     head: Head | None
@@ -102,6 +103,7 @@ def inspect(package: str | Path) -> Inspection:
         ratio=described.original_bytes / opened.size,
         model_bytes=opened.model_bytes,
         model_sha256=opened.model_sha256,
+        runs_in=precision_name(opened.manifest),
         precision=described.precision,
         int8=described.int8,
         task=described.task,
@@ -126,7 +128,7 @@ def _summarise(tensor: Tensor, stored: int, package: Package) -> LayerSummary:
         shape=tensor.shape,
         widths=package.description.widths.get(tensor.name),
         dtype=tensor.dtype,
-        precision=_precision(tensor, package.description),
+        precision=layer_precision(tensor, package.description),
         exact=tensor.grid is None,
         bases=kernels.bases if kernels else None,
         taps=kernels.taps if kernels else None,
@@ -134,9 +136,3 @@ def _summarise(tensor: Tensor, stored: int, package: Package) -> LayerSummary:
         bits_per_weight=8 * stored / math.prod(tensor.shape),
         share=stored / package.size,
     )
-
-
-def _precision(tensor: Tensor, described: Description) -> str:
-    if tensor.dtype in ("int8", "uint8") or tensor.name in described.int8_layers:
-        return "int8"
-    return "fp16" if tensor.dtype == "float16" and described.precision == "fp16" else "fp32"

@@ -4,7 +4,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from slimcast_client.boxes import Boxes
-from slimcast_server.fidelity.precision import average_precisions, match
+from slimcast_server.fidelity.average_precision import average_precisions, match
 from slimcast_server.samples import TrueBoxes
 
 CLASSES = 4
