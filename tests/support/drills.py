@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import multiprocessing
 import os
 import random
 import signal
@@ -18,13 +17,13 @@ from slimcast_codec.package import Package
 from slimcast_server import publishing
 from slimcast_server.publishing.channel import read_record
 from slimcast_server.publishing.stores import open_writable
+from tests.support.forks import forks_with
 from tests.support.relay import relay_to
 from tests.support.s3 import wait_for
 from tests.support.site import DEVICE_COMMAND, NAME
 
 # An update that is to be killed starts from a process that has done its imports already.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([__name__, "slimcast_client.install.updater"])
+FORKS = forks_with(__name__, "slimcast_client.install.updater")
 
 
 def through(relay):

@@ -1,6 +1,5 @@
 """The commands in this process, in processes that can be killed, and under torchrun."""
 
-import multiprocessing
 import os
 import signal
 import socket
@@ -9,12 +8,13 @@ import sys
 import tempfile
 from multiprocessing.connection import wait
 from pathlib import Path
-from unittest import mock
 
+import torch
 from click.testing import CliRunner
 
 from slimcast_server.cli import main
 from slimcast_server.training.loop import fitting
+from tests.support.forks import forks_with
 
 ROOT = Path(__file__).parents[3]
 SLIMCAST = str(Path(sys.executable).with_name("slimcast"))
@@ -22,8 +22,7 @@ ON_LOOPBACK_CPUS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VI
 PATIENCE = 300  # seconds
 
 # Importing takes a new process longer than its work does, so all are forked from one that has.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["slimcast_server.pruning", "slimcast_server.cli", "torch._dynamo"])
+FORKS = forks_with("slimcast_server.pruning", "slimcast_server.cli", "torch._dynamo")
 
 
 def invoke(arguments):
@@ -55,9 +54,9 @@ def torchrun(*arguments):
 
 def forked(work, argument, processes=1, **environment):
     """Call `work(argument)` in new processes, which are told of each other as torchrun's are."""
-    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()}
+    environment |= ON_LOOPBACK_CPUS | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()}
     places = [{"RANK": n, "LOCAL_RANK": n, "WORLD_SIZE": processes} for n in range(processes)]
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, ON_LOOPBACK_CPUS):
+    with tempfile.TemporaryDirectory() as folder:
         streams = Path(folder, "stdout"), Path(folder, "stderr")
         children = [
             FORKS.Process(target=_child, args=(work, argument, environment | place, streams))
@@ -71,6 +70,7 @@ def forked(work, argument, processes=1, **environment):
 
 def _child(work, argument, environment, streams):
     os.environ.update({name: str(value) for name, value in environment.items()})
+    torch.set_num_threads(1)  # it read OMP_NUM_THREADS when the fork server imported it
     for descriptor, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     work(argument)

@@ -1,0 +1,16 @@
+"""Processes that start with their imports done.
+
+A Python process has one fork server, which keeps the environment of whichever test started it. So
+a child must set up all that it relies on, such as its number of threads, by itself.
+"""
+
+import multiprocessing
+
+_preloaded = []
+
+
+def forks_with(*modules):
+    _preloaded.extend(modules)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_preloaded)
+    return context
