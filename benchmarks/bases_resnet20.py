@@ -6,6 +6,7 @@ DATA is a folder with train/ and test/. Run it again to resume.
 """
 
 import logging
+import math
 import tempfile
 from pathlib import Path
 
@@ -39,7 +40,13 @@ def on_a_device(run: Path, data: Path, test: Images, size: int | None = None) ->
     """Pack with training images, publish, update a device, and score there on the test images."""
     with tempfile.TemporaryDirectory() as temporary:
         place = Path(temporary)
-        packed = packing.pack(run / ONNX, place / "model.slim", data=data / "train", size=size)
+        packed = packing.pack(
+            run / ONNX,
+            place / "model.slim",
+            data=data / "train",
+            size=size,
+            max_drift=math.inf if size else None,
+        )
         publishing.keygen(place / "team")
         publishing.publish(packed.path, place / "store", "model", key=place / "team.key")
         device = Device(place / "device")

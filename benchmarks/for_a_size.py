@@ -6,6 +6,7 @@ FRAMES are for `train`, and SAMPLES for `pack`. Run it again to resume.
 """
 
 import argparse
+import math
 from pathlib import Path
 
 from benchmarks.pruning_onnx import compare
@@ -27,7 +28,11 @@ def main():
     results = []
     for name, model in (("alone", args.model), ("trained", trained)):
         packed = packing.pack(
-            model, args.folder / f"{name}.slim", data=args.samples, ratio=args.ratio
+            model,
+            args.folder / f"{name}.slim",
+            data=args.samples,
+            ratio=args.ratio,
+            max_drift=math.inf,
         )
         rebuilt = packing.unpack(packed.path, args.folder / f"{name}.onnx", force=True)
         results.append((name, rebuilt.path, packed.bytes))

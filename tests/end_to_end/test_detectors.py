@@ -180,12 +180,12 @@ def test_the_report_gives_map_and_gates_a_release_against_the_live_one(deploy, p
         assert result.exit_code == code, result.output
 
 
-def test_a_size_with_a_drift_fails_and_without_one_is_said_plainly(deploy, tmp_path, caplog):
+def test_a_size_with_a_drift_fails_and_without_one_fails_if_it_ruins(deploy, tmp_path):
     with pytest.raises(packing.TargetError, match="At this size"):
         deploy(detector(), ratio=11, max_drift=0.01)
     assert not (tmp_path / "a/m.slim").exists()
-    deploy(detector(), "b", ratio=13)
-    assert "times the default budget" in caplog.text
+    with pytest.raises(packing.TargetError, match=r"ruins the model.*agreement fell by"):
+        deploy(detector(), "b", ratio=17)
 
 
 @pytest.mark.parametrize(

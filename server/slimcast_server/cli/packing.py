@@ -73,7 +73,11 @@ def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
 @click.option("-o", "--output", type=PATH, required=True, help="The package to write.")
 @click.option("--data", type=PATH, help="At least 64 real inputs: a folder, a .npy or a .npz.")
 @labels_option
-@click.option("--max-drift", type=float, help="The budget for the drift.  [default: the task's]")
+@click.option(
+    "--max-drift",
+    type=float,
+    help="The budget for the drift. With a size, inf accepts any loss.  [default: the task's]",
+)
 @click.option("--ratio", type=float, help="Be this many times smaller.")
 @click.option("--size", type=byte_count, metavar="SIZE", help="Fit in this size, such as 2MB.")
 @click.option("--lossless", is_flag=True, help="Keep the model exactly. Needs no samples.")

@@ -1,12 +1,13 @@
 """What a model is for, and how far another model is from it. Start reading at `task.Task`."""
 
 from slimcast_server.fidelity.chances import LEAST_CHANCE
-from slimcast_server.fidelity.classifier import kind_of_scores
+from slimcast_server.fidelity.classifier import fidelity_of_logits, kind_of_scores
 from slimcast_server.fidelity.describing import Told, describe
 from slimcast_server.fidelity.detector import Detector
 from slimcast_server.fidelity.evaluator import Evaluator
 from slimcast_server.fidelity.feeding import load_feeds
 from slimcast_server.fidelity.figures import Fidelity
+from slimcast_server.fidelity.gate import Gate
 from slimcast_server.fidelity.measures import Measure, Odds, UserMeasure
 from slimcast_server.fidelity.narrowing import chosen_classes, narrowed
 from slimcast_server.fidelity.recording import NotFiniteError, Recording, record, require_finite
@@ -19,6 +20,7 @@ __all__ = [
     "Detector",
     "Evaluator",
     "Fidelity",
+    "Gate",
     "Measure",
     "NotFiniteError",
     "Odds",
@@ -30,6 +32,7 @@ __all__ = [
     "UserMeasure",
     "chosen_classes",
     "describe",
+    "fidelity_of_logits",
     "kind_of_scores",
     "load_feeds",
     "narrowed",

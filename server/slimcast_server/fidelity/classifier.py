@@ -12,7 +12,7 @@ from slimcast_codec.description import Scores
 from slimcast_server.errors import SamplesError
 from slimcast_server.fidelity.chances import categorical_kl, doubt, log_softmax, sums_to_one
 from slimcast_server.fidelity.figures import Accuracy, Fidelity
-from slimcast_server.fidelity.intervals import change, share
+from slimcast_server.fidelity.intervals import Estimate, Z, change, share
 from slimcast_server.fidelity.measures import Array, Errors, Measure, Odds
 from slimcast_server.fidelity.task import Task, class_name
 from slimcast_server.graphs import Tensors
@@ -91,6 +91,21 @@ def kl(name: str, scores: Scores, temperature: float = 1.0) -> Measure:
 
     odds = {name: [Odds(scores, 1, temperature=temperature)]}
     return Measure("kl", errors, [name], DEFAULT_KL, weights=weights, odds=odds)
+
+
+def fidelity_of_logits(before: Array, after: Array, labels: Array | None = None) -> Fidelity:
+    """Judge a classifier that has been run already, from both models' (samples, classes) logits."""
+    measure, origins = kl("y", "logits"), [Origin(str(index)) for index in range(len(before))]
+    truth = {} if labels is None else {str(i): label for i, label in enumerate(labels.tolist())}
+    errors = categorical_kl(*(log_probabilities(each, "logits") for each in (before, after)), 1)
+    drift = Estimate(*(measure.drift(errors, margin) for margin in (0, -Z, Z)))
+    fidelity, task = (
+        Fidelity("kl", len(before), drift, ()),
+        Classifier(measure, measure, "y", (), truth),
+    )
+    if not np.isfinite(errors).all():
+        return fidelity
+    return task.summarise(fidelity, task.compare({"y": before}, {"y": after}, origins))
 
 
 def rows_of(output: Array) -> Array:

@@ -23,6 +23,14 @@ class Goal:
     ratio: float | None = None
     size: int | None = None
     lossless: bool = False
+    any_loss: bool = False  # a size is met even if that ruins the model
+
+    @staticmethod
+    def of(max_drift: float | None, ratio: float | None, size: int | None, lossless: bool) -> Goal:
+        """With a size, an infinite drift lifts the default limit and changes nothing else."""
+        if max_drift == math.inf and (ratio or size):
+            return Goal(None, ratio, size, lossless, any_loss=True)
+        return Goal(max_drift, ratio, size, lossless)
 
     def __post_init__(self) -> None:
         numbers = {"--max-drift": self.max_drift, "--ratio": self.ratio, "--size": self.size}

@@ -27,6 +27,7 @@ from slimcast_server.errors import TargetError
 from slimcast_server.fidelity import (
     Evaluator,
     Fidelity,
+    Gate,
     Task,
     Told,
     UserMeasure,
@@ -36,6 +37,7 @@ from slimcast_server.fidelity import (
     settle_task,
 )
 from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
+from slimcast_server.packing.assembly import Rounding
 from slimcast_server.packing.exact import LeftExact, left_exact
 from slimcast_server.packing.loading import lossless_task
 from slimcast_server.packing.options import Goal, Int8Choice, Options
@@ -50,8 +52,6 @@ from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import ImageOptions, SampleFiles, find_samples
 
 log = logging.getLogger(__name__)
-
-FAR_OVER = 2.0  # times the default budget
 
 
 @dataclass(frozen=True)
@@ -99,12 +99,13 @@ def pack(
 ) -> Packed:
     """Write the smallest package within a drift, or the most faithful one within a size.
 
+    A size that ruins the model is refused, unless `max_drift` sets another limit, or is infinite.
     `output` is written only once the package has been rebuilt and found to be the very model that
     was measured. Expected failures raise `SlimcastError` or `OSError`. With no `trellis`, the
     package is a little larger, but any of its integers can change alone, as training needs.
     """
     options = Options(
-        Goal(max_drift, ratio, size, lossless),
+        Goal.of(max_drift, ratio, size, lossless),
         None if data is None else local_path(data),
         None if labels is None else local_path(labels),
         fp16,
@@ -174,6 +175,8 @@ def pack(
             log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
             aim *= max(budget / verified.drift, 0.1)
         _require_goal(verified, options.goal, budget, most_bytes, lossy)
+        if most_bytes and max_drift is None:
+            _require_unruined(verifier, rounding)
 
         # 7. Write.
         return _write(verified, output, previous, left_exact(folded, shipped, rounding, weigh))
@@ -212,13 +215,6 @@ def _require_goal(
     if most_bytes and not goal.max_drift:
         if size < (1 - SIZE_TOLERANCE) * most_bytes:
             log.info("The package is smaller than asked for, as finer steps gain nothing.")
-        if drift > FAR_OVER * budget:
-            log.warning(
-                "The drift is %.1f times the default budget of %g, so this size costs real "
-                "accuracy. Add --max-drift to fail instead.",
-                drift / budget,
-                budget,
-            )
     elif drift > budget:
         cause = "On each set of held-out samples" if rounded else "Even with its weights unrounded"
         cause = "At this size" if most_bytes else cause
@@ -228,6 +224,21 @@ def _require_goal(
         raise TargetError(
             f"{cause} the model drifts by {drift:.3g}, over the budget of {budget:g}; "
             f"raise --max-drift, or {advice}."
+        )
+
+
+def _require_unruined(verifier: Verifier, rounding: Rounding) -> None:
+    """Hold a package that has only a size for its goal to the default limit of its task."""
+    fidelity, checking = verifier.verify(rounding).fidelity, verifier.checking
+    assert fidelity is not None
+    drift = fidelity.drift.value
+    if fidelity.measure == "custom" and not fidelity.agreement:  # its scale is unknown
+        judge = Evaluator(Task(checking.task.guide, checking.task.guide), checking.original)
+        fidelity = judge.fidelity(verifier.shipped.assemble(rounding).model)
+    if not (gate := Gate.of(fidelity)).passed:
+        raise TargetError(
+            f"This size ruins the model: on {fidelity.samples} held-out samples, {gate}. Ask for a "
+            f"larger package. To accept this one, whose drift is {drift:.3g}, add --max-drift inf."
         )
 
 

@@ -79,6 +79,27 @@ def test_a_size_is_hit_and_never_passed(packed):
     assert 19_400 <= packed(classifier(width=64), size=20_000).result.path.stat().st_size <= 20_000
 
 
+@pytest.mark.parametrize(
+    "options, lost",
+    [
+        ({}, "agreement fell by"),
+        ({"task": "other"}, "the drift is"),
+        (
+            {"task": "other", "measure": lambda a, b: 1e-9 * np.abs(a["y"] - b["y"]).max()},
+            "drift is",
+        ),
+    ],
+)
+def test_a_size_that_ruins_the_model_is_refused_until_accepted(packed, tmp_path, options, lost):
+    with pytest.raises(packing.TargetError, match=f"ruins the model.*{lost}.*--max-drift inf"):
+        packed(classifier(width=64), SAMPLES, ratio=48, **options)
+    assert not (tmp_path / "model.slim").exists()
+    assert (
+        packed(classifier(width=64), SAMPLES, ratio=48, max_drift=np.inf, **options).result.ratio
+        >= 40
+    )
+
+
 def test_a_size_out_of_reach_names_the_nearest_and_keeps_the_old_file(packed, tmp_path):
     (tmp_path / "model.slim").write_bytes(b"SLIM before")
     with pytest.raises(packing.TargetError, match=r"smallest package of this model has \d+ bytes"):

@@ -74,7 +74,9 @@ class Sizing:
             np.save(data, self.samples)
             try:
                 with _quietly():
-                    packing.pack(source, path, data=data, size=most, trellis=trellis)
+                    packing.pack(
+                        source, path, data=data, size=most, max_drift=math.inf, trellis=trellis
+                    )
             except TargetError as error:
                 raise TargetError(f"{error} Leave a tenth to spare for the training.") from error
             except (OptionError, SamplesError) as error:
