@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterator, Optional, Sequence
@@ -11,7 +12,7 @@ import click
 
 from slimcast_client.cli.updating import dir_option
 from slimcast_client.device import Device
-from slimcast_client.output_files import check_destination, spare
+from slimcast_client.output_files import OutputError, check_destination
 from slimcast_client.runtimes import RUNTIME_NAMES
 from slimcast_client.terminal import echo_json, echo_table, force_option, json_option, printable
 from slimcast_codec.errors import SlimcastError
@@ -63,16 +64,24 @@ def run(
 
     A file that cannot be used is named, the others are answered, and the exit code is 1.
     """
+    from slimcast_client.drawing import is_drawing
     from slimcast_client.run_files import are_answers, run_file, save_answers
 
-    if output:
-        spare(output, inputs)
-        check_destination(output, are_answers, force)
+    device, drawings = Device(directory), _drawings(inputs, draw) if draw else {}
     kept: list[Answer] = []
     results: list[dict[str, Any]] = []
     failures = []
-    with Device(directory).load(name, runtime) as model:
-        drawings = _drawings(model, inputs, draw, force) if draw else {}
+    with device.load(name, runtime) as model:
+        written = [*drawings.values(), *([output] if output else [])]
+        _refuse_overwrites(written, inputs, device.folder(name.partition("/")[0]).path)
+        if output:
+            check_destination(output, are_answers, force)
+        if draw:
+            if model.description.task not in ("detector", "segmenter"):
+                raise click.UsageError("--draw is for a detector or a segmenter.")
+            draw.mkdir(parents=True, exist_ok=True)
+            for drawing in drawings.values():
+                check_destination(drawing, is_drawing, force)
         for path in inputs:
             try:
                 calls = list(run_file(model, path))
@@ -102,20 +111,39 @@ def run(
         raise SlimcastError(f"{len(failures)} of {len(inputs)} files have no answer{left_out}.")
 
 
-def _drawings(model: Model, inputs: Sequence[Path], folder: Path, force: bool) -> dict[Path, Path]:
+def _drawings(inputs: Sequence[Path], folder: Path) -> dict[Path, Path]:
     """Name each input's drawing. Inputs of one name are told apart by their places."""
-    from slimcast_client.drawing import is_drawing
-
-    if model.description.task not in ("detector", "segmenter"):
-        raise click.UsageError("--draw is for a detector or a segmenter.")
-    folder.mkdir(parents=True, exist_ok=True)
     counts, drawings = Counter(path.stem.casefold() for path in inputs), {}
     for place, path in enumerate(inputs, 1):
         stem = path.stem if counts[path.stem.casefold()] == 1 else f"{path.name}.{place}"
         drawings[path] = folder / f"{stem}.png"
-        spare(drawings[path], [path])
-        check_destination(drawings[path], is_drawing, force)
     return drawings
+
+
+def _refuse_overwrites(results: Sequence[Path], inputs: Sequence[Path], model: Path) -> None:
+    """Refuse a result that would replace any input, one of the model's files or another result."""
+    read = {_identity(path) for path in inputs}
+    written = Counter(map(_identity, results))
+    for path in results:
+        if _identity(path) in read:
+            raise OutputError(f"{path} is an input, which would be lost; give another name.")
+        if written[_identity(path)] > 1:
+            raise OutputError(f"Two results would be written to {path}; give another name.")
+        if _real(model) in _real(path).parents:
+            raise OutputError(f"{path} is in the model's own folder; give another name.")
+
+
+def _identity(path: Path) -> object:
+    """Return what all the names of one file have in common, whether or not it exists yet."""
+    try:
+        found = path.stat()
+    except OSError:
+        return _real(path)
+    return found.st_dev, found.st_ino
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises at a loop of links
 
 
 def _seen(

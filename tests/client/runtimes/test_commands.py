@@ -1,6 +1,8 @@
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,6 +33,30 @@ def command(repo, *words, code=0):
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.output
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("photo.jpg -o photo.jpg", "is an input"),
+        ("link.jpg -o drawn/../drawn/photo.png", "is an input"),
+        ("drawn/photo.png --draw drawn", "is an input"),
+        ("photo.jpg link.jpg --draw drawn", "is an input"),
+        ("photo.jpg drawn/photo.png drawn/photo.jpg.1.png --draw drawn", "photo.jpg.1.png"),
+        ("photo.jpg --draw new -o new/photo.png", "Two results"),
+        ("photo.jpg -o device/models/model/current/model.onnx", "model's own folder"),
+    ],
+)
+def test_run_replaces_no_input_even_by_force(repo, no_child, photo, monkeypatch, words, said):
+    monkeypatch.chdir(photo.parent)
+    repo.install()
+    Path("drawn").mkdir()
+    for name in ("photo.png", "photo.jpg.1.png"):
+        shutil.copy(photo, Path("drawn", name))
+    Path("link.jpg").symlink_to("drawn/photo.png")
+    files = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    assert said in command(repo, "run", "model", *words.split(), "--force", code=1)
+    assert all(path.read_bytes() == content for path, content in files.items())
 
 
 def test_run(repo, no_child, photo, tmp_path):
