@@ -1,7 +1,11 @@
-# On the Jetson, from the repository's root, with the tag that matches its Jetson Linux:
+# On the Jetson, from the repository's root:
 #
-#   docker build -f deploy/jetson/Dockerfile --build-arg TAG=r36.4.0 -t slimcast .
+#   docker build -f deploy/jetson/Dockerfile -t slimcast .
 #   docker run --rm --runtime nvidia slimcast doctor
+#
+# The default tag is for JetPack 6.1 and 6.2, whatever their Jetson Linux: users find none later.
+# Add `--build-arg TAG=r36.3.0` for JetPack 6.0, or `TAG=r35.4.1` for 5.1. JetPack 7 has no such
+# image, so run install.sh on the host there.
 ARG TAG=r36.4.0
 FROM nvcr.io/nvidia/l4t-jetpack:${TAG}
 ARG TAG

@@ -50,7 +50,13 @@ fi
 
 # TensorRT links against this library, which Jetson Linux 36.4 can come without. The version is
 # that of the installed system, so that apt does not upgrade Jetson Linux to match the package.
+# JetPack 7.2 has no such package, and its own TensorRT does not need one.
 if [ -z "${IMAGE_BUILD:-}" ] && [[ $("$python" -c "import tensorrt" 2>&1) == *libnvdla_compiler* ]]; then
+    if [[ $l4t != 36.* ]]; then
+        echo "This TensorRT needs libnvdla_compiler.so, which is a package only on JetPack 6;" \
+            "use JetPack's own TensorRT (python3-libnvinfer), outside any container." >&2
+        exit 1
+    fi
     apt_install "nvidia-l4t-dla-compiler=$(dpkg-query --show --showformat='${Version}' nvidia-l4t-core)"
 fi
 

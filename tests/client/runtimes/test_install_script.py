@@ -70,6 +70,12 @@ def test_the_missing_dla_compiler_is_installed_at_the_systems_version(install):
     assert "nvidia-l4t-dla-compiler=36.4.3-20250107" in calls
 
 
+def test_jetpack_7_is_not_asked_for_a_package_that_it_lacks(install):
+    result, calls = install(faults={"tensorrt": NO_DLA}, L4T="39.2")
+    assert result.returncode == 1 and "JetPack's own TensorRT" in result.stderr
+    assert "apt-get" not in calls
+
+
 @pytest.mark.parametrize("module", ["tensorrt", "boto3"])
 def test_an_installation_that_cannot_be_imported_is_a_failure(install, module):
     result, _ = install(faults={module: "Traceback\nAttributeError: the cause"})

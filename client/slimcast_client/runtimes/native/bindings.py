@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 def _repair_for(error: Exception) -> str:
     """Return the advice that suits this failure to import TensorRT."""
     if "libnvdla_compiler" in str(error):
-        return "run `sudo apt install nvidia-l4t-dla-compiler`, on the host if this is a container"
+        return (
+            "on JetPack 6, run `sudo apt install nvidia-l4t-dla-compiler` on the host; on JetPack "
+            "7, which lacks it, use JetPack's own TensorRT and not a container's"
+        )
     if re.search(r"\.so\b", str(error)):
         return "install the library that it names, or give Docker `--runtime nvidia`"
     return (
