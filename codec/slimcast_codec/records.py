@@ -145,6 +145,7 @@ class Record(Document, frozen=True, kw_only=True, omit_defaults=True):
     withdrawn: Tuple[str, ...] = ()  # the newest releases that no device may go back to
     first_epoch: int = 0  # in which the channel began or was emptied: all before that is withdrawn
     encrypted: bool = False  # for publishers: a plain release needs their consent
+    secrets: Tuple[str, ...] = ()  # for publishers: the channel's, then those that it has replaced
 
     def __post_init__(self) -> None:
         if not 0 <= self.sequence <= MAX_SEQUENCE:

@@ -22,7 +22,7 @@ WHEN = "%Y-%m-%d %H:%M UTC"
 key_option = click.option("--key", required=True, metavar="KEY", help="The key to sign with.")
 channel_option = click.option("--channel", default=DEFAULT_CHANNEL, show_default=True)
 plain_option = click.option(
-    "--allow-plain", is_flag=True, help="Let an encrypted channel offer a release that is not."
+    "--allow-plain", is_flag=True, help="Offer a plain release of a model that is kept secret."
 )
 
 
@@ -57,7 +57,11 @@ def release_options(command: Command) -> Command:
         metavar="FILE",
         help="Opens earlier encrypted releases, to patch from them. May be repeated.",
     )
-    return share(meant(secrets(plain_option(signing_options(command)))))
+    encrypt = click.option("--encrypt", metavar="FILE", help="Encrypt it with this .secret file.")
+    retired = click.option(
+        "--allow-retired-secret", is_flag=True, help="Use a secret that has been replaced."
+    )
+    return share(meant(encrypt(secrets(plain_option(retired(signing_options(command)))))))
 
 
 @click.command()
@@ -110,7 +114,6 @@ def keys(as_json: bool, **options: Any) -> None:
 @channel_option
 @click.option("--label", help="Your own version for it, such as 1.4.2. It never names another.")
 @click.option("--note", metavar="TEXT", help="Signed with it, and never encrypted.")
-@click.option("--encrypt", metavar="FILE", help="Encrypt it with this .secret file.")
 @release_options
 def publish(as_json: bool, **options: Any) -> None:
     """Sign PACKAGE, or a bundle, and release it as model NAME, to a folder or to s3://bucket/prefix."""

@@ -6,6 +6,7 @@ from slimcast_server.publishing.errors import (
     LabelError,
     PlainError,
     PublishError,
+    SecretError,
     UnverifiedError,
 )
 from slimcast_server.publishing.exporting import Exported, export
@@ -39,6 +40,7 @@ __all__ = [
     "Policy",
     "PublishError",
     "Published",
+    "SecretError",
     "SecretFile",
     "Sighting",
     "Tally",

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from slimcast_client.errors import MissingError
+from slimcast_client.errors import AlteredError, MissingError
 from slimcast_client.keyfiles import KeyFiles, read_pem, read_public_keys
 from slimcast_client.stores.base import Version
 from slimcast_client.stores.layout import KEY_LIST, MODELS, channel_key, channels_prefix
-from slimcast_codec.documents import decode
+from slimcast_codec.documents import DocumentError, decode
 from slimcast_codec.records import (
     MAX_SEQUENCE,
     NAME,
@@ -26,8 +26,8 @@ from slimcast_codec.records import (
     Rollout,
     short,
 )
-from slimcast_codec.signing import ChannelFile, KeyListFile, Signed, SigningKey
-from slimcast_codec.trust import open_record
+from slimcast_codec.signing import ChannelFile, KeyListFile, SignatureError, Signed, SigningKey
+from slimcast_codec.trust import TrustError, open_record
 from slimcast_server.publishing.blobs import Blobs, open_blobs
 from slimcast_server.publishing.errors import BusyError, PublishError, UnverifiedError
 from slimcast_server.publishing.history import History
@@ -41,6 +41,8 @@ from slimcast_server.publishing.stores import (
 )
 
 MAX_RACES = 50
+# What reading a channel raises if its file is not as a trusted publisher left it.
+FORGED = (AlteredError, DocumentError, MissingError, PublishError, SignatureError, TrustError)
 
 
 @dataclass(frozen=True)
@@ -194,6 +196,7 @@ class Editor:
                 withdrawn=withdrawn,
                 first_epoch=old.record.first_epoch if old else epoch,
                 encrypted=history.encrypted,
+                secrets=history.secrets,
             )
             data = msgspec.json.encode(ChannelFile(self.signer.key.sign(record), signed_list))
             self.lease.require_held()

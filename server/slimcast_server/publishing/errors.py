@@ -20,7 +20,11 @@ class LabelError(PublishError):
 
 
 class PlainError(PublishError):
-    """An encrypted channel was offered a release that is not."""
+    """A release that is meant to be secret would be stored plain."""
+
+
+class SecretError(PublishError):
+    """A release would go out under a secret that was replaced, or that nobody chose for it."""
 
 
 class UnsafeStoreError(PublishError):

@@ -51,7 +51,7 @@ def export(
     if not target.root.absolute().parent.is_dir():
         raise PublishError(f"{target.root.parent} is not a folder; check that it is mounted.")
     with open_blobs(source, name) as blobs:
-        needed = _needs(blobs, record)
+        needed = _needs(blobs, record) - _lost_patches(blobs, record)
         make_folder(target.root.absolute())
         with locked(target.root / ".lock"):
             try:
@@ -73,6 +73,18 @@ def export(
 def _needs(blobs: Blobs, record: Record) -> set[Blob]:
     needed = {release.shipment.inventory for release in record.offered if release.shipment}
     return needed.union(*(inventory_of(blobs, release).blobs for release in record.offered))
+
+
+def _lost_patches(blobs: Blobs, record: Record) -> set[Blob]:
+    """Return the patches that `gc` took before a rollback. Devices fetch the whole instead."""
+    lost = set()
+    for release in record.offered:
+        for patch in inventory_of(blobs, release).patches:
+            try:
+                blobs.get(patch)
+            except MissingError:
+                lost.add(patch)
+    return lost
 
 
 def _other_exports(target: WritableFolder, name: str, channel: str) -> set[Blob]:

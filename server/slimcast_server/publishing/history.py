@@ -12,6 +12,8 @@ from msgspec.structs import replace
 
 from slimcast_codec.records import MAX_WITHDRAWN, Record, Release, Rollout, short
 
+MAX_SECRETS = 100  # ids in a record, at 15 bytes each
+
 Role = Literal["stable", "candidate", "superseded", "withdrawn"]
 
 
@@ -34,6 +36,14 @@ class History(Struct, frozen=True):
 
     items: tuple[Item, ...] = ()
     was_encrypted: bool = False  # before it was emptied
+    secrets: tuple[str, ...] = ()  # ids: the channel's secret, then those that it has replaced
+
+    @classmethod
+    def stored(cls, record: Record, items: Sequence[Item]) -> History:
+        """Join a record and its items, which give the secrets if the record does not list them."""
+        used = dict.fromkeys(item.release.secret for item in items if item.release.secret)
+        listed = record.secrets or tuple(used)[:MAX_SECRETS]
+        return cls(tuple(items), record.encrypted and not items, listed)
 
     @classmethod
     def salvaged(cls, record: Record, readable: Sequence[Item]) -> History:
@@ -44,7 +54,7 @@ class History(Struct, frozen=True):
                 0, Item(rollout.release, "candidate", _now(), rollout.percent, rollout.salt)
             )
         known = {item.release.id for item in readable}
-        return cls((*(item for item in items if item.release.id not in known), *readable))
+        return cls.stored(record, [*(i for i in items if i.release.id not in known), *readable])
 
     def first(self, role: Role) -> Item | None:
         return next((item for item in self.items if item.role == role), None)
@@ -63,6 +73,15 @@ class History(Struct, frozen=True):
         """Whether the release that was offered last is encrypted, or any that is on offer."""
         items = (*self.items[:1], self.first("stable"), self.first("candidate"))
         return self.was_encrypted or any(item and item.release.secret for item in items)
+
+    @property
+    def secret(self) -> str | None:
+        """The secret that the channel was last given. A rollback does not change it."""
+        return self.secrets[0] if self.secrets else None
+
+    @property
+    def offered(self) -> tuple[Release, ...]:
+        return tuple(item.release for item in self.items if item.role in ("stable", "candidate"))
 
     @property
     def stable(self) -> Release | None:
@@ -103,7 +122,21 @@ class History(Struct, frozen=True):
             for other in self.items
             if other is not before
         )
-        return History((item, *others))
+        return History((item, *others), secrets=self.secrets)
+
+    def under(self, secret: str, *, reinstated: bool) -> History:
+        """Make `secret` the channel's. That retires the one before, unless it is a step back."""
+        replaced = self.secrets[1:] if reinstated else self.secrets
+        return replace(self, secrets=tuple(dict.fromkeys((secret, *replaced)))[:MAX_SECRETS])
+
+    def stored_as(self, copy: Release) -> History:
+        """Point a release's item at another copy of it. Its label and its note stay."""
+
+        def pointed(item: Item) -> Item:
+            release = replace(copy, label=item.release.label, note=item.release.note)
+            return replace(item, release=release) if item.release.id == copy.id else item
+
+        return replace(self, items=tuple(map(pointed, self.items)))
 
     def moving(self, candidate: Item, percent: float) -> History:
         """Widen or narrow the rollout. 100 completes it, and 0 withdraws it."""
@@ -117,9 +150,8 @@ class History(Struct, frozen=True):
             leaves = rank < place or item.role in ("candidate", "stable")
             return "stable" if rank == place else "withdrawn" if leaves else item.role
 
-        return History(
-            tuple(replace(item, role=role(n, item)) for n, item in enumerate(self.items))
-        )
+        items = (replace(item, role=role(n, item)) for n, item in enumerate(self.items))
+        return replace(self, items=tuple(items))
 
     def withdrawing(self, leaving: Item) -> History:
         """When the stable release leaves, the one that it superseded comes back."""
@@ -128,7 +160,7 @@ class History(Struct, frozen=True):
         def role(item: Item) -> Role:
             return "withdrawn" if item is leaving else "stable" if item is returning else item.role
 
-        return History(tuple(replace(item, role=role(item)) for item in self.items))
+        return replace(self, items=tuple(replace(item, role=role(item)) for item in self.items))
 
 
 def _now() -> datetime:

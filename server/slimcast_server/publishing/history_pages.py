@@ -56,7 +56,7 @@ def read_history(blobs: Blobs, record: Record) -> StoredHistory:
         items += page.items
         pages.append(blob)
         blob = page.earlier
-    return StoredHistory(History(tuple(items), record.encrypted and not items), tuple(pages))
+    return StoredHistory(History.stored(record, items), tuple(pages))
 
 
 def write_history(blobs: Blobs, history: History, stored: tuple[Blob, ...]) -> Blob | None:

@@ -27,11 +27,13 @@ _OVERRIDE = "pass --allow-interface-change if its applications are ready"
 class Interface(Document, frozen=True):
     models: dict[str, Description]  # by part
     files: tuple[str, ...]
+    contents: tuple[str, ...] = ()  # the members' hashes, to know one that is published plain
 
     @classmethod
     def of(cls, contents: Iterable[tuple[Member, Path]]) -> Interface:
-        models, files = {}, []
+        models, files, hashes = {}, [], []
         for member, path in contents:
+            hashes.append(member.content.sha256)
             if member.model:
                 with Package(
                     path
@@ -41,7 +43,7 @@ class Interface(Document, frozen=True):
                     )
             else:
                 files.append(member.name)
-        return cls(models, tuple(files))
+        return cls(models, tuple(files), tuple(hashes))
 
     def encrypted(self, secret: Secret) -> bytes:
         secret.encrypt(io.BytesIO(msgspec.json.encode(self)), out := io.BytesIO())
@@ -58,18 +60,26 @@ def interface_of(library: Library, release: Release, own: Secret) -> Interface:
         if library.can_open(release):
             parcels = library.parcels(release)
             return Interface.of((each.member, library.content(release, each)) for each in parcels)
-        copy = inventory_of(library.blobs, release).interface
+        copy = publishers_copy(library, release, own)
     except UNREADABLE as error:
         raise InterfaceError(
             f"Release {release.title} cannot be read, to compare the two; {_OVERRIDE}."
         ) from error
-    try:
-        own.decrypt(io.BytesIO(copy), plain := io.BytesIO())
-    except ChecksumError:
+    if copy is None:
         raise InterfaceError(
             f"Release {release.title} is encrypted with secret {release.secret}, so the two cannot "
             f"be compared; name its .secret file with --secret, or {_OVERRIDE}."
-        ) from None
+        )
+    return copy
+
+
+def publishers_copy(library: Library, release: Release, own: Secret) -> Interface | None:
+    """Read an encrypted release's interface, or return None if another key published it."""
+    copy = inventory_of(library.blobs, release).interface
+    try:
+        own.decrypt(io.BytesIO(copy), plain := io.BytesIO())
+    except ChecksumError:
+        return None
     return decode(plain.getvalue(), Interface, f"The interface of release {release.title}")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from slimcast_client.errors import AlteredError, MissingError
+from slimcast_client.errors import MissingError
 from slimcast_client.keyfiles import KeyFiles, read_public_keys
 from slimcast_client.paths import local_path
 from slimcast_client.stores.base import Version
@@ -19,9 +19,9 @@ from slimcast_codec.documents import DocumentError, NewerDocumentError, decode
 from slimcast_codec.encryption import Secret
 from slimcast_codec.files import sync_folder
 from slimcast_codec.records import KeyList, short
-from slimcast_codec.signing import KeyListFile, SignatureError, SigningKey
-from slimcast_codec.trust import TrustError
+from slimcast_codec.signing import KeyListFile, SigningKey
 from slimcast_server.publishing.channel import (
+    FORGED,
     Editor,
     Signer,
     Snapshot,
@@ -41,8 +41,6 @@ from slimcast_server.publishing.stores import (
 )
 
 MAX_KEYS = 100
-
-_FORGED = (AlteredError, DocumentError, MissingError, PublishError, SignatureError, TrustError)
 
 
 @dataclass(frozen=True)
@@ -176,7 +174,7 @@ def _has_key_list(store: WritableStore) -> bool:
 
 def _genuine_list(version: Version | None, root: str, discard: bool) -> KeyList:
     if version:
-        with suppress(*_FORGED):
+        with suppress(*FORGED):
             signed, key_list = open_key_list(version)
             if signed.key == root:
                 return key_list
@@ -205,19 +203,19 @@ class _Resigning:
         self._editor.edit(self._channel, self._change, self._build_on)
 
     def _change(self, history: History) -> History:
-        """Leave an emptied channel encrypted if it was, so that no plain release slips in."""
+        """Leave an emptied channel its secrecy, so that no plain release or old secret slips in."""
         if self.emptied:
-            with suppress(*_FORGED):
+            with suppress(*FORGED):
                 blobs = self._editor.blobs
                 record = read_record(blobs.store, blobs.name, self._channel)[1]
-                return History(was_encrypted=record.encrypted)
+                return History((), record.encrypted, record.secrets)
         return history
 
     def _build_on(self, channel: str, version: Version) -> Snapshot | None:
         self.emptied = False
         try:
             return self._editor.verified(channel, version)
-        except _FORGED as error:
+        except FORGED as error:
             if self._discard:
                 self.emptied = True
                 return None

@@ -6,8 +6,8 @@ records it may build on. If one raises or is killed, the channel is as it was.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from slimcast_client.keyfiles import KeyFiles, read_secrets
 from slimcast_client.paths import local_path
 from slimcast_client.stores.layout import channel_key
 from slimcast_codec.bundle import Bundle, starts_as_bundle
-from slimcast_codec.errors import SlimcastError
+from slimcast_codec.encryption import Secret
 from slimcast_codec.package import Package
 from slimcast_codec.parcels import secret_for
 from slimcast_codec.records import DEFAULT_CHANNEL, Release
@@ -34,11 +34,13 @@ from slimcast_server.publishing.channel import (
 )
 from slimcast_server.publishing.errors import LabelError, PlainError, PublishError
 from slimcast_server.publishing.history import History, Item
-from slimcast_server.publishing.interfaces import Interface, interface_of, require_compatible
-from slimcast_server.publishing.inventory import require_stored
+from slimcast_server.publishing.interfaces import interface_of, require_compatible
 from slimcast_server.publishing.library import Library
+from slimcast_server.publishing.secrecy import Secrecy, plain_error
 from slimcast_server.publishing.shipping import Shipper
 from slimcast_server.publishing.stores import open_writable
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class _Terms:
     percent: float
     allow_interface_change: bool
     allow_plain: bool
+    allow_retired_secret: bool
 
     def __post_init__(self) -> None:
         _require_percent(self.percent)
@@ -56,17 +59,18 @@ class _Terms:
 
 @dataclass(frozen=True)
 class _Goods:
-    """A release on its way to a channel. `ship` uploads what it needs there, and returns it."""
+    """A release on its way to a channel. With no `shipper` it goes as it is stored, encrypted."""
 
     release: Release
-    encrypted: bool
-    interface: Callable[[], Interface]
-    ship: Callable[[History], Release]
+    shipper: Shipper | None = None
 
     @classmethod
     def of(cls, shipper: Shipper, label: str | None, note: str | None) -> _Goods:
-        release = replace(shipper.outline, label=label, note=note)
-        return cls(release, shipper.encrypts, lambda: shipper.interface, shipper.ship)
+        return cls(replace(shipper.outline, label=label, note=note), shipper)
+
+    @property
+    def secret(self) -> str | None:
+        return self.shipper.secret if self.shipper else self.release.secret
 
 
 def publish(
@@ -84,6 +88,7 @@ def publish(
     encrypt: str | Path | None = None,
     secrets: KeyFiles = (),
     allow_plain: bool = False,
+    allow_retired_secret: bool = False,
 ) -> Published:
     """Give a package or a bundle to `rollout` percent of a channel's devices, with patches.
 
@@ -92,10 +97,9 @@ def publish(
     """
     package, signer = local_path(package), Signer.load(key, trust)
     channel_key(name, channel)  # bad input is refused before anything is made
-    terms = _Terms(channel, rollout, allow_interface_change, allow_plain)
+    terms = _Terms(channel, rollout, allow_interface_change, allow_plain, allow_retired_secret)
     label, note = labels.checked_label(label), labels.checked_note(note)
-    (secret,) = (None,) if encrypt is None else read_secrets(encrypt)
-    keyring = (*filter(None, [secret]), *read_secrets(secrets))
+    secret, keyring = _read_keyring(encrypt, secrets)
     if keyring and not secret and not allow_plain:
         raise PlainError(
             "--secret only opens earlier releases, so this one would be plain; give the file with "
@@ -105,9 +109,7 @@ def publish(
     with checked, editing(open_writable(store, create=True), name, signer) as editor:
         library = Library(editor.blobs, keyring)
         shipper = Shipper(library, *library.take_in(package), secret, signer.key.own_secret())
-        if not secret and not allow_plain:
-            _refuse_beside_encrypted(editor, channel, shipper.outline)
-        return _offer(editor, library, _Goods.of(shipper, label, note), terms)
+        return _offer(editor, library, terms, lambda *_: _Goods.of(shipper, label, note))
 
 
 def promote(
@@ -121,29 +123,38 @@ def promote(
     rollout: float = 100,
     trust: KeyFiles = (),
     allow_interface_change: bool = False,
+    encrypt: str | Path | None = None,
     secrets: KeyFiles = (),
     allow_plain: bool = False,
+    allow_retired_secret: bool = False,
 ) -> Published:
     """Publish the release of channel `source`, or the one with that `label`, to `channel`.
 
     An encrypted release stays so. With its secret among `secrets` it gets patches from the new
-    channel's releases, and without, it keeps the patches that it has.
+    channel's releases, and without, it keeps the patches that it has. `encrypt` is a `.secret`
+    file to encrypt it with anew.
     """
-    terms = _Terms(channel, rollout, allow_interface_change, allow_plain)
-    label, keyring = labels.checked_label(label), read_secrets(secrets)
+    terms = _Terms(channel, rollout, allow_interface_change, allow_plain, allow_retired_secret)
+    label = labels.checked_label(label)
+    anew, keyring = _read_keyring(encrypt, secrets)
     with editing(store_holding(store, name), name, Signer.load(key, trust)) as editor:
         library, own = Library(editor.blobs, keyring), editor.signer.key.own_secret()
-        release = _labelled(editor, label, source) if label else _current(editor, source)
-        if library.can_open(release):
-            members, secret = library.take_from_store(release), secret_for(release, keyring)
-            shipper = Shipper(library, release.package, members, secret, own)
-            goods = _Goods.of(shipper, release.label, release.note)
-        else:
-            require_stored(editor.blobs, release)
-            goods = _Goods(
-                release, True, lambda: interface_of(library, release, own), lambda _: release
-            )
-        return _offer(editor, library, goods, terms)
+        named = _labelled(editor, label, source) if label else _current(editor, source)
+
+        def goods(history: History, secrecy: Secrecy) -> _Goods:
+            copies = [named] if source else [named, *secrecy.copies(named)]
+            if (here := history.find(named.id)) and (named.secret or not source):
+                copies.append(here.release)
+            copy = secrecy.best_copy(history, copies, to_open=anew is not None)
+            if copy.secret and not anew and copy.secret not in secrecy.retired(history):
+                secrecy.require_no_change(history, copy)
+            if not anew and not library.can_open(copy):
+                return _Goods(replace(copy, label=named.label, note=named.note))
+            members, secret = library.take_from_store(copy), anew or secret_for(copy, keyring)
+            shipper = Shipper(library, copy.package, members, secret, own)
+            return _Goods.of(shipper, named.label, named.note)
+
+        return _offer(editor, library, terms, goods)
 
 
 def rollout(
@@ -192,10 +203,24 @@ def rollback(
         # What is to go is settled once, so that a lost race never rolls back a second step.
         offered = read_record(editor.blobs.store, name, channel)[1].offered
 
-        def require_servable(history: History, earlier: Item) -> None:
-            if history.encrypted and not earlier.release.secret and not allow_plain:
-                raise _plain_error(name, channel, earlier.release, "go back to another")
-            require_stored(editor.blobs, earlier.release)
+        secrecy = Secrecy(editor, Library(editor.blobs, ()), channel)
+
+        def servable(history: History, earlier: Item) -> Release:
+            """Return a stored copy that the channel's devices can open."""
+            release = earlier.release
+            known = (release.secret, history.secret if history.encrypted else None)
+            copies = (copy for copy in secrecy.copies(release) if copy.secret in known)
+            copy = secrecy.best_copy(history, [release, *copies])
+            if history.encrypted and not copy.secret and not allow_plain:
+                raise plain_error(name, channel, copy, "go back to another")
+            if copy.secret in history.secrets[1:]:
+                log.warning(
+                    "Release %s is stored under the earlier secret %s, which a device needs unless "
+                    "it still has the release; `promote --encrypt` moves it to the present one.",
+                    release.title,
+                    copy.secret,
+                )
+            return copy
 
         def one_step(history: History) -> History:
             leaving = history.find(offered[0].id) if offered else None
@@ -205,7 +230,7 @@ def rollback(
                     raise PublishError(
                         f"{name}/{channel} has no earlier release to go back to; publish one."
                     )
-                require_servable(history, earlier)
+                return history.withdrawing(leaving).stored_as(servable(history, earlier))
             return history.withdrawing(leaving)
 
         def to_the_label(history: History) -> History:
@@ -221,10 +246,18 @@ def rollback(
                     "to go back to; to give it to every device, publish it again."
                 )
             if target.role == "superseded":
-                require_servable(history, target)
+                return history.returning_to(target).stored_as(servable(history, target))
             return history.returning_to(target)
 
         return editor.edit(channel, to_the_label if to else one_step)
+
+
+def _read_keyring(
+    encrypt: str | Path | None, secrets: KeyFiles
+) -> tuple[Secret | None, tuple[Secret, ...]]:
+    """Return the secret to encrypt with, and all those that may open earlier releases."""
+    (secret,) = (None,) if encrypt is None else read_secrets(encrypt)
+    return secret, (*filter(None, [secret]), *read_secrets(secrets))
 
 
 def _current(editor: Editor, source: str | None) -> Release:
@@ -255,52 +288,44 @@ def _labelled(editor: Editor, label: str, source: str | None) -> Release:
             found.append(item)
     if not found:
         raise LabelError(f"{blobs.name} has no release {label} there; see `slimcast releases`.")
-    item = max(found, key=lambda item: (bool(item.release.secret), item.published))
+    item = max(found, key=lambda item: item.published)
     return replace(item.release, label=label) if label in item.labels else item.release
 
 
-def _offer(editor: Editor, library: Library, goods: _Goods, terms: _Terms) -> Published:
-    store, name, release = editor.blobs.store, editor.blobs.name, goods.release
+def _offer(
+    editor: Editor,
+    library: Library,
+    terms: _Terms,
+    prepare: Callable[[History, Secrecy], _Goods],
+) -> Published:
+    store, name, own = editor.blobs.store, editor.blobs.name, editor.signer.key.own_secret()
 
     def change(history: History) -> History:
-        stable = history.stable
+        secrecy = Secrecy(editor, library, terms.channel)
+        goods, stable = prepare(history, secrecy), history.stable
+        release, shipper, secret = goods.release, goods.shipper, goods.secret
         if terms.percent < 100 and (stable is None or stable.id == release.id):
             raise PublishError(
                 f"A rollout of {release.title} needs another release on channel {terms.channel} "
                 "for the other devices to get; publish without --rollout."
             )
-        if history.encrypted and not goods.encrypted and not terms.allow_plain:
-            raise _plain_error(name, terms.channel, release, "publish it with --encrypt")
+        if secret and not terms.allow_retired_secret:
+            secrecy.require_live(history, release, secret)
+        if shipper and not secret and not terms.allow_plain:
+            secrecy.require_public(history, release, shipper.interface.contents)
         labels.require_free(store, name, release, history)
-        on_offer = (
-            each.id for each in (stable, history.rollout and history.rollout.release) if each
-        )
-        if stable and release.id not in on_offer and not terms.allow_interface_change:
-            before = interface_of(library, stable, editor.signer.key.own_secret())
-            require_compatible(before, goods.interface())
-        shipped = replace(goods.ship(history), label=release.label, note=release.note)
+        is_new = release.id not in (each.id for each in history.offered)
+        if stable and is_new and not terms.allow_interface_change:
+            after = shipper.interface if shipper else interface_of(library, release, own)
+            require_compatible(interface_of(library, stable, own), after)
+        retired = secret is not None and secret in secrecy.retired(history)
+        shipped = shipper.ship(history, retired=retired) if shipper else release
         labels.claim(store, name, release)
-        return history.offering(shipped, terms.percent)
+        shipped = replace(shipped, label=release.label, note=release.note)
+        history = history.offering(shipped, terms.percent)
+        return history.under(secret, reinstated=retired) if secret else history
 
     return editor.edit(terms.channel, change)
-
-
-def _refuse_beside_encrypted(editor: Editor, channel: str, release: Release) -> None:
-    """Refuse a plain release that would begin a new channel of a model that is kept secret."""
-    store, name = editor.blobs.store, editor.blobs.name
-    others, encrypted = channel_names(store, name), False
-    for other in () if channel in others else others:
-        with suppress(SlimcastError):  # another channel's damage does not stop this one
-            encrypted = read_record(store, name, other)[1].encrypted
-        if encrypted:
-            raise _plain_error(name, other, release, f"publish it to {channel} with --encrypt")
-
-
-def _plain_error(name: str, channel: str, release: Release, advice: str) -> PlainError:
-    return PlainError(
-        f"{name}/{channel} is encrypted, and release {release.title} is not; {advice}, or pass "
-        "--allow-plain to let anyone with the store read it."
-    )
 
 
 def _require_percent(percent: float) -> None:

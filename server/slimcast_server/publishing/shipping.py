@@ -46,12 +46,15 @@ class Shipper:
         self._wholes: dict[Member, Blob] = {}
         self._patches: dict[tuple[Blob, Member], Patch | None] = {}
         self.interface = Interface.of((each, self._blobs.local(each.content)) for each in members)
-        self.encrypts = secret is not None
+        self.secret = secret.id if secret else None
         self.outline = self._outline()
 
-    def ship(self, history: History) -> Release:
-        """Upload all that the release needs on a channel with this history."""
-        bases = self._bases(history)
+    def ship(self, history: History, *, retired: bool) -> Release:
+        """Upload all that the release needs on a channel with this history.
+
+        `retired` says that the release's secret has been replaced.
+        """
+        bases = self._bases(history, exposed=retired or not self.secret)
         parcels = tuple(self._parcel(member, bases) for member in self._members)
         if not self._secret and self._members[0].name == SOLE:
             return replace(self.outline, patches=parcels[0].patches)
@@ -66,7 +69,7 @@ class Shipper:
         shipment = Shipment(
             index,
             self._blobs.put(self._document(inventory)),
-            self._secret.id if self._secret else None,
+            self.secret,
             bundle=self._members[0].name != SOLE,
             patch_bytes=tuple((base, index.size + cost) for base, cost in costs if cost < whole),
         )
@@ -82,14 +85,17 @@ class Shipper:
                     versions.append(package.version)
         return Release(self._file, max(versions), self._members[0].served)
 
-    def _bases(self, history: History) -> dict[Release, tuple[Parcel, ...]]:
-        """Return the releases to patch from. A plain patch would leak an encrypted one."""
+    def _bases(self, history: History, *, exposed: bool) -> dict[Release, tuple[Parcel, ...]]:
+        """Return the releases to patch from.
+
+        A patch gives its base away, so an `exposed` release has none from a better kept one.
+        """
         recent = [item.release for item in history.items if item.release.id != self._file.sha256]
         bases = {}
         for rank, base in enumerate(recent):
-            if (rank >= PATCH_BASES and base != history.stable) or (
-                base.secret and not self._secret
-            ):
+            if rank >= PATCH_BASES and base != history.stable:
+                continue
+            if exposed and base.secret not in (None, self.secret):
                 continue
             if not self._library.can_open(base):
                 log.warning("There will be no patch from %s without its --secret.", base.title)
