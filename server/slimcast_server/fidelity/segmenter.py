@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
@@ -22,7 +23,7 @@ from slimcast_server.fidelity.measures import Array, Errors, Measure, Odds
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.task import Task, class_name, scored
 from slimcast_server.graphs import Tensors
-from slimcast_server.samples import Origin, read_mask
+from slimcast_server.samples import Legend, Origin, mask_legend, read_mask
 
 DEFAULT_SEGMENTATION = 0.28
 MEASURED_PIXELS = 128 * 128  # of a larger map, the loss reads every second pixel, or third, ...
@@ -58,6 +59,10 @@ class Segmenter(Task):
             return len(self.class_names) or MOST_CLASSES
         return max(self.maps.count, 2)
 
+    @cached_property
+    def legend(self) -> Legend:
+        return mask_legend(list(self.truth.values()), self.class_names, self.classes)
+
     def compare(
         self, before: Tensors, after: Tensors, origins: Sequence[Origin]
     ) -> list[_Compared]:
@@ -70,8 +75,8 @@ class Segmenter(Task):
             if self.how and origin.size:
                 place = Placement.of(origin.size, self.how)
                 was, now = (mask_in_image(mask, place, self.how) for mask in (was, now))
-                if origin.name in self.truth:
-                    truth = read_mask(self.truth[origin.name], origin.size, self.classes)
+                if path := self.truth.get(origin.name):
+                    truth = read_mask(path, origin.size, self.classes, self.legend)
                     known = np.isin(truth, self.kept) if self.kept else truth != NO_CLASS
                     labelled = (
                         self._table(truth[known], was[known]),

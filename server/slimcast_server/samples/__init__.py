@@ -1,5 +1,6 @@
 """Files into inputs and labels: the folder scanner, the presets, and samples kept on disk."""
 
+from slimcast_server.samples.box_labels import read_boxes
 from slimcast_server.samples.feeds import MAX_SAMPLES, Feeds, load_samples, spool_samples
 from slimcast_server.samples.files import Origin, Sample, SampleFiles, find_samples
 from slimcast_server.samples.folders import SPLIT_NAMES, list_files, plain
@@ -15,8 +16,8 @@ from slimcast_server.samples.presets import (
     unstated_preprocessing,
 )
 from slimcast_server.samples.spool import Spool
-from slimcast_server.samples.true_boxes import TrueBoxes, read_boxes
-from slimcast_server.samples.true_masks import read_mask
+from slimcast_server.samples.true_boxes import TrueBoxes
+from slimcast_server.samples.true_masks import Legend, find_masks, mask_legend, read_mask
 from slimcast_server.samples.unreadable import ImageReader
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Feeds",
     "ImageOptions",
     "ImageReader",
+    "Legend",
     "Origin",
     "Sample",
     "SampleFiles",
@@ -34,11 +36,13 @@ __all__ = [
     "checked_preprocessing",
     "class_indices",
     "class_labels",
+    "find_masks",
     "find_samples",
     "is_stated",
     "label_files",
     "list_files",
     "load_samples",
+    "mask_legend",
     "plain",
     "read_boxes",
     "read_class_names",

@@ -19,7 +19,7 @@ from slimcast_codec.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples.folders import list_files, plain
-from slimcast_server.samples.label_places import label_files, real
+from slimcast_server.samples.label_places import TEXT_SUFFIXES, possible_labels, without_masks
 from slimcast_server.samples.unreadable import ImageReader
 
 
@@ -46,9 +46,11 @@ class SampleFiles:
     labels: Path | None = None  # where the user says that they are
 
     def paths(self) -> Iterator[Path]:
-        tables = (name for name in self.others if name.lower().endswith((".csv", ".json", ".txt")))
-        yield from (self.root / name for name in (*self.names, *tables))
+        """Yield every file that may be read, as a sample or for its labels."""
+        labels = (name for name in self.others if name.lower().endswith((*TEXT_SUFFIXES, ".png")))
+        yield from (self.root / name for name in (*self.names, *labels))
         yield from [self.labels] if self.labels else []
+        yield from possible_labels(self.root, self.names, self.labels) if self.are_images else []
 
     def images(self, port: str, how: Preprocessing, most: int) -> Iterator[Sample]:
         """Yield `most` of the images, in a repeatable random order so that they stand for all."""
@@ -91,8 +93,9 @@ def find_samples(path: Path, labels: Path | None = None) -> SampleFiles:
         raise SamplesError(f"{path} holds no images and no .npy or .npz files; add samples.")
     if len(tensors) > len(pictures):
         return SampleFiles(path, tuple(tensors), False, labels=labels)
-    masks = set(label_files(path, pictures, labels, ".png").values())
-    images = dict.fromkeys(name for name in pictures if not masks or real(path / name) not in masks)
+    images = dict.fromkeys(without_masks(path, pictures, labels))
+    if not images:
+        raise SamplesError(f"{path} holds only masks; give the folder of the images.")
     return SampleFiles(path, (*images,), True, (*(n for n in names if n not in images),), labels)
 
 

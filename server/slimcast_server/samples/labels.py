@@ -11,8 +11,10 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from slimcast_server.errors import SamplesError
+from slimcast_server.samples.class_numbers import classes_called
 from slimcast_server.samples.files import SampleFiles
 from slimcast_server.samples.folders import SPLIT_NAMES, plain
+from slimcast_server.samples.unused_labels import warn_of_unused
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,12 @@ def class_labels(files: SampleFiles) -> dict[str, str]:
         return labels
     paths = [name.split("/") for name in files.names if files.are_images]
     split = all(plain(path[0]) in SPLIT_NAMES for path in paths)
-    return {"/".join(path): path[split] for path in paths if len(path) > 1 + split}
+    labels = {"/".join(path): path[split] for path in paths if len(path) > 1 + split}
+    if len(set(labels.values())) < 2:
+        warn_of_unused(files, "a labels.csv among the images, or a table given with --labels")
+    elif loose := len(paths) - len(labels):
+        log.warning("%d of the %d images are in no class's folder.", loose, len(paths))
+    return labels
 
 
 def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
@@ -54,7 +61,7 @@ def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
     text = read_text(path)
 
     def rows(stems: bool) -> list[tuple[str, str]]:
-        known = spellings(files, stems)
+        known = _spellings(files, stems)
         return max((_rows(text, mark, known, stems) for mark in ",;\t|"), key=len)
 
     try:
@@ -71,17 +78,25 @@ def read_labels(path: Path, files: Sequence[str]) -> dict[str, str]:
 
 
 def class_indices(labels: set[str], names: Sequence[str], classes: int) -> dict[str, int]:
-    """Say which class each label means, or return nothing if that is unclear."""
-    by_name = {plain(name): index for index, name in enumerate(names)}
-    if all(plain(label) in by_name for label in labels):
-        return {label: by_name[plain(label)] for label in labels}
+    """Say which class each label means, or return nothing if that is unclear.
+
+    A label that is the name of several classes, as ImageNet's "crane" is, is left out.
+    """
+    called = classes_called(labels, names)
+    if all(called.values()):
+        if shared := sorted(label for label, found in called.items() if len(found) > 1):
+            log.warning("Leaving out the label %r, which is several classes' name.", shared[0])
+        return {label: found[0] for label, found in called.items() if len(found) == 1}
     numbers = {label: label.replace(",", ".").partition(".") for label in labels}
     if all(
         w.isdecimal() and int(w) <= classes and not f.strip("0") for w, _, f in numbers.values()
     ):
         return {label: int(whole) for label, (whole, _, _) in numbers.items()}
     log.warning(
-        "Top-1 is not measured: the labels are neither class names nor numbers up to %d.", classes
+        "Top-1 is not measured: the labels, such as %r, are neither all class names nor all "
+        "numbers up to %d.",
+        min((label for label in labels if not called[label]), key=lambda s: (s.isdecimal(), s)),
+        classes,
     )
     return {}
 
@@ -110,7 +125,7 @@ def _rows(text: str, separator: str, known: dict[str, str], stems: bool) -> list
     return found
 
 
-def spellings(files: Sequence[str], stems: bool) -> dict[str, str]:
+def _spellings(files: Sequence[str], stems: bool) -> dict[str, str]:
     """Map each way to name a file to it: its path or, if no other has them, its name and stem."""
     owners: dict[str, list[str]] = {}
     for file in files:

@@ -148,6 +148,7 @@ def test_integers_that_the_input_cannot_hold_are_refused(tmp_path):
 
 def test_what_labels_mean():
     assert class_indices({"Dog"}, ["cat", "dog"], 2) == {"Dog": 1}
+    assert class_indices({"hot_dog", "crane"}, ["crane", "hot dog", "crane"], 3) == {"hot_dog": 1}
     assert class_indices({"01", "0.0"}, [], 2) == {"01": 1, "0.0": 0}
     assert class_indices({"1", "3"}, [], 2) == class_indices({"dog"}, [], 2) == {}
 
