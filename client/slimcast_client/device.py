@@ -139,8 +139,8 @@ class Device:
         `trust` is the publishers' `.pub` files, and `root` that of the key which may replace them.
         `channel` and `device_id` are remembered, and at first are "stable" and the serial number.
         `on_switch` is remembered too. `secrets` is the `.secret` files for encrypted releases.
-        `retry` takes a release that was rolled back or has failed here. If this raises anything
-        but `OnSwitchError`, the model that was being served still is.
+        `retry` takes a release that was rolled back or has failed here. Whatever this raises, a
+        device that was serving a model still serves one, and `status` says which.
         """
         from slimcast_client.install.channel import Subscription
         from slimcast_client.install.updater import Updater
@@ -198,12 +198,12 @@ class Device:
                 f"The previous release of {name}, {state.previous.title}, was withdrawn by its "
                 "channel; use `slimcast rollback` to roll back the channel."
             )
-        if state.fallback is None or state.fallback.id == state.held:
+        if not state.ways_back:
             raise NotInstalledError(
                 f"{self.directory} has no earlier release of {name} to go back to; use "
                 "`slimcast rollback` to roll back the channel."
             )
-        return state.fallback
+        return state.ways_back[0]
 
     def names(self) -> list[str]:
         return [folder.name for folder in ModelFolder.all_in(self.directory)]
@@ -253,7 +253,7 @@ def _standing(state: State) -> Standing:
     if state.damaged:
         return "damaged"
     if state.active and state.active.id == state.wanted and not state.error:
-        return "current"
+        return "pending" if state.trial else "current"
     if state.error or state.failure_of(state.wanted):
         return "failed"
     return "held" if state.held and state.held == state.wanted else "pending"

@@ -52,7 +52,7 @@ class DamagedError(SlimcastError):
 
 
 class UnhealthyError(SlimcastError):
-    """The user's health command failed, and the release was taken back."""
+    """The channel's release has not passed the user's health command."""
 
 
 class OnSwitchError(SlimcastError):

@@ -150,6 +150,19 @@ def test_it_keeps_to_its_window_and_resumes_in_the_next(repo):
     assert repo.serves(new)
 
 
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_channels_rollback_does_not_wait_for_the_window(repo, kept):
+    good, bad = (repo.install if kept else repo.release)(1), repo.install(2)
+    running = agent(repo)
+    running.window = SimpleNamespace(contains=lambda moment: False)
+    repo.offer(good, withdrawn=(bad.id,))
+    running.poll()
+    assert repo.serves(good)
+    repo.offer(repo.release(3), withdrawn=(bad.id,))
+    running.poll()
+    assert repo.serves(good)
+
+
 def test_a_window_is_read_from_the_local_clock(repo):
     def window(start, end):
         times = (datetime.datetime.now() + datetime.timedelta(hours=h) for h in (start, end))

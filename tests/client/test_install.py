@@ -6,12 +6,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from slimcast_client import HealthCheck, errors
+from slimcast_client import HealthCheck, OnSwitch, errors, live
 from slimcast_client.install import contents, health, updater
 from slimcast_client.install.state import MAX_TRIES
 from slimcast_client.runtimes import (
@@ -27,6 +28,7 @@ from slimcast_codec.trust import ReplayError, UntrustedKeyError, WrongChannelErr
 from tests.support.repository import Repository
 
 quick = pytest.mark.usefixtures("no_child")
+WELL, SICK = HealthCheck(["true"]), HealthCheck(["false"])
 IMAGE = np.random.default_rng(0).random((1, 3, 16, 16), np.float32)
 
 
@@ -43,6 +45,13 @@ def flip_a_bit(path):
 
 def python(code, **options):
     return HealthCheck([sys.executable, "-c", code], **options)
+
+
+def cut_short(repo, **options):
+    """Update, and go down as the first of the user's commands starts."""
+    killed = mock.patch("subprocess.Popen", side_effect=KeyboardInterrupt)
+    with killed, pytest.raises(KeyboardInterrupt):
+        repo.update(**options)
 
 
 def test_a_first_install_and_nothing_new(repo):
@@ -172,6 +181,57 @@ def test_the_serving_runtime_is_passed_on_and_a_named_one_is_prepared(repo, monk
     assert repo.update(runtime="cpu").runtime == "cpu"
     assert asked == [("auto", None), ("auto", "cuda"), ("cpu", "cuda")]
     assert repo.device.status("model").previous == first.id
+
+
+def test_a_rejection_counts_only_for_the_runtime_that_was_asked_for(repo, monkeypatch):
+    def prepare(release, *, runtime, **_):
+        if runtime == "cuda":
+            raise ReleaseRejectedError("Not on cuda.")
+        return Prepared("cpu")
+
+    monkeypatch.setattr(updater, "prepare", prepare)
+    first = repo.install(1)
+    for release in (first, repo.release(2), first):
+        repo.offer(release)
+        with pytest.raises(ReleaseRejectedError):
+            repo.update(runtime="cuda")
+        if release is not first:
+            with pytest.raises(errors.FailedBeforeError):
+                repo.update(runtime="cuda")
+        assert repo.update().release == release.id
+        assert repo.device.status("model").standing == "current"
+
+
+@quick
+def test_faults_of_the_store_use_up_no_tries_for_memory(repo):
+    release = repo.publish()
+    flip_a_bit(repo.blob_path(release.package))
+    for _ in range(MAX_TRIES):
+        with pytest.raises(errors.AlteredError):
+            repo.update()
+    flip_a_bit(repo.blob_path(release.package))
+    short = mock.patch.object(updater, "prepare", side_effect=MemoryError)
+    with short, pytest.raises(ResourcesError):
+        repo.update()
+    assert repo.update().release == release.id
+
+
+@quick
+def test_a_withdrawn_release_is_left_even_if_the_next_one_fails(repo):
+    good, bad = repo.install(1), repo.install(2)
+    new = repo.offer(repo.release(3), withdrawn=(bad.id,))
+    flip_a_bit(repo.blob_path(new.package))
+    with pytest.raises(errors.AlteredError):
+        repo.update()
+    assert repo.serves(good)
+
+
+@quick
+def test_a_device_that_0_2_0_left_on_a_withdrawn_release_recovers(repo):
+    good, bad = repo.install(1), repo.install(2)
+    repo.device.folder("model").change(lambda state: state.failing(good.id, "Unwell.", "release"))
+    repo.offer(good, withdrawn=(bad.id,))
+    assert repo.update().release == good.id
 
 
 @quick
@@ -329,6 +389,36 @@ def test_an_application_keeps_its_model_when_the_new_one_will_not_load(repo, cap
 
 
 @quick
+@pytest.mark.parametrize("error", [OSError(24, "Too many"), ResourcesError("No."), MemoryError()])
+def test_an_application_tries_again_after_a_passing_error(repo, caplog, error):
+    repo.install(1)
+    model, new = repo.device.load("model"), repo.install(2)
+    with mock.patch.object(live, "Model", side_effect=error):
+        assert not model.refresh() and not model.refresh()
+    assert model.refresh() and model.release == new.id
+    assert caplog.text.count("stays on the release") == 1
+
+
+@quick
+def test_an_application_spends_little_time_on_an_error_that_lasts(repo, monkeypatch):
+    def load_for_a_second(*_, **__):
+        clock.now += 1
+        raise ResourcesError("No.")
+
+    repo.install(1)
+    model, clock = repo.device.load("model"), SimpleNamespace(now=0)
+    repo.install(2)
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    with mock.patch.object(live, "Model", side_effect=load_for_a_second) as load:
+        while clock.now < 600:
+            clock.now += 1
+            assert not model.refresh()
+    assert 5 < load.call_count < 15
+    clock.now += 200
+    assert model.refresh()
+
+
+@quick
 def test_only_the_devices_in_a_rollout_take_it(repo):
     old, new = repo.release(1), repo.release(2)
     rollout = Rollout(new, 50, "salt")
@@ -413,17 +503,90 @@ class TestHealth:
             repo.update(repo.folder / "absent", health=python("exit(1)"))
         assert repo.serves(old)
 
-    def test_a_release_that_keeps_taking_the_device_down_is_taken_back(self, repo):
-        def reboot(variables):
-            raise KeyboardInterrupt
+    def test_an_update_that_does_not_name_it_finishes_a_trial_and_starts_none(self, repo):
+        old, _ = repo.install(1), repo.publish(2)
+        cut_short(repo, health=SICK)
+        assert repo.device.status("model").standing == "pending"
+        with pytest.raises(errors.UnhealthyError):
+            repo.update()
+        assert repo.serves(old) and repo.serves(repo.install(3))
+        assert repo.files("health.json")[0].stat().st_mode & 0o077 == 0
 
+    def test_a_trial_whose_command_is_unknown_stays_open(self, repo):
+        repo.publish()
+        cut_short(repo, health=SICK)
+        repo.files("health.json")[0].unlink()  # as in a folder that 0.2.0 wrote
+        with pytest.raises(errors.UnhealthyError, match="--health"):
+            repo.update()
+        repo.update(health=WELL)
+        assert repo.device.status("model").standing == "current"
+
+    @pytest.mark.parametrize("hooks", [{}, {"on_switch": OnSwitch(["true"])}])
+    def test_a_release_that_keeps_taking_the_device_down_is_taken_back(self, repo, hooks):
         old, _ = repo.install(1), repo.publish(2)
         for _ in range(health.MAX_TRIAL_RUNS):
-            with pytest.raises(KeyboardInterrupt):
-                repo.update(health=SimpleNamespace(complaint=reboot))
+            cut_short(repo, health=WELL, **hooks)
         with pytest.raises(errors.UnhealthyError, match="cut short"):
-            repo.update(health=SimpleNamespace(complaint=reboot))
+            repo.update(health=WELL)
         assert repo.serves(old)
+
+    def test_a_failure_never_brings_a_withdrawn_release_back(self, repo):
+        good, bad = repo.install(1), repo.install(2)
+        repo.offer(good, withdrawn=(bad.id,))
+        for _ in range(health.MAX_TRIAL_RUNS + 1):
+            with pytest.raises(errors.UnhealthyError, match="stays"):
+                repo.update(health=SICK)
+            assert repo.serves(good) and repo.device.status("model").standing == "failed"
+        repo.update(health=WELL)
+        assert repo.device.status("model").standing == "current"
+
+    def test_a_failure_passes_over_a_withdrawn_release(self, repo):
+        good, bad = repo.install(1), repo.install(2)
+        repo.offer(repo.release(3), withdrawn=(bad.id,))
+        with pytest.raises(errors.UnhealthyError):
+            repo.update(health=SICK)
+        assert repo.serves(good)
+
+    def test_a_failure_goes_back_to_the_stable_release_from_an_older_candidate(self, repo):
+        older, stable = repo.install(1), repo.install(2)
+        repo.offer(stable, candidate=Rollout(older, 99.99, "salt"))
+        with pytest.raises(errors.UnhealthyError):
+            repo.update(health=SICK, device_id="unit-7")
+        assert repo.serves(stable)
+
+    def test_a_failure_does_not_go_back_to_a_lost_release(self, repo):
+        old, new = repo.install(1), repo.publish(2)
+        cut_short(repo, health=SICK)
+        shutil.rmtree(repo.device.folder("model").release(old.id))
+        with pytest.raises(errors.UnhealthyError, match="stays"):
+            repo.update()
+        assert repo.serves(new)
+
+    def test_a_failure_leaves_the_devices_own_rollback_in_force(self, repo):
+        first, second = repo.install(1), repo.install(2)
+        repo.device.rollback("model")
+        repo.publish(3)
+        with pytest.raises(errors.UnhealthyError):
+            repo.update(health=SICK)
+        repo.offer(second)
+        assert repo.update().outcome == "held" and repo.serves(first)
+
+    def test_an_old_trial_that_fails_holds_no_new_release_back(self, repo):
+        first, _ = repo.install(1), repo.publish(2)
+        cut_short(repo, health=SICK)
+        third = repo.publish(3)
+        repo.update(health=HealthCheck(["sh", "-c", f"test $SLIMCAST_RELEASE = {third.id}"]))
+        assert repo.serves(third) and repo.device.status("model").previous == first.id
+
+    def test_a_command_that_cannot_start_does_not_fail_the_release_for_good(self, repo):
+        old, new = repo.install(1), repo.publish(2)
+        (script := repo.folder / "check").touch(0o755)
+        script.write_text("true\n")
+        with pytest.raises(errors.UnhealthyError, match="could not be started"):
+            repo.update(health=HealthCheck([str(script)]))
+        assert repo.serves(old)
+        script.write_text("#!/bin/sh\ntrue\n")
+        assert repo.update(health=HealthCheck([str(script)])).release == new.id
 
     def test_a_mistyped_command_blames_no_release(self):
         with pytest.raises(errors.SettingError, match="not a program"):
@@ -469,6 +632,14 @@ class TestDamage:
         assert repo.serves(first)
         repo.update()
         assert repo.serves(second)
+
+    def test_a_lost_release_does_not_give_way_to_one_that_was_just_withdrawn(self, repo):
+        first, second = repo.install(1), repo.install(2)
+        shutil.rmtree(repo.device.path("model").parent)
+        repo.blob_path(repo.offer(second, withdrawn=(first.id,)).package).unlink()
+        with pytest.raises(errors.MissingError):
+            repo.update()
+        assert repo.device.status("model").release == second.id
 
     def test_a_damaged_previous_release_is_not_rolled_back_to(self, repo):
         first, second = repo.install(1), repo.install(2)

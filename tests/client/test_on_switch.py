@@ -12,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from slimcast_client import HealthCheck, OnSwitch, errors
+from slimcast_client.disk import locked
 from slimcast_codec.files import file_sha256
 from tests.support.repository import Repository
 
@@ -60,6 +61,41 @@ def test_it_runs_before_the_health_check_and_again_when_that_fails(repo):
     with pytest.raises(errors.UnhealthyError):
         repo.update(health=HealthCheck(["sh", "-c", f"! grep -q {second.model.sha256} told"]))
     assert told(first, second, first)
+
+
+def test_the_health_check_waits_until_it_has_succeeded(repo):
+    first, second = install(repo, 1), repo.publish(2)
+    check = HealthCheck(["sh", "-c", "touch judged; false"])
+    Path("fail").touch()
+    for _ in range(5):
+        with pytest.raises(errors.OnSwitchError):
+            repo.update(health=check)
+    assert repo.serves(second) and not Path("judged").exists()
+    Path("fail").unlink()
+    with pytest.raises(errors.UnhealthyError):
+        repo.update(health=check)
+    assert repo.serves(first)
+
+
+def test_the_health_check_waits_while_another_process_runs_it(repo):
+    install(repo, 1), repo.publish(2)
+    lock = repo.device.folder("model").path / "on-switch.lock"
+    with locked(lock), pytest.raises(errors.UnhealthyError, match="has not run yet"):
+        repo.update(health=HealthCheck(["true"]))
+    assert repo.update().outcome == "current"
+
+
+def test_a_release_that_never_passed_is_not_one_to_go_back_to(repo):
+    first, check = install(repo, 1), HealthCheck(["false"])
+    Path("fail").touch()
+    for seed in (2, 3):
+        repo.publish(seed)
+        with pytest.raises(errors.OnSwitchError):
+            repo.update(health=check)
+    Path("fail").unlink()
+    with pytest.raises(errors.UnhealthyError):
+        repo.update(health=check)
+    assert repo.serves(first)
 
 
 def test_a_failure_is_reported_and_tried_again_and_blocks_no_release(repo):

@@ -149,11 +149,14 @@ class _Watch:
         except (SlimcastError, OSError) as error:
             log.warning("The report on %s was not sent. %s", self._name, error)
 
-    def _allowed(self, failure: Optional[Failure]) -> bool:
-        """Tries after a passing failure are spread out, to give its cause time to pass."""
+    def _allowed(self, failure: Optional[Failure], urgent: bool) -> bool:
+        """Tries after a passing failure are spread out, to give its cause time to pass.
+
+        Replacing a withdrawn release is `urgent`, and does not wait for the window.
+        """
         if failure:
             rest = self._agent.config.interval * RETRY_WAITS[: failure.tries][-1]
             if time.monotonic() - self._failed_at < rest:
                 return False
         window = self._agent.window
-        return window is None or window.contains(datetime.datetime.now().time())
+        return urgent or window is None or window.contains(datetime.datetime.now().time())

@@ -6,6 +6,7 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Iterable, Optional
 
 from slimcast_client.errors import DamagedError, NotInstalledError
 from slimcast_client.install.folder import ModelFolder
@@ -99,6 +100,11 @@ def rebuild_model(place: Path, model: Blob, source: str = PACKAGE_FILE) -> None:
 def mend(folder: ModelFolder, installed: Installed) -> bool:
     """Say whether the release can be served, after rebuilding any model that was damaged."""
     return all(_mend(folder, installed, slot) for slot in slots_of(folder, installed))
+
+
+def first_whole(folder: ModelFolder, releases: Iterable[Installed]) -> Optional[Installed]:
+    """Return the first of these releases that can be served, once it is mended."""
+    return next((release for release in releases if mend(folder, release)), None)
 
 
 def _mend(folder: ModelFolder, installed: Installed, slot: Slot) -> bool:

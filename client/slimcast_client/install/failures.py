@@ -25,7 +25,10 @@ _FAULTS: dict[type[SlimcastError], Fault] = {
 
 
 @contextmanager
-def counted_against(folder: ModelFolder, release: str) -> Iterator[None]:
+def counted_against(
+    folder: ModelFolder, release: str, runtime: Optional[str] = None
+) -> Iterator[None]:
+    """Record the block's error as a failure of the release, on one `runtime` or on all."""
     try:
         with _naming_shortages(folder):
             yield
@@ -33,7 +36,7 @@ def counted_against(folder: ModelFolder, release: str) -> Iterator[None]:
         cause = _text(error)
         fault = next(fault for kind, fault in _FAULTS.items() if isinstance(error, kind))
         with suppress(OSError):
-            folder.change(lambda state: state.failing(release, cause, fault))
+            folder.change(lambda state: state.failing(release, cause, fault, runtime))
             folder.clean_up()
         raise
 

@@ -46,6 +46,11 @@ class Fetcher:
         self.patched = False  # whether a patch, or a member that was here, spared a download
         self.cost = 0  # the sizes of the blobs that were used
 
+    @property
+    def received(self) -> int:
+        """The bytes that have been downloaded."""
+        return self._downloader.received
+
     def parcels(self) -> Sequence[Parcel]:
         """Find out what the release consists of. One that is still here needs no download."""
         if not self._release.shipment:

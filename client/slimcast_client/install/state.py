@@ -57,17 +57,18 @@ class Installed(Struct, frozen=True, omit_defaults=True):
 
 
 class Trial(Struct, frozen=True):
-    """The active release has yet to pass the health command."""
+    """The active release has yet to pass the health command. Only it can be on trial."""
 
     displaced: Optional[Installed]  # `previous` again, should the trial fail
-    runs: int = 0
+    runs: int = 0  # in a row that were cut short, counting one that is under way
 
 
-class Failure(Struct, frozen=True):
+class Failure(Struct, frozen=True, omit_defaults=True):
     release: str
     cause: str
     fault: Fault
     tries: int
+    runtime: Optional[str] = None  # the one that was asked for, if another might succeed
 
     @property
     def final(self) -> bool:
@@ -99,9 +100,23 @@ class State(Struct, frozen=True, kw_only=True):
         return tuple(release for release in releases if release)
 
     @property
+    def fallbacks(self) -> Tuple[Installed, ...]:
+        """The other releases that have served here and have not been withdrawn, newest first."""
+        barred = (*self.withdrawn, self.active and self.active.id)
+        return tuple(release for release in self.kept if release.id not in barred)
+
+    @property
     def fallback(self) -> Optional[Installed]:
-        """The previous release, unless it has been withdrawn."""
-        return self.previous if self.previous and self.previous.id not in self.withdrawn else None
+        return next(iter(self.fallbacks), None)
+
+    @property
+    def ways_back(self) -> Tuple[Installed, ...]:
+        """The fallbacks, less one that was rolled back on this device."""
+        return tuple(release for release in self.fallbacks if release.id != self.held)
+
+    @property
+    def serves_withdrawn(self) -> bool:
+        return self.active is not None and self.active.id in self.withdrawn
 
     def following(self, record: Record, seen: Seen) -> State:
         """Take up a record that has been accepted, with the releases that it withdraws."""
@@ -115,29 +130,35 @@ class State(Struct, frozen=True, kw_only=True):
             withdrawn=tuple(sorted({r.id for r in self.kept if emptied or r.id in withdrawn})),
         )
 
-    def wanting(self, named: Release) -> State:
+    def wanting(self, named: Release, stable: Optional[Release]) -> State:
         """Note the release that the channel names for this device, and what it now calls it.
 
-        A channel that sends the device back, as a narrowed rollout does, takes back what it left.
-        A device is never held on a withdrawn release.
+        A channel that sends the device back, as a narrowed rollout does, takes back what it left,
+        unless that is its `stable` release. A device is never held on a withdrawn release.
         """
         release = named.id
         withdrawn, active = set(self.withdrawn), self.active.id if self.active else None
         goes_back = self.fallback and self.fallback.id == release != self.held
         if active and active == self.wanted and goes_back:
             withdrawn.add(active)
-        withdrawn.discard(release)
-        return replace(
+        withdrawn -= {release, (stable or named).id}
+        state = replace(
             self,
             active=_relabelled(self.active, named),
             wanted=release,
             wanted_label=named.label,
             withdrawn=tuple(sorted(withdrawn)),
-            held=None if active in withdrawn else self.held,
         )
+        cornered = state.serves_withdrawn and not state.ways_back
+        return replace(state, held=None) if cornered and state.held == release else state
 
     def failure_of(self, release: Optional[str]) -> Optional[Failure]:
         return next((failure for failure in self.failures if failure.release == release), None)
+
+    def failure_on(self, release: str, runtime: str) -> Optional[Failure]:
+        """Return how the release has failed, unless that was on another runtime."""
+        failure = self.failure_of(release)
+        return failure if failure and failure.runtime in (None, runtime) else None
 
     def counting_a_switch(self) -> State:
         return replace(self, switches=self.switches + 1)
@@ -149,44 +170,70 @@ class State(Struct, frozen=True, kw_only=True):
     def switched_to(self, new: Installed, *, on_trial: bool, saved_bytes: int) -> State:
         if self.active and self.active.id == new.id:  # repaired, or moved to another runtime
             return replace(self.forgiving(new.id).counting_a_switch(), active=new, damaged=False)
-        return replace(
-            self.forgiving(new.id).counting_a_switch(),
+        if self.trial:  # the active release never passed, so it is not one to come back to
+            before = self.falling_back(self.previous)
+            return before.switched_to(new, on_trial=on_trial, saved_bytes=saved_bytes)
+        state = replace(
+            self.counting_a_switch(),
             active=new,
             damaged=False,
             previous=self.active,
-            trial=Trial(self.previous) if on_trial else None,
-            held=None,
+            trial=Trial(self.previous),
+            held=None if self.held == new.id else self.held,
             saved_bytes=self.saved_bytes + saved_bytes,
         )
+        return state if on_trial else state.passing_its_trial()
 
-    def without_active(self) -> State:
-        """Fall back to the previous release, as if the active one had never come."""
-        displaced = self.trial.displaced if self.trial else None
-        held = None if self.previous and self.previous.id == self.held else self.held
+    def with_trial_runs(self, runs: int) -> State:
+        return replace(self, trial=self.trial and replace(self.trial, runs=runs))
+
+    def passing_its_trial(self) -> State:
+        """Keep the active release. Only now are its failures forgotten, and any hold lifted."""
+        if not (self.trial and self.active):  # it was rolled back meanwhile
+            return self
+        return replace(self.forgiving(self.active.id), trial=None, held=None)
+
+    def failing_its_trial(self, earlier: Optional[Installed]) -> State:
+        """Give the active release up, even if it has also served here before."""
+        if not (self.trial and self.active):
+            return self
+        state = self.falling_back(earlier)
+        served_before = state.previous and state.previous.id == self.active.id
+        return replace(state, previous=None) if served_before else state
+
+    def falling_back(self, earlier: Optional[Installed]) -> State:
+        """Return to an earlier release, or to none, as if the active one had never come."""
+        if self.trial:
+            previous = self.trial.displaced if earlier == self.previous else None
+        else:  # a withdrawn release never serves again, but a patch may start from it
+            previous = self.active if self.serves_withdrawn else None
         return replace(
             self.counting_a_switch(),
-            active=self.previous,
-            previous=displaced,
+            active=earlier,
+            previous=previous,
             trial=None,
-            held=held,
+            held=None if earlier and earlier.id == self.held else self.held,
             damaged=False,
         )
 
     def rolled_back(self) -> State:
-        assert self.active and self.fallback
+        assert self.active and self.ways_back
         return replace(
-            self.counting_a_switch(),
-            active=self.previous,
-            previous=self.active,
-            trial=None,
+            self.falling_back(self.ways_back[0]),
+            previous=None if self.trial else self.active,
             held=self.active.id,
-            damaged=False,
             error=None,
         )
 
-    def failing(self, release: str, cause: str, fault: Fault) -> State:
+    def failing(
+        self, release: str, cause: str, fault: Fault, runtime: Optional[str] = None
+    ) -> State:
+        """Record a failure. Only those of one kind in a row count toward `MAX_TRIES`."""
         before = self.failure_of(release)
-        failure = Failure(release, cause, fault, before.tries + 1 if before else 1)
+        again = before and (before.fault, before.runtime) == (fault, runtime)
+        failure = Failure(
+            release, cause, fault, before.tries + 1 if before and again else 1, runtime
+        )
         others = tuple(other for other in self.failures if other is not before)
         return replace(self, failures=(*others, failure)[-FAILURES_KEPT:])
 

@@ -10,14 +10,14 @@ from typing import Callable, Literal, Optional, Sequence
 
 from msgspec.structs import replace
 
-from slimcast_client.errors import FailedBeforeError, MissingError, UnhealthyError
+from slimcast_client.errors import FailedBeforeError, MissingError
 from slimcast_client.identity import device_identity
 from slimcast_client.install import contents, failures
 from slimcast_client.install.channel import Subscription
 from slimcast_client.install.contents import Slot
 from slimcast_client.install.fetching import Fetcher
 from slimcast_client.install.folder import ModelFolder
-from slimcast_client.install.health import HealthCheck, judge_trial
+from slimcast_client.install.health import HealthCheck, Judge
 from slimcast_client.install.on_switch import Announcer, OnSwitch
 from slimcast_client.install.state import Failure, Installed, State
 from slimcast_client.runtimes import Prepared, prepare
@@ -59,10 +59,11 @@ class Updater:
     subscription: Subscription
     device_id: Optional[str] = None  # by default the last one given, or else the serial number
     runtime: str = "auto"
-    health: Optional[HealthCheck] = None
+    health: Optional[HealthCheck] = None  # by default none, but to finish a trial
     progress: Optional[Progress] = None
-    # Asked all through an install, with how the release has failed before, if it has.
-    allowed: Callable[[Optional[Failure]], bool] = lambda failure: True
+    # Asked all through an install, with how the release has failed before, if it has, and whether
+    # it is to replace a withdrawn one.
+    allowed: Callable[[Optional[Failure], bool], bool] = lambda failure, urgent: True
     secrets: Sequence[Secret] = ()
     on_switch: Optional[OnSwitch] = None  # by default the last one given
 
@@ -71,28 +72,27 @@ class Updater:
         if not self.folder.path.is_dir():  # so that a mistyped name leaves nothing behind
             self.subscription.require_published()
         with failures.noted_in(self.folder, self.subscription.channel), self.folder.updating():
-            announcer = Announcer(self.folder)
-            if self.on_switch:
-                announcer.remember(self.on_switch)
-            serves = self._mend_active(verify)
-            self._follow_up(announcer)  # whatever an earlier run left unfinished
-            record = self.subscription.verified_record(self.folder)
-            release = self._choose_release(record, retry)
-            self.folder.clean_up()
-
-            failure = self.folder.state().failure_of(release.id)
-            downloader = self._downloader(failure)
-            fetcher = Fetcher(self.folder, release, downloader, self.secrets)
-            outcome = self._reason_to_stay(release, serves)
-            if outcome is None:
-                try:
-                    self._install(release, failure, fetcher)
-                    self._follow_up(announcer)
-                    self.folder.clean_up()
-                    outcome = "installed"
-                except _Postponed:
-                    outcome = "postponed"
+            announcer, judge = self._commands()
+            serves = None
+            try:
+                # The channel comes first, so that nothing falls back on what it has withdrawn.
+                record = self.subscription.verified_record(self.folder)
+                release = self._choose_release(record, retry)
+                serves = self._mend_active(verify)
+                if not self.folder.state().serves_withdrawn:
+                    self._follow_up(announcer, judge)  # whatever an earlier run left unfinished
+                outcome, fetcher = self._move_to(release, serves)
+            except (SlimcastError, OSError, MemoryError):
+                if serves is None:
+                    self._mend_active(verify)
+                self._follow_up(announcer, judge)
+                judge.require_success()
+                raise
+            self._follow_up(announcer, judge)
+            if outcome == "installed":
+                self.folder.clean_up()
             self.folder.settle_links()
+            judge.require_success()
             announcer.require_success()
 
             active = self.folder.state().active
@@ -104,37 +104,79 @@ class Updater:
                 release=active.id if active else None,
                 runtime=active.prepared.runtime if active else None,
                 path=self.folder.served_path(active) if active else None,
-                downloaded_bytes=downloader.received,
+                downloaded_bytes=fetcher.received,
                 patched=outcome == "installed" and fetcher.patched,
                 label=active.label if active else None,
                 in_rollout=release != record.stable,
             )
 
-    def _install(self, release: Release, failure: Optional[Failure], fetcher: Fetcher) -> None:
+    def _commands(self) -> tuple[Announcer, Judge]:
+        announcer = Announcer(self.folder)
+        judge = Judge(self.folder, announcer)
+        if self.on_switch:
+            announcer.remember(self.on_switch)
+        if self.health:
+            judge.remember(self.health)
+        return announcer, judge
+
+    def _move_to(self, release: Release, serves: bool) -> tuple[Outcome, Fetcher]:
+        self.folder.clean_up()
+        state = self.folder.state()
+        failure = state.failure_on(release.id, self.runtime)
+
+        def require_allowed() -> None:
+            if not self.allowed(failure, state.serves_withdrawn):
+                raise _Postponed
+
+        fetcher = Fetcher(self.folder, release, self._downloader(require_allowed), self.secrets)
+        if outcome := self._reason_to_stay(release, serves):
+            return outcome, fetcher
+        try:
+            self._install(release, fetcher, require_allowed)
+        except _Postponed:
+            return "postponed", fetcher
+        return "installed", fetcher
+
+    def _install(
+        self, release: Release, fetcher: Fetcher, require_allowed: Callable[[], None]
+    ) -> None:
         self._require_known_format(release)
-        self._require_allowed(failure)
+        require_allowed()
         with failures.counted_against(self.folder, release.id):
             parcels = fetcher.parcels()
         fetcher.require_room(parcels)
         with failures.counted_against(self.folder, release.id):
-            installed = self._self_test(release, fetcher.obtain(parcels))
-        self._require_allowed(failure)
+            slots = fetcher.obtain(parcels)
+        with failures.counted_against(self.folder, release.id, self.runtime):
+            installed = self._self_test(release, slots)
+        require_allowed()
         was_here = not (fetcher.cost or fetcher.patched)  # an earlier update paid for it
         self._switch(installed, release.package.size if was_here else fetcher.cost)
 
-    def _follow_up(self, announcer: Announcer) -> None:
-        """Tell applications of a switch, then judge their health, and tell them if it is undone."""
+    def _follow_up(self, announcer: Announcer, judge: Judge) -> None:
+        """Do what needs no store: leave a withdrawn release, end a trial, and tell applications."""
+        self._leave_withdrawn()
         with suppress(OSError):  # an update may be what frees the disk
             self.folder.settle_links()
+        judge.judge()
         announcer.announce()
-        try:
-            judge_trial(self.folder, self.health)
-        except UnhealthyError:
-            announcer.announce()
-            raise
+
+    def _leave_withdrawn(self) -> None:
+        """While the channel's release cannot be had, an earlier one replaces a withdrawn one."""
+        state = self.folder.state()
+        if not state.serves_withdrawn:
+            return
+        sound = (
+            each
+            for each in state.ways_back
+            if not any(state.failure_on(each.id, r) for r in ("auto", each.prepared.runtime))
+        )
+        if earlier := contents.first_whole(self.folder, sound):
+            log.warning("%s leaves its withdrawn release for %s.", self.folder.name, earlier.title)
+            self._fall_back(state, earlier)
 
     def _mend_active(self, verify: bool) -> bool:
-        """Whether what is active now can be served. If not, it gives way to the previous one."""
+        """Whether what is active now can be served. If not, it gives way to an earlier one."""
         state = self.folder.state()
         if not state.active or not (verify or state.damaged):
             return True
@@ -143,11 +185,17 @@ class Updater:
             self.folder.change(lambda now: now.mended() if whole else replace(now, damaged=True))
             return True
         log.warning("The active release of %s is damaged beyond repair.", self.folder.name)
-        if state.fallback and contents.mend(self.folder, state.fallback):
-            self.folder.change(lambda now: now.without_active() if now == state else now)
+        if earlier := contents.first_whole(self.folder, state.fallbacks):
+            self._fall_back(state, earlier)
             return True
         self.folder.change(lambda now: replace(now, damaged=True))
         return False
+
+    def _fall_back(self, state: State, earlier: Installed) -> None:
+        """Leave the release that is active in `state`, unless a rollback has just done so."""
+        self.folder.change(
+            lambda now: now.falling_back(earlier) if now.active == state.active else now
+        )
 
     def _choose_release(self, record: Record, retry: bool) -> Release:
         given = self.device_id or self.folder.state().device_id
@@ -161,7 +209,7 @@ class Updater:
             log.warning("This device has no identity, so it takes no part in the rollout.")
 
         def want(state: State) -> State:
-            state = replace(state.wanting(release), device_id=given)
+            state = replace(state.wanting(release, record.stable), device_id=given)
             return state.forgiving(release.id) if retry else state
 
         self.folder.change(want)
@@ -176,7 +224,9 @@ class Updater:
                 return "current"
             if state.held == release.id:
                 return "held"
-        failure = state.failure_of(release.id)
+        if (state.serves_withdrawn or state.damaged) and release.id in (r.id for r in state.kept):
+            return None  # it has served here, and is needed too much to be given up on
+        failure = state.failure_on(release.id, self.runtime)
         if failure and failure.final:
             raise FailedBeforeError(
                 f"Release {release.title} failed on this device and is tried again only by "
@@ -191,13 +241,9 @@ class Updater:
                 f"this client reads up to {FORMAT_VERSION}; upgrade Slimcast on the device."
             )
 
-    def _require_allowed(self, failure: Optional[Failure]) -> None:
-        if not self.allowed(failure):
-            raise _Postponed
-
-    def _downloader(self, failure: Optional[Failure]) -> Downloader:
+    def _downloader(self, require_allowed: Callable[[], None]) -> Downloader:
         def progress(done: int, size: int) -> None:
-            self._require_allowed(failure)
+            require_allowed()
             if self.progress:
                 self.progress(done, size)
 
