@@ -15,11 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimcast_client.hardware import Hardware, memory_figure, this_machine
+from slimcast_client.precisions import precision_name
 from slimcast_client.runtimes.child import in_child
 from slimcast_client.runtimes.choice import Skipped, prepare_engine, writable_folders
 from slimcast_client.runtimes.interface import Session, Source
 from slimcast_client.runtimes.loading import load
 from slimcast_client.runtimes.names import FASTEST_FIRST
+from slimcast_client.spare_manifest import read_manifest
 from slimcast_codec import selftest
 from slimcast_codec.errors import SlimcastError
 
@@ -48,6 +50,7 @@ class Benchmark:
     hardware: Hardware
     timings: tuple[Timing, ...]
     skipped: tuple[Skipped, ...]
+    runs_in: str = ""  # the precision in words, with any INT8; files from 0.2.0 lack it
 
 
 def bench(
@@ -75,8 +78,9 @@ def bench(
                 skipped.append(Skipped(runtime, str(error)))
         compared = tuple(_compared_with_cpu(timing, Path(answers)) for timing in timings)
     shapes = {probe.name: probe.shape for probe in source.description.self_test.probes}
+    precision, runs_in = source.description.precision, precision_name(read_manifest(release))
     return Benchmark(
-        source.sha256, source.description.precision, shapes, this_machine(), compared, (*skipped,)
+        source.sha256, precision, shapes, this_machine(), compared, (*skipped,), runs_in
     )
 
 

@@ -124,6 +124,11 @@ def test_bench(repo, no_child, pretend_gpu):
         assert timing["difference"] < 1e-5
 
 
+def test_bench_names_int8(repo, no_child):
+    repo.install(int8="cpu")
+    assert "INT8 for a CPU" in command(repo, "bench", "--runtime", "cpu", "--runs", 1)
+
+
 def test_bench_fails_if_a_named_runtime_does_not_work(repo, no_child, pretend_gpu):
     repo.install()
     pretend_gpu(faults=["no GPU"])
