@@ -62,7 +62,8 @@ def rate_and_delay(text: str) -> tuple[float, float]:
     "--max-drop",
     type=click.FloatRange(0, 100),
     metavar="POINTS",
-    help="Exit with 1 if top-1, mAP or mIoU falls by more; with no labels, the agreement.",
+    help="Exit with 1 if top-1, mAP or mIoU falls by more; with no labels, the agreement. "
+    "Against a package, also if it has classes that PACKAGE has lost.",
 )
 @force_option
 @json_option
@@ -76,21 +77,20 @@ def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any
     if options["output"]:
         click.echo(printable(f"Wrote {options['output']}."), err=True)
     if result.gate and not result.gate.passed:
-        raise click.ClickException(str(reporting.verdict(result)))
+        raise click.ClickException(printable(str(reporting.verdict(result))))
 
 
 def _echo_report(result: "Report") -> None:
     from slimcast_server.reporting import caveat, drift_text, headlines, savings, verdict
 
     echo_table((each.topic, each.answer, each.detail) for each in headlines(result))
-    click.echo(
-        "\n".join(["", *filter(None, (verdict(result), caveat(result), savings(result))), ""])
-    )
+    notes = filter(None, (verdict(result), caveat(result), savings(result)))
+    click.echo("\n".join(["", *map(printable, notes), ""]))
     rows = (
         (d.name, human_bytes(d.bytes), f"{d.times_smaller:.1f}", drift_text(d.drift))
         for d in result.downloads
     )
-    echo_table([("sent as", "size", "times smaller", "drift"), *rows])
+    echo_table([("sent as", "size", "times smaller than ONNX", "drift"), *rows])
     for each in result.deliveries.links:
         if each.measured_seconds:
             times = f"{each.measured_seconds:.2f} s measured, {each.package.total:.2f} s computed"

@@ -71,7 +71,7 @@ class Fidelity:
         scores = [(self.score.name, self.score.samples, self.score.change)] if self.score else top1
         for name, samples, change in scores:
             if 2 * samples >= self.samples:
-                return name, -100 * change.value
+                return name, 0 - 100 * change.value  # which is never a negative zero
         if self.agreement:
             return "agreement", 100 * (1 - self.agreement.value)
         return "fidelity", 100 * self.drift.value

@@ -47,8 +47,11 @@ class Gate:
     def __str__(self) -> str:
         if self.figure == "fidelity":
             return f"the drift is {self.drop / 100:.3g}, and the limit is {self.max_drop / 100:.3g}"
-        way = "rose" if round(self.drop, 1) < 0 else "fell"
-        change = f"{way} by {abs(self.drop):.1f} points"
+        digits = 1  # and more, where one would hide that the drop is over the limit
+        while not self.passed and round(self.drop, digits) <= self.max_drop < self.drop:
+            digits += 1
+        shown = round(self.drop, digits)
+        change = f"{'rose' if shown < 0 else 'fell'} by {abs(shown):.{digits}f} points"
         return f"{self.figure} {change}, and may fall by {self.max_drop:.3g}"
 
 

@@ -1,6 +1,5 @@
 """A report as one HTML page that needs no other file, no network and no script."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import jinja2
 from slimcast_client.output_files import opening
 from slimcast_client.terminal import human_bytes, printable
 from slimcast_codec.description import MEASURES
-from slimcast_server.reporting import wording
+from slimcast_server.reporting import chart, wording
 from slimcast_server.reporting.pictures import Filters
 from slimcast_server.reporting.results import Report
 
@@ -28,15 +27,19 @@ def render(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(bytes=human_bytes, text=printable, log=math.log, show=format)
+    templates.filters.update(bytes=human_bytes, text=printable, show=format)
     templates.filters.update(
-        duration=wording.duration, drift=wording.drift_text, ms=wording.milliseconds
+        duration=wording.duration,
+        drift=wording.drift_text,
+        ms=wording.milliseconds,
+        change=wording.points,
     )
     page = templates.get_template("report.html").render(
         report=report,
         headlines=wording.headlines(report),
         caveat=wording.caveat(report),
         savings=wording.savings(report),
+        marks=chart.marks(report.downloads),
         filters=filters,
         images=images,
         measure=MEASURES[report.fidelity.measure],

@@ -23,7 +23,7 @@ from slimcast_codec.files import atomic_write
 from slimcast_codec.package import Package
 from slimcast_codec.patch import make_patch
 from slimcast_server import packing
-from slimcast_server.fidelity import Evaluator, Stated, narrowed, record, settle_task
+from slimcast_server.fidelity import Evaluator, Gate, Stated, narrowed, record, settle_task
 from slimcast_server.graphs import OnnxFile, output_ports, read_notes, read_onnx
 from slimcast_server.packing import LayerSummary
 from slimcast_server.progress import Progress, silent
@@ -34,7 +34,7 @@ from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.inference import inference, read_benches
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
 from slimcast_server.reporting.page import is_page, render
-from slimcast_server.reporting.results import Download, Gate, Report
+from slimcast_server.reporting.results import Download, Report
 from slimcast_server.reporting.subjects import Subject, pair_up
 from slimcast_server.samples import Feeds, SampleFiles, find_samples, load_samples
 
@@ -66,6 +66,7 @@ def report(
     `base` is the release before, for the patch's size. `measure` runs the client over each of the
     `links`, throttled on loopback. `benches` are files from `slimcast-device bench --json`. The
     result's `gate` says whether the task's figure fell by more than `max_drop` points.
+    Against another package, it also fails if any of that one's classes are lost.
     """
     original, package, benches = (
         local_path(original),
@@ -82,25 +83,30 @@ def report(
         spool = stack.enter_context(tempfile.TemporaryFile())
         opened = stack.enter_context(Package(package))
         is_release = opening(original).startswith(MAGIC["package"])
-        if is_release:
-            _require_comparable(packing.inspect(original), opened.description)
-        source = read_onnx(packing.unpack(original, scratch / "a").path if is_release else original)
+        new, live = packing.inspect(package), packing.inspect(original) if is_release else None
+        if live:
+            _require_comparable(live, new)
+        source = read_onnx(packing.unpack(original, scratch / "a").path if live else original)
         files = find_samples(local_path(data), labels)
         if page:
             spare(
                 page, chain([original, package, base, *benches, *source.data_files], files.paths())
             )
             check_destination(page, is_page, force)
-        base = base or (original if is_release else None)
+        base = base or (original if live else None)
         patch_bytes = None if base is None else _patch_bytes(base, opened)
         feeds = _feeds(source, files, opened.description, spool, progress)
         rebuilt = read_onnx(packing.unpack(package, scratch / "b").path)
-        judged = _as_narrow(source, opened.description, feeds)
+        judged = source.model if live else _as_narrow(source, opened.description, feeds)
         before, after, parts = pair_up(source, rebuilt, feeds[0])
+        if live:
+            before = replace(before, bytes=new.original_bytes)
         benched = read_benches(benches, before, opened.model_sha256)
 
         recording = record(judged, feeds, spool, progress, parts)
-        described = structs.replace(opened.description, outputs=output_ports(source.model))
+        # A release answers for all the classes of the live one, whichever it has given up.
+        kept, ports = (live or new).kept_classes, output_ports(source.model)
+        described = structs.replace(opened.description, outputs=ports, kept_classes=kept)
         task, described = settle_task(
             replace(Stated.by(described), judging=True), described, recording, files
         )
@@ -109,16 +115,24 @@ def report(
         if not isfinite(fidelity.drift.value):
             raise ReportError("The package's model gives NaN or infinity here; check the samples.")
         ours = Download("Slimcast", opened.size, before.bytes / opened.size, fidelity.drift.value)
-        downloads = (*_other_downloads(replace(before, model=judged), evaluator), ours)
+        if live:
+            others = [Download("Live release", live.bytes, live.ratio, 0.0)]
+        else:
+            others = list(_other_downloads(replace(before, model=judged), evaluator))
+        lost = _lost_classes(live, new) if live else ()
+        gate = None if max_drop is None else Gate.of(fidelity, max_drop)
         log.info("Timing the update and the inference.")
         result = Report(
             original=original.name,
             package=package.name,
             model_sha256=opened.model_sha256,
+            runs_in=new.runs_in,
             precision=opened.description.precision,
             int8=opened.description.int8,
             machine=this_machine().name,
-            downloads=downloads,
+            original_bytes=before.bytes,
+            packed_bytes=new.original_bytes,
+            downloads=(*others, ours),
             patch_bytes=patch_bytes,
             fleet=fleet,
             fleet_saved_bytes=fleet * (before.bytes - opened.size),
@@ -131,10 +145,11 @@ def report(
                 c for c in read_notes(source.model).changes if c in described.changes
             ),
             kept_classes=described.kept_classes,
+            lost_classes=lost,
             against_release=is_release,
             task=described.task,
-            gate=None if max_drop is None else Gate.of(fidelity, max_drop),
-            layers=_with_widths(packing.inspect(package).layers, before),
+            gate=replace(gate, passed=False) if gate and lost else gate,
+            layers=_with_widths(new.layers, before),
         )
         if page:
             shown = {changed.name for changed in fidelity.most_changed} & set(files.names)
@@ -145,13 +160,24 @@ def report(
         return result
 
 
-def _require_comparable(live: packing.Inspection, new: Description) -> None:
+def _require_comparable(live: packing.Inspection, new: packing.Inspection) -> None:
     """Both get the new release's inputs, and are read by its class numbers."""
     old, how = live.preprocessing, new.preprocessing
     if old and how and structs.replace(old, interpolation=how.interpolation) != how:
         raise ReportError("The two packages prepare images differently; report on each by itself.")
     if live.class_names and new.class_names and live.class_names != new.class_names:
         raise ReportError("The two packages have different classes; report on each by itself.")
+
+
+def _lost_classes(live: packing.Inspection, new: packing.Inspection) -> tuple[str, ...]:
+    """Name the classes that `prune --classes` has silenced since the live release."""
+    if not new.kept_classes:
+        return ()
+    names = new.class_names or live.class_names
+    if not names and not live.kept_classes:
+        return (f"all but {', '.join(map(str, new.kept_classes))}",)
+    lost = sorted(set(live.kept_classes or range(len(names))).difference(new.kept_classes))
+    return tuple(names[index] if index < len(names) else str(index) for index in lost)
 
 
 def _feeds(
@@ -183,7 +209,7 @@ def _other_downloads(original: Subject, evaluator: Evaluator) -> Iterator[Downlo
     yield Download("zstd", size, original.bytes / size, 0.0)
     for name, make in (
         ("FP16 + zstd", alternatives.as_fp16),
-        ("int8 + zstd", alternatives.as_int8),
+        ("INT8 + zstd", alternatives.as_int8),
     ):
         log.info("Running %s.", name)
         other = make(original.model)

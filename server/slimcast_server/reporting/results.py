@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from slimcast_codec.description import Change, Drift, Int8Form, TaskName
-from slimcast_server.fidelity import Fidelity
+from slimcast_server.fidelity import Fidelity, Gate
 from slimcast_server.packing import LayerSummary
 from slimcast_server.reporting.delivery import Deliveries
 from slimcast_server.reporting.inference import Inference
@@ -13,21 +13,8 @@ from slimcast_server.reporting.inference import Inference
 class Download:
     name: str
     bytes: int
-    times_smaller: float
+    times_smaller: float  # than its ONNX file
     drift: float
-
-
-@dataclass(frozen=True)
-class Gate:
-    figure: str
-    drop: float  # these two are in points
-    max_drop: float
-    passed: bool
-
-    @staticmethod
-    def of(fidelity: Fidelity, max_drop: float) -> "Gate":
-        figure, drop = fidelity.drop()
-        return Gate(figure, drop, max_drop, round(drop, 6) <= max_drop)
 
 
 @dataclass(frozen=True)
@@ -35,9 +22,12 @@ class Report:
     original: str  # the two files' names
     package: str
     model_sha256: str
+    runs_in: str  # the next two in words, as every command names them
     precision: str
     int8: Int8Form | None
     machine: str  # on which the times were measured
+    original_bytes: int  # the ONNX file against which every saving is counted
+    packed_bytes: int  # the ONNX file that was packed, which is smaller if it was pruned since
     downloads: tuple[Download, ...]  # the original first, and the package last
     patch_bytes: int | None  # the package's own size, if a patch would not pay
     fleet: int
@@ -49,6 +39,7 @@ class Report:
     changes: tuple[Change, ...]  # what `prune` and `train` cost the model before it was packed
     earlier_changes: tuple[Change, ...]  # those that the original has too, which no figure shows
     kept_classes: tuple[int, ...]  # if any, both models are judged on these alone
+    lost_classes: tuple[str, ...]  # that the live release has, and this one never reports
     against_release: bool  # the original is another package's model
     task: TaskName
     gate: Gate | None

@@ -7,6 +7,7 @@ from slimcast_server.fidelity import Fidelity
 from slimcast_server.reporting.results import Report
 
 SURPRISING = 5  # times the drift that `pack` measured
+NAMED = 5  # of the lost classes
 ROUNDING = 1e-4  # a drift that the order of a sum can cause
 
 
@@ -40,13 +41,15 @@ def caveat(report: Report) -> str | None:
 def verdict(report: Report) -> str | None:
     if not (gate := report.gate):
         return None
-    moved = f"fell by {gate.drop:.2f}" if gate.drop >= 0 else f"rose by {-gate.drop:.2f}"
     outcome = "Passed" if gate.passed else "Failed"
-    return f"{outcome}: {gate.figure} {moved} points, and may fall by {gate.max_drop:g}."
+    return f"{outcome}: {gate}.{_lost(report)}"
 
 
 def savings(report: Report) -> str:
     """Say what a whole fleet saves, and on which links nothing is saved."""
+    if report.against_release:
+        sent = human_bytes(report.fleet * (report.patch_bytes or report.downloads[-1].bytes))
+        return f"Updating {report.fleet:,} devices from the live release sends {sent}."
     if report.fleet_saved_bytes <= 0:
         return "The package is no smaller, so it pays on no link."
     saved = human_bytes(report.fleet_saved_bytes)
@@ -70,27 +73,44 @@ def duration(seconds: float) -> str:
     return f"{seconds:.{2 if seconds < 10 else 1}f} s"
 
 
-def _points(change: float) -> str:
+def points(change: float) -> str:
     return f"{round(100 * change, 1) + 0:+.1f}"  # adding 0 takes the sign off a negative zero
 
 
+def _lost(report: Report) -> str:
+    if not (lost := report.lost_classes):
+        return ""
+    more = f" and {len(lost) - NAMED} more" if len(lost) > NAMED else ""
+    return f" It has lost classes that the live release has: {', '.join(lost[:NAMED])}{more}."
+
+
 def _times(ratio: float, better: str, worse: str) -> str:
+    if round(max(ratio, 1 / ratio), 1) == 1:
+        return f"No {better}"
     return f"{ratio:.1f}x {better}" if ratio >= 1 else f"{1 / ratio:.1f}x {worse}"
 
 
 def _smaller(report: Report) -> Headline:
     original, package = report.downloads[0], report.downloads[-1]
-    detail = f"{human_bytes(package.bytes)} in place of {human_bytes(original.bytes)}."
+    whose = "the live release's " if report.against_release else ""
+    detail = f"{human_bytes(package.bytes)} in place of {whose}{human_bytes(original.bytes)}."
+    if report.packed_bytes != report.original_bytes:
+        packed = _times(report.packed_bytes / package.bytes, "smaller", "larger").lower()
+        size = human_bytes(report.packed_bytes)
+        detail += f" That is {packed} than the ONNX file that was packed, of {size}."
     if report.patch_bytes == package.bytes:
         detail += " The release before is too unlike it for a patch."
     elif report.patch_bytes is not None:
         detail += f" From the release before, a patch of {human_bytes(report.patch_bytes)}."
-    return Headline("Download", _times(package.times_smaller, "smaller", "larger"), detail)
+    return Headline("Download", _times(original.bytes / package.bytes, "smaller", "larger"), detail)
 
 
 def _sooner(report: Report) -> Headline:
     first = report.deliveries.links[0]
     before, after = first.original.total, first.package.total
+    if report.against_release:
+        detail = f"With the whole package fetched, computed for {first.link.name}."
+        return Headline("First answer", duration(after), detail)
     detail = f"{duration(after)} in place of {duration(before)}, computed for {first.link.name}."
     return Headline("First answer", _times(before / after, "sooner", "later"), detail)
 
@@ -110,16 +130,13 @@ def _faster(report: Report) -> Headline:
         if timed.times_faster is None:
             return Headline("Inference", now, f"{where} The original was not timed.")
     elif inference.same_work and not halved and not report.against_release:
-        return Headline(
-            "Inference", "No faster", f"The model was neither pruned nor given INT8. {where}"
-        )
+        detail = f"It does the same work as the original, in {report.runs_in}. {where}"
+        return Headline("Inference", "No faster", detail)
     if timed.times_faster is None:
         share = inference.macs[1] / max(inference.macs[0], 1)
         return Headline(
             "Inference", f"{share:.0%} of the work", f"{where} The original was not timed."
         )
-    if round(max(timed.times_faster, 1 / timed.times_faster), 1) == 1:
-        return Headline("Inference", "No faster", where)
     return Headline("Inference", _times(timed.times_faster, "faster", "slower"), where)
 
 
@@ -128,10 +145,13 @@ def _whole_cost(report: Report) -> Headline:
     cost = _cost(report)
     details = [f"Before that, {each.step} left its {each}." for each in report.earlier_changes]
     if kept := len(report.kept_classes):
-        details.append(f"It keeps {kept} of its classes, and is judged on those.")
+        which = "The live release" if report.against_release else "It"
+        details.append(f"{which} keeps {kept} of its classes, and only those are judged.")
     more = any(round(each.drop, 1) > 0 for each in report.earlier_changes)
-    answer = cost.answer + ", after an earlier loss" * more
-    return Headline(cost.topic, answer, " ".join([cost.detail, *details]))
+    answer = f"{cost.answer}, after an earlier loss" if more else cost.answer
+    if report.lost_classes:
+        answer = "Classes lost"
+    return Headline(cost.topic, answer, " ".join([cost.detail, *details]) + _lost(report))
 
 
 def _cost(report: Report) -> Headline:
@@ -145,14 +165,14 @@ def _cost(report: Report) -> Headline:
         return _cost_in_boxes_or_pixels(fidelity)
     unchanged = f"{fidelity.agreement.value:.1%}"
     if not fidelity.accuracy or (top := fidelity.accuracy[0]).samples < fidelity.samples / 2:
-        detail = f"Of the answers to {fidelity.samples} samples, whose true classes are not known."
+        detail = f"Of the answers to {fidelity.samples} samples, most of which have no label."
         return Headline("Accuracy", f"{unchanged} unchanged", detail)
     detail = (
         f"Top-1 is {top.rebuilt.value:.1%}, from {top.original.value:.1%}, on {top.samples} "
-        f"samples. The change lies between {100 * top.change.low:+.1f} and "
-        f"{100 * top.change.high:+.1f}, and {unchanged} of the answers are the same."
+        f"samples. The change lies between {points(top.change.low)} and "
+        f"{points(top.change.high)}, and {unchanged} of the answers are the same."
     )
-    return Headline("Accuracy", f"{_points(top.change.value)} points", detail)
+    return Headline("Accuracy", f"{points(top.change.value)} points", detail)
 
 
 def _cost_in_boxes_or_pixels(fidelity: Fidelity) -> Headline:
@@ -160,7 +180,7 @@ def _cost_in_boxes_or_pixels(fidelity: Fidelity) -> Headline:
     agreement = f"the agreement is {100 * fidelity.agreement.value:.1f}."
     if boxes := fidelity.boxes:
         total = boxes.kept + boxes.lost
-        answer = f"{boxes.kept / max(total, 1):.1%} of boxes kept"
+        answer = f"{boxes.kept / total:.1%} of boxes kept" if total else "No boxes to keep"
         detail = f"Of {total:,} boxes, {boxes.lost:,} are lost and {boxes.added:,} added"
     else:
         assert fidelity.same_pixels is not None
@@ -175,5 +195,5 @@ def _cost_in_boxes_or_pixels(fidelity: Fidelity) -> Headline:
         f"on {score.samples} samples. {detail}, and {agreement}"
     )
     return Headline(
-        "Accuracy", f"{_points(score.change.value)} {score.name.partition('50')[0]}", figures
+        "Accuracy", f"{points(score.change.value)} {score.name.partition('50')[0]}", figures
     )

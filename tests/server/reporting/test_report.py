@@ -4,12 +4,14 @@ import json
 import shutil
 import urllib.request
 from html.parser import HTMLParser
+from itertools import combinations
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
+from msgspec import structs
 from PIL import Image
 
 from slimcast_client import Device
@@ -17,13 +19,15 @@ from slimcast_client.cli import main as device_command
 from slimcast_client.images import read_image
 from slimcast_client.preprocessing import preprocess
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.package import Package
 from slimcast_server import packing, publishing
 from slimcast_server.cli import main
-from slimcast_server.fidelity import intervals
-from slimcast_server.graphs import work
-from slimcast_server.reporting import Connection, delivery, report
+from slimcast_server.fidelity import Gate, intervals, narrowed
+from slimcast_server.graphs import Notes, work, write_notes
+from slimcast_server.reporting import Connection, chart, delivery, report
+from slimcast_server.reporting.results import Download
 from slimcast_server.reporting.throttling import throttled
-from slimcast_server.reporting.wording import caveat, headlines
+from slimcast_server.reporting.wording import caveat, headlines, savings, verdict
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 MARKUP = '"><script>alert(1)</script>'
@@ -101,7 +105,7 @@ def test_the_figures_are_those_of_a_plain_run_and_the_page_keeps_names_as_text(g
 
     page = Page(tmp_path / "r.html")
     assert not page.tags & {"script", "i", "link"}
-    assert MARKUP in page.text and "was not pruned" in page.text
+    assert MARKUP in page.text and "does the same work" in page.text
     assert page.addresses and all(a.startswith("data:image/png") for a in page.addresses)
 
 
@@ -190,6 +194,71 @@ def test_what_does_not_belong_together_is_refused_and_nothing_is_written(given, 
         with pytest.raises(SlimcastError, match=cause):
             report(**{**arguments, "output": tmp_path / "r.html", **changes})
     assert not (tmp_path / "r.html").exists()
+
+
+def test_no_file_of_labels_is_replaced_even_by_force(given, tmp_path):
+    shutil.copytree(given.unlabelled, tmp_path / "images")
+    (tmp_path / "labels").mkdir()
+    for name in ("labels/<i>0.txt", "data.yaml"):
+        (tmp_path / name).write_text("precious")
+        with pytest.raises(SlimcastError, match="is an input"):
+            report(
+                given.original, given.package, tmp_path / name, data=tmp_path / "images", force=True
+            )
+        assert (tmp_path / name).read_text() == "precious"
+
+
+def test_a_larger_release_claims_no_saving_over_the_live_one(given, tmp_path):
+    options = {"preprocess": "imagenet", "class_names": NAMES, "data": given.data}
+    new = packing.pack(given.original, tmp_path / "new.slim", lossless=True, **options)
+    found = report(given.package, new.path, tmp_path / "r.html", data=given.data, max_drop=100)
+
+    live = packing.inspect(given.package)
+    download, first_answer, *_ = headlines(found)
+    assert download.answer == f"{new.bytes / live.bytes:.1f}x larger"
+    assert [each.times_smaller for each in found.downloads] == [live.ratio, new.ratio]
+    assert found.original_bytes == given.original.stat().st_size
+    assert "sooner" not in first_answer.answer and "saves" not in savings(found)
+    assert found.gate.passed and found.runs_in == live.runs_in == "FP32"
+
+
+def test_a_release_that_lost_classes_fails_the_gate(given, tmp_path):
+    kept = tuple(sorted({*range(10)} - {np.bincount(given.logits[0].argmax(1)).argmax()}))
+    with Package(given.package) as live:
+        described = structs.replace(live.description, kept_classes=kept)
+    model = narrowed(onnx.load(given.original), described, {"x": smooth_noise(1, 3, 12, 12)})
+    write_notes(model, Notes(described.preprocessing, tuple(NAMES), kept_classes=kept))
+    onnx.save(model, tmp_path / "new.onnx")
+    new = packing.pack(tmp_path / "new.onnx", tmp_path / "new.slim", lossless=True).path
+
+    found = report(given.package, new, tmp_path / "r.html", data=given.data, max_drop=100)
+    (lost,) = set(range(10)).difference(kept)
+    assert found.lost_classes == (NAMES[lost],) and NAMES[lost] in verdict(found)
+    assert not found.gate.passed and found.gate.drop > 10
+    assert found.fidelity.accuracy[0].samples == 80
+    assert "script" not in Page(tmp_path / "r.html").tags
+    assert report(given.original, new, data=given.data, max_drop=0).gate.passed
+
+
+@pytest.mark.parametrize(
+    ("drop", "limit", "words"),
+    [(-0.0, 0, "fell by 0.0 "), (-0.004, 0, "fell by 0.0 "), (0.504, 0.5, "fell by 0.504 ")],
+)
+def test_a_drop_is_shown_with_no_false_sign_and_enough_digits(drop, limit, words):
+    assert words in str(Gate("top-1", drop, limit, drop <= limit))
+
+
+def test_no_label_of_the_chart_hides_another():
+    rng, names = (
+        np.random.default_rng(0),
+        ("ONNX", "zstd", "FP16 + zstd", "INT8 + zstd", "Slimcast"),
+    )
+    for _ in range(200):
+        sizes = 1e7 / np.cumprod(rng.choice([1, 1.05, 1.3, 2, 9], 5))
+        drifts = [0, 0, *rng.choice([0, 0.01, 0.1, 1], 3)]
+        marks = chart.marks([*map(Download, names, sizes, sizes, drifts)])
+        for one, other in combinations([np.array(mark.label) for mark in marks], 2):
+            assert (one[2:] <= other[:2]).any() or (other[2:] <= one[:2]).any()
 
 
 def test_macs_of_each_kind_of_layer():
