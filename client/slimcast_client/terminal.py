@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.memory import OUT_OF_MEMORY
 from slimcast_codec.redaction import redacted, refuse_private_key
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -59,6 +60,12 @@ def _one_sentence() -> Iterator[None]:
         if redacted(message) == message:
             raise
         raise click.UsageError(redacted(message), error.ctx) from None
+    except click.ClickException:
+        raise
+    except Exception as error:
+        if not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
+            raise
+        raise click.ClickException("Memory ran out; free some, and run it again.") from error
 
 
 class _PrintableFormatter(logging.Formatter):

@@ -123,9 +123,13 @@ class Container:
         declared = end + _CHECKSUM_BYTES
         if self.size < declared:
             raise TruncatedError(f"it is truncated to {self.size} of its {declared} bytes")
+        if self.size > declared:
+            raise ChecksumError(f"it has {self.size} bytes where it declares {declared}")
+        if self.size > limits.PACKAGE_BYTES and self._kind != "bundle":
+            raise LimitError(f"it has {self.size} bytes, and the limit is {limits.PACKAGE_BYTES}")
         digest = hashlib.sha256()
         self._file.seek(0)
         for start in range(0, end, READ_BYTES):
             digest.update(self._file.read(min(READ_BYTES, end - start)))
-        if self._file.read(_CHECKSUM_BYTES + 1) != digest.digest():
+        if self._file.read(_CHECKSUM_BYTES) != digest.digest():
             raise ChecksumError("it was altered or damaged, as its checksum does not match")

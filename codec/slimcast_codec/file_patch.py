@@ -10,6 +10,7 @@ import zstandard
 
 from slimcast_codec.errors import ChecksumError
 from slimcast_codec.files import READ_BYTES
+from slimcast_codec.memory import as_memory_error
 from slimcast_codec.records import Blob
 
 _LEVEL = 9  # several MB a second, so that the largest file takes under a minute
@@ -17,6 +18,7 @@ _WINDOW_LOGS = (10, 29)  # zstd's smallest, and room for two of the largest file
 _MAX_HASH_LOG = 26  # a table of 256 MiB
 
 
+@as_memory_error(zstandard.ZstdError)
 def compress_file(new: Path, out: BinaryIO, base: Optional[Path] = None) -> None:
     """Write `new` compressed, or with a `base`, as a patch from that."""
     size = new.stat().st_size
@@ -36,11 +38,12 @@ def compress_file(new: Path, out: BinaryIO, base: Optional[Path] = None) -> None
 
 def expand_file(frame: Path, wanted: Blob, out: BinaryIO, base: Optional[Path] = None) -> None:
     """Write the `wanted` file. If this raises, what was written must be thrown away."""
-    decompressor = zstandard.ZstdDecompressor(_dictionary(base), 1 << _WINDOW_LOGS[1])
     wrong = ChecksumError("A file does not unpack to the one that was signed; publish it again.")
     digest, left = hashlib.sha256(), wanted.size
     try:
-        with frame.open("rb") as source, decompressor.stream_reader(source) as reader:
+        with as_memory_error(zstandard.ZstdError), frame.open("rb") as source:
+            decompressor = zstandard.ZstdDecompressor(_dictionary(base), 1 << _WINDOW_LOGS[1])
+            reader = decompressor.stream_reader(source)
             while left and (chunk := reader.read(min(READ_BYTES, left))):
                 digest.update(chunk)
                 out.write(chunk)

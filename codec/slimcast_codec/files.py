@@ -45,6 +45,11 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def has_contents(path: Path, sha256: str, size: int) -> bool:
+    """Whether the file is the one with this hash. One of another size is not read."""
+    return path.stat().st_size == size and file_sha256(path) == sha256
+
+
 def file_sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from slimcast_codec import limits
 from slimcast_codec.errors import LimitError, MalformedError
+from slimcast_codec.memory import as_memory_error
 
 # Matches in weights are accidents that cost more than they save, so look for as few as zstd
 # allows. What is left is its Huffman coder.
@@ -21,6 +22,7 @@ _OWN_TABLE_BYTES = 16
 _COUNT_BYTES = 3  # a block has under 2**24 values
 
 
+@as_memory_error(zstandard.ZstdError)
 def compress(streams: Iterable[bytes], level: int | None = None) -> bytes:
     """One frame of all the streams, each with its own statistics. A level turns matching on."""
     parts = list(streams)
@@ -42,7 +44,8 @@ def decompress(frame: bytes, limit: int = limits.FRAME_BYTES) -> bytes:
         size = zstandard.frame_content_size(frame)
         if not 0 <= size <= limit:
             raise LimitError(f"a frame declares {size} bytes, and the limit is {limit}")
-        return zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
+        with as_memory_error(zstandard.ZstdError):
+            return zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise MalformedError(f"a frame is not valid zstandard ({error})") from error
 

@@ -2,6 +2,8 @@
 
 # Protobuf cannot parse a larger file, and a rebuilt model is always one file.
 MODEL_BYTES = 2**31 - 1
+# A package or a patch: twice the largest model, which no packing comes near.
+PACKAGE_BYTES = 4 << 30
 # Room for 100,000 tensors and as many class names.
 MANIFEST_BYTES = 32 << 20
 FRAMES = 200_000

@@ -14,7 +14,7 @@ from slimcast_client.errors import LinkError
 from slimcast_client.stores.base import Link, Store
 from slimcast_client.stores.layout import blobs_prefix
 from slimcast_client.stores.replies import altered_error, link_error
-from slimcast_codec.files import file_sha256
+from slimcast_codec.files import has_contents
 from slimcast_codec.records import Blob
 
 CHUNK_BYTES = 8192  # a cut link loses the chunk in hand, so chunks are small
@@ -85,7 +85,7 @@ class Downloader:
         path.touch()
         self._pieced = False
         persevere(lambda: self._extend(blob, path, ranges), self._link, lambda: path.stat().st_size)
-        if file_sha256(path) != blob.sha256:
+        if not has_contents(path, blob.sha256, blob.size):
             path.unlink()
             return False
         with path.open("ab") as file:

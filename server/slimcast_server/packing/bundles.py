@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from slimcast_client.output_files import OutputError, check_destination, opening, spare
 from slimcast_client.paths import local_path
 from slimcast_codec.bundle import (
+    MAX_FILE_BYTES,
     MAX_MEMBERS,
     Bundle,
     starts_as_bundle,
@@ -21,7 +22,13 @@ from slimcast_codec.bundle import (
 )
 from slimcast_codec.container import MAGIC
 from slimcast_codec.errors import PackageError
-from slimcast_codec.files import TEMPORARY_SUFFIX, atomic_write, file_sha256, sync_folder
+from slimcast_codec.files import (
+    TEMPORARY_SUFFIX,
+    atomic_write,
+    file_sha256,
+    has_contents,
+    sync_folder,
+)
 from slimcast_codec.package import Package
 from slimcast_codec.records import Blob, Member
 from slimcast_codec.redaction import has_private_key, refuse_secret
@@ -74,36 +81,45 @@ def bundle(
     paths = [files] if isinstance(files, (str, Path)) else list(files)
     if len(parts) + len(paths) > MAX_MEMBERS:
         raise OptionError(f"A bundle has up to {MAX_MEMBERS} parts and files; give fewer.")
-    sources = [_part(name, local_path(path)) for name, path in sorted(parts.items())]
-    sources += sorted((_file(local_path(path)) for path in paths), key=lambda each: each[0].name)
+    packages = {name: local_path(path) for name, path in sorted(parts.items())}
+    plain = sorted(map(local_path, paths), key=lambda path: path.name)
+    spare(output, (*packages.values(), *plain))
+    check_destination(output, is_bundle, force)
+    for path in plain:
+        _require_shippable(path)
+    sources = [(_part(name, path), path) for name, path in packages.items()]
+    sources += [(Member(path.name, _blob(path)), path) for path in plain]
     members = [member for member, _ in sources]
     try:
         validate_members(members)
     except PackageError as error:
         raise OptionError(f"The bundle cannot be made: {error}; correct that.") from error
-    spare(output, (path for _, path in sources))
-    check_destination(output, is_bundle, force)
     with atomic_write(output) as out:
         write_bundle(out, sources)
     return _summary(output, output.stat().st_size, members)
 
 
-def _part(name: str, path: Path) -> tuple[Member, Path]:
+def _part(name: str, path: Path) -> Member:
     refuse_secret(name)
     with Package(path) as package:
         model = Blob(package.model_sha256, package.model_bytes)
-    return Member(name, Blob(file_sha256(path), package.size), model), path
+    return Member(name, _blob(path), model)
 
 
-def _file(path: Path) -> tuple[Member, Path]:
+def _blob(path: Path) -> Blob:
+    return Blob(file_sha256(path), path.stat().st_size)
+
+
+def _require_shippable(path: Path) -> None:
     if path.exists() and not path.is_file():
         raise OptionError(f"{path} is not a plain file; name each file that the bundle needs.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise OptionError(f"{path} is over its limit of {MAX_FILE_BYTES:,} bytes; split it.")
     start = opening(path)
     if start[:4] in MAGIC.values() and start[5:6] == b"\0":
         raise OptionError(f"{path} is Slimcast's own; give a package as a part, as PART={path}.")
     if has_private_key(start.replace(b"\0", b"").decode("latin-1")):  # UTF-16 has the zeros
         raise OptionError(f"{path} holds a private key or a secret, so it is not shipped; omit it.")
-    return Member(path.name, Blob(file_sha256(path), path.stat().st_size)), path
 
 
 def unpack_bundle(path: str | Path, output: str | Path, *, force: bool = False) -> Bundled:
@@ -142,7 +158,7 @@ def inspect_bundle(path: str | Path) -> BundleInspection:
 
 
 def _is(member: Member) -> Callable[[Path], bool]:
-    return lambda path: file_sha256(path) == member.served.sha256
+    return lambda path: has_contents(path, member.served.sha256, member.served.size)
 
 
 @contextmanager

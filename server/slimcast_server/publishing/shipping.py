@@ -136,6 +136,13 @@ class Shipper:
                     self._patches[key] = Patch(old.member.content.sha256, self._upload(blob))
             except UNREADABLE as error:
                 log.warning("There will be no patch from %s. %s", base.title, error)
+            except MemoryError:
+                log.warning(
+                    "Memory ran out, so devices on %s will fetch %s whole; to add the patch, "
+                    "publish again with more memory.",
+                    base.title,
+                    member.name or "the package",
+                )
         return self._patches[key]
 
     def _proven_patch(self, old: Path, member: Member) -> Blob | None:
