@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import io
 import re
 import secrets
 import struct
@@ -84,6 +85,14 @@ class Secret:
                 out.write(cipher.decrypt(prefix + ending, segment, None))
         except InvalidTag:
             raise self._unreadable() from None
+
+    def encrypted(self, data: bytes) -> bytes:
+        self.encrypt(io.BytesIO(data), out := io.BytesIO())
+        return out.getvalue()
+
+    def decrypted(self, data: bytes) -> bytes:
+        self.decrypt(io.BytesIO(data), out := io.BytesIO())
+        return out.getvalue()
 
     def _cipher(self, drawn: bytes) -> Tuple[AESGCM, bytes]:
         """Return a blob's cipher and nonce prefix. Our header is Tink's associated data."""

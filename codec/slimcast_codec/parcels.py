@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from typing import Iterable, Optional, Tuple
 
 from msgspec import Struct
@@ -65,8 +64,7 @@ def index_blob(release: Release) -> Blob:
 def open_index(release: Release, data: bytes, secret: Optional[Secret]) -> Tuple[Parcel, ...]:
     """Return a shipment's parcels, whose names are then safe to use as paths."""
     if secret:
-        secret.decrypt(io.BytesIO(data), plain := io.BytesIO())
-        data = plain.getvalue()
+        data = secret.decrypted(data)
     parcels = decode(data, Index, f"The index of release {release.title}").parcels
     members = [parcel.member for parcel in parcels]
     try:

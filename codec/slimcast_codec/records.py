@@ -157,6 +157,11 @@ class Record(Document, frozen=True, kw_only=True, omit_defaults=True):
         candidate = self.candidate.release if self.candidate else None
         return tuple(release for release in (candidate, self.stable) if release)
 
+    @property
+    def secret(self) -> Optional[str]:
+        """The id of the channel's secret, if it has ever had one."""
+        return next(filter(None, (*self.secrets, *(each.secret for each in self.offered))), None)
+
     def release_for(self, device: Optional[str]) -> Optional[Release]:
         """A device without an identity takes part in no rollout."""
         if self.candidate and device and self.candidate.includes(device):

@@ -22,8 +22,17 @@ PROBLEMS_SHOWN = 20
 @click.argument("store")
 @click.argument("name", required=False)
 @click.option("--devices", "each", is_flag=True, help="List every device, not only the totals.")
+@click.option(
+    "--secret",
+    "secrets",
+    multiple=True,
+    metavar="FILE",
+    help="Opens the errors of an encrypted model. May be repeated.",
+)
 @json_option
-def fleet(store: str, name: str | None, each: bool, as_json: bool) -> None:
+def fleet(
+    store: str, name: str | None, each: bool, secrets: tuple[str, ...], as_json: bool
+) -> None:
     """Show who runs what, what has failed, the bytes saved and the last contact.
 
     With no NAME, show every model.
@@ -31,9 +40,9 @@ def fleet(store: str, name: str | None, each: bool, as_json: bool) -> None:
     from slimcast_server import publishing
 
     if name is not None:
-        found = publishing.fleet(store, name)
+        found = publishing.fleet(store, name, secrets=secrets)
         return echo_json(found) if as_json else _echo_fleet(found, each)
-    models = publishing.fleets(store)
+    models = publishing.fleets(store, secrets=secrets)
     if as_json:
         return echo_json({"models": models})
     if not models:

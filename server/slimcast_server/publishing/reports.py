@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,17 +14,21 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from slimcast_client.agent.report import MAX_REPORT_BYTES, Report
-from slimcast_client.errors import LinkError, StoreError
+from slimcast_client.errors import LinkError, MissingError, StoreError
+from slimcast_client.keyfiles import KeyFiles, read_secrets
 from slimcast_client.stores.layout import REPORTS
 from slimcast_client.stores.s3 import CONNECTIONS
 from slimcast_codec.documents import DocumentError, decode
+from slimcast_codec.encryption import Secret
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.records import NAME, check_name
 from slimcast_server.publishing.blobs import open_blobs
-from slimcast_server.publishing.channel import model_names, read_channels
+from slimcast_server.publishing.channel import channel_names, model_names, read_channels
 from slimcast_server.publishing.stores import Entry, WritableStore, open_writable
 
 _REPORT_KEY = re.compile(rf"{REPORTS}{NAME.pattern}/({NAME.pattern})\.json")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,18 +47,27 @@ class Fleet:
     devices: tuple[Sighting, ...]
 
 
-def fleet(store: str | Path, name: str) -> Fleet:
-    """The last report of each device on model `name`. One bad report never hides the others."""
-    opened = open_writable(store)
-    return _fleet(opened, name, ReportReader(opened).read(check_name(name, "model name")))
+def fleet(store: str | Path, name: str, *, secrets: KeyFiles = ()) -> Fleet:
+    """The last report of each device on model `name`. One bad report never hides the others.
+
+    `secrets` open the whole errors of an encrypted model's devices.
+    """
+    opened, keyring = open_writable(store), read_secrets(secrets)
+    sightings = ReportReader(opened).read(check_name(name, "model name"))
+    if not sightings and not channel_names(opened, name):
+        if model_names(opened):
+            raise MissingError(f"{opened} has no model {name}; check the address and the name.")
+        # A store that is only for reports looks like this until the first one comes.
+        log.warning("%s has no model %s, and no report on it; check the address.", opened, name)
+    return _fleet(opened, name, sightings, keyring)
 
 
-def fleets(store: str | Path) -> list[Fleet]:
+def fleets(store: str | Path, *, secrets: KeyFiles = ()) -> list[Fleet]:
     """Return the fleet of every model that the store has, or that any device has reported on."""
-    opened = open_writable(store)
+    opened, keyring = open_writable(store), read_secrets(secrets)
     reader, listed = ReportReader(opened), _listed(opened)
     names = sorted({*listed, *model_names(opened)})
-    return [_fleet(opened, name, reader.sight(listed.get(name, []))) for name in names]
+    return [_fleet(opened, name, reader.sight(listed.get(name, [])), keyring) for name in names]
 
 
 class ReportReader:
@@ -104,11 +118,19 @@ def _device(entry: Entry) -> str:
     return entry.key.split("/")[1]
 
 
-def _fleet(store: WritableStore, name: str, sightings: Sequence[Sighting]) -> Fleet:
+def _fleet(
+    store: WritableStore, name: str, sightings: Sequence[Sighting], secrets: Sequence[Secret]
+) -> Fleet:
     """Sum a model's reports up. A client that predates labels gets its label from the store."""
     labels = _labels(store, name) if any(s.report and not s.label for s in sightings) else {}
     labelled = tuple(
-        replace(each, label=each.label or labels.get(each.report.release)) if each.report else each
+        replace(
+            each,
+            label=each.label or labels.get(report.release),
+            problem=report.whole_error(secrets),
+        )
+        if (report := each.report)
+        else each
         for each in sightings
     )
     return Fleet(name, sum(each.report.saved_bytes for each in sightings if each.report), labelled)
