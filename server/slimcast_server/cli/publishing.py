@@ -48,7 +48,7 @@ def release_options(command: Command) -> Command:
     meant = click.option(
         "--allow-interface-change",
         is_flag=True,
-        help="Accept other inputs, outputs, class names, task or preprocessing than the channel's.",
+        help="Accept other inputs, outputs, classes, task or preprocessing than the channel's.",
     )
     secrets = click.option(
         "--secret",

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from slimcast_client.disk import locked, make_folder
+from slimcast_client.disk import locked
 from slimcast_client.errors import AlteredError, MissingError
 from slimcast_client.stores import scheme_of
 from slimcast_client.stores.layout import blobs_prefix, channel_key, model_prefix
@@ -21,6 +22,8 @@ from slimcast_server.publishing.inventory import inventory_of
 from slimcast_server.publishing.stores import WritableFolder
 
 _DAMAGE = (AlteredError, DocumentError, MissingError, SignatureError)  # as on a stick pulled early
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,12 @@ def export(
     if scheme_of(output) != "folder":
         raise PublishError("An export goes to a folder; give a folder's path.")
     target = WritableFolder(output)
-    if not target.root.absolute().parent.is_dir():
-        raise PublishError(f"{target.root.parent} is not a folder; check that it is mounted.")
+    if isinstance(source, WritableFolder) and target.root.resolve() == source.root.resolve():
+        raise PublishError(f"{target} is the store itself; export to another folder.")
     with open_blobs(source, name) as blobs:
         needed = _needs(blobs, record) - _lost_patches(blobs, record)
-        make_folder(target.root.absolute())
+        if target.make_root():
+            log.warning("The folder %s was not there, and has been made.", target)
         with locked(target.root / ".lock"):
             try:
                 others = _other_exports(target, name, channel)
@@ -77,14 +81,10 @@ def _needs(blobs: Blobs, record: Record) -> set[Blob]:
 
 def _lost_patches(blobs: Blobs, record: Record) -> set[Blob]:
     """Return the patches that `gc` took before a rollback. Devices fetch the whole instead."""
-    lost = set()
-    for release in record.offered:
-        for patch in inventory_of(blobs, release).patches:
-            try:
-                blobs.get(patch)
-            except MissingError:
-                lost.add(patch)
-    return lost
+    prefix = blobs_prefix(blobs.name)
+    stored = {entry.key for entry in blobs.store.entries(prefix)}
+    patches = (blob for each in record.offered for blob in inventory_of(blobs, each).patches)
+    return {patch for patch in patches if prefix + patch.sha256 not in stored}
 
 
 def _other_exports(target: WritableFolder, name: str, channel: str) -> set[Blob]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from slimcast_server.publishing.inventory import inventory_of
 from slimcast_server.publishing.library import Library
 
 UNREADABLE = (AlteredError, MissingError, PackageError)
+CLASSES_NAMED = 5
 _OVERRIDE = "pass --allow-interface-change if its applications are ready"
 
 
@@ -46,8 +46,7 @@ class Interface(Document, frozen=True):
         return cls(models, tuple(files), tuple(hashes))
 
     def encrypted(self, secret: Secret) -> bytes:
-        secret.encrypt(io.BytesIO(msgspec.json.encode(self)), out := io.BytesIO())
-        return out.getvalue()
+        return secret.encrypted(msgspec.json.encode(self))
 
 
 def interface_of(library: Library, release: Release, own: Secret) -> Interface:
@@ -77,10 +76,10 @@ def publishers_copy(library: Library, release: Release, own: Secret) -> Interfac
     """Read an encrypted release's interface, or return None if another key published it."""
     copy = inventory_of(library.blobs, release).interface
     try:
-        own.decrypt(io.BytesIO(copy), plain := io.BytesIO())
+        plain = own.decrypted(copy)
     except ChecksumError:
         return None
-    return decode(plain.getvalue(), Interface, f"The interface of release {release.title}")
+    return decode(plain, Interface, f"The interface of release {release.title}")
 
 
 def require_compatible(before: Interface, after: Interface) -> None:
@@ -114,6 +113,7 @@ def _require_same(subject: str, before: Description, after: Description) -> None
     # A release may say more than the one before, but applications rely on all that was said.
     for aspect, said, says in (
         ("task", None if before.task == "other" else before.task, after.task),
+        ("kind of scores", before.scores, after.scores),
         ("preprocessing", before.preprocessing, after.preprocessing),
         ("head", before.head, after.head),
         ("maps", before.maps, after.maps),
@@ -123,6 +123,25 @@ def _require_same(subject: str, before: Description, after: Description) -> None
                 f"{subject} has {'another' if says else 'no'} {aspect}, unlike the channel's; "
                 f"pack it with --base, or {_OVERRIDE}."
             )
+    if lost := _lost_classes(before, after):
+        raise InterfaceError(
+            f"{subject} has been pruned to some classes, and no longer finds {lost}; {_OVERRIDE}."
+        )
+
+
+def _lost_classes(before: Description, after: Description) -> str | None:
+    """Name the classes that `before` can report and `after` cannot."""
+    if not after.kept_classes:
+        return None
+    names = before.class_names
+    had = before.kept_classes or range(len(names))
+    if not had:  # all of them, and nothing says how many that is
+        return "the others"
+    lost = [
+        names[n] if n < len(names) else f"class {n}" for n in sorted({*had} - {*after.kept_classes})
+    ]
+    more = f" and {len(lost) - CLASSES_NAMED} more" if len(lost) > CLASSES_NAMED else ""
+    return ", ".join(name[:100] for name in lost[:CLASSES_NAMED]) + more
 
 
 def _ports(ports: tuple[Port, ...]) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from contextlib import ExitStack, suppress
@@ -20,6 +21,7 @@ from slimcast_codec.encryption import Secret
 from slimcast_codec.files import sync_folder
 from slimcast_codec.records import KeyList, short
 from slimcast_codec.signing import KeyListFile, SigningKey
+from slimcast_server.publishing.beginnings import new_store
 from slimcast_server.publishing.channel import (
     FORGED,
     Editor,
@@ -41,6 +43,8 @@ from slimcast_server.publishing.stores import (
 )
 
 MAX_KEYS = 100
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -155,6 +159,8 @@ def set_keys(
 
         for channel in channels:
             channel.sign()
+    if not names and not version:
+        log.warning("%s", new_store(opened))
     return KeyChange(
         new.epoch,
         new.keys,

@@ -22,6 +22,7 @@ from slimcast_codec.package import Package
 from slimcast_codec.parcels import secret_for
 from slimcast_codec.records import DEFAULT_CHANNEL, Release
 from slimcast_server.publishing import labels
+from slimcast_server.publishing.beginnings import beginning
 from slimcast_server.publishing.channel import (
     Editor,
     Published,
@@ -299,8 +300,10 @@ def _offer(
     prepare: Callable[[History, Secrecy], _Goods],
 ) -> Published:
     store, name, own = editor.blobs.store, editor.blobs.name, editor.signer.key.own_secret()
+    ended = None
 
     def change(history: History) -> History:
+        nonlocal ended
         secrecy = Secrecy(editor, library, terms.channel)
         goods, stable = prepare(history, secrecy), history.stable
         release, shipper, secret = goods.release, goods.shipper, goods.secret
@@ -322,10 +325,17 @@ def _offer(
         shipped = shipper.ship(history, retired=retired) if shipper else release
         labels.claim(store, name, release)
         shipped = replace(shipped, label=release.label, note=release.note)
+        ousted = history.rollout and history.rollout.release
+        if ousted and ousted.id != release.id:
+            ended = f"The rollout of {ousted.title} has ended, and that release is withdrawn."
         history = history.offering(shipped, terms.percent)
         return history.under(secret, reinstated=retired) if secret else history
 
-    return editor.edit(terms.channel, change)
+    news = beginning(store, name, terms.channel)
+    published = editor.edit(terms.channel, change)
+    for text in filter(None, (news, ended)):
+        log.warning("%s", text)
+    return published
 
 
 def _require_percent(percent: float) -> None:

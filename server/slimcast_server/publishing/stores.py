@@ -21,7 +21,7 @@ from slimcast_client.stores.base import Version
 from slimcast_client.stores.folder import FolderStore
 from slimcast_client.stores.s3 import S3Store, status_of
 from slimcast_codec.records import MAX_RECORD_BYTES
-from slimcast_server.publishing.errors import UnsafeStoreError
+from slimcast_server.publishing.errors import PublishError, UnsafeStoreError
 
 CACHE_FOR_EVER = "public, max-age=31536000, immutable"
 LINK = Link(stall=60)
@@ -55,7 +55,7 @@ def open_writable(address: str | Path, *, create: bool = False) -> WritableStore
         raise SettingError("HTTP is for devices only; give the bucket or the folder behind it.")
     folder = WritableFolder(address)
     if create:
-        make_folder(folder.root.absolute())
+        folder.make_root()
     return folder
 
 
@@ -75,6 +75,18 @@ def replace_version(store: WritableStore, key: str, data: bytes, old: Version | 
 
 
 class WritableFolder(FolderStore):
+    def make_root(self) -> bool:
+        """Make the folder if it is missing, and say so. A missing parent is a slip, or no mount."""
+        root = self.root.absolute()
+        if root.is_dir():
+            return False
+        if not root.parent.is_dir():
+            raise PublishError(
+                f"{self.root.parent} is not a folder; check the path, and that it is mounted."
+            )
+        make_folder(root)
+        return True
+
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
         path = self.root / key
         with locked(self.root / ".lock"):
