@@ -11,6 +11,7 @@ from slimcast_server.publishing.errors import (
 )
 from slimcast_server.publishing.exporting import Exported, export
 from slimcast_server.publishing.garbage import Collected, gc
+from slimcast_server.publishing.interfaces import lost_classes
 from slimcast_server.publishing.keys import (
     KeyChange,
     KeyPair,
@@ -51,6 +52,7 @@ __all__ = [
     "fleets",
     "gc",
     "keygen",
+    "lost_classes",
     "make_secret",
     "promote",
     "publish",

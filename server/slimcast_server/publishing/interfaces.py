@@ -123,13 +123,13 @@ def _require_same(subject: str, before: Description, after: Description) -> None
                 f"{subject} has {'another' if says else 'no'} {aspect}, unlike the channel's; "
                 f"pack it with --base, or {_OVERRIDE}."
             )
-    if lost := _lost_classes(before, after):
+    if lost := lost_classes(before, after):
         raise InterfaceError(
             f"{subject} has been pruned to some classes, and no longer finds {lost}; {_OVERRIDE}."
         )
 
 
-def _lost_classes(before: Description, after: Description) -> str | None:
+def lost_classes(before: Description, after: Description) -> str | None:
     """Name the classes that `before` can report and `after` cannot."""
     if not after.kept_classes:
         return None
