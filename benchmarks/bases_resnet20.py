@@ -17,7 +17,7 @@ from slimcast_client import Device
 from slimcast_client.terminal import echo_json, echo_table, json_option
 from slimcast_server import packing, publishing, training
 from slimcast_server.training import Bases, Images, Parts, Settings
-from slimcast_server.training.runs.run_folder import ONNX, WEIGHTS, read_card
+from slimcast_server.training.run_folder import ONNX, WEIGHTS, read_card
 
 NORMAL = Parts(None, Bases(3, "normal", seed=1), Bases(3, "normal", seed=2))
 # Each halves the range of sizes in which the dense model's accuracy crosses the other's.
@@ -64,7 +64,8 @@ def on_a_device(run: Path, data: Path, test: Images, size: int | None = None) ->
 def packages(runs: Path, data: Path) -> list[dict]:
     """Both models at the default drift, then the dense one at the other's accuracy."""
     how = read_card(runs / "dense").preprocessing
-    test = Images(training.load_splits(data).test, how)
+    splits = training.load_splits(data)
+    test = Images(splits.test, how, splits.targets)
     with_bases, dense = (on_a_device(runs / name, data, test) for name in ("learned", "dense"))
     rows, too_small, enough = [with_bases, dense], with_bases["bytes"] // 2, dense["bytes"]
     for _ in range(BISECTIONS):

@@ -22,7 +22,7 @@ from slimcast_client.terminal import echo_json, echo_table, json_option
 from slimcast_server import training
 from slimcast_server.training import Bases, Images, Parts, Recipe
 from slimcast_server.training.hardware import World
-from slimcast_server.training.models.sources import SMALL_IMAGES
+from slimcast_server.training.sources.torch.networks import SMALL_IMAGES
 
 # First, middle and last part, and the paper's top-1 on CIFAR-10 for VGG-16 and ResNet-18.
 TABLE = {
@@ -63,11 +63,11 @@ class Experiments:
     """Trains on images that are decoded once. Each model's checkpoint stays in its own folder."""
 
     def __init__(self, data: str, scale: Scale, recipe: Recipe, folder: Path) -> None:
-        splits = training.load_splits(data)
+        splits = training.load_splits(data).validating()
         how = replace(SMALL_IMAGES, height=scale.side, width=scale.side)
-        images = Images(splits.train, how, scale.shift, splits.flip)
+        images = Images(splits.train, how, splits.targets, scale.shift, splits.flip)
         self.batches = images.shuffled(scale.batch_size, recipe.seed, World(torch.device("cpu")))
-        self.test = Images(splits.test, how).in_order(scale.batch_size)
+        self.test = Images(splits.test, how, splits.targets).in_order(scale.batch_size)
         self.classes, self.recipe, self.folder = len(splits.classes), recipe, folder
 
     def trained(self, name: str, kinds: str, count: int = 3) -> torch.nn.Module:

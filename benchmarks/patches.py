@@ -10,7 +10,7 @@ import torch
 from pretrained import MODELS, Validation, drift, parser, rebuilt, tensor
 
 from slimcast_server.packing import inspect, pack
-from slimcast_server.training.models.export import export_onnx
+from slimcast_server.training.sources.torch.export import export_onnx
 
 STEPS, BATCH = 20, 8
 

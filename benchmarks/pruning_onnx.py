@@ -88,7 +88,11 @@ def main():
     if args.l1:
         gradual.channel_scores = l1_scores
     settings = training.Settings(
-        minutes=args.minutes, classes=args.classes, preprocess=args.preprocess, task=args.task
+        minutes=args.minutes,
+        classes=args.classes,
+        preprocess=args.preprocess,
+        task=args.task,
+        max_drop=100,
     )
 
     last = args.folder / "pruned/model.onnx"

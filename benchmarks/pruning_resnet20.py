@@ -32,7 +32,7 @@ from slimcast_server.training import FINE_TUNING, Images, Settings
 from slimcast_server.training.hardware import World
 from slimcast_server.training.loop.losses import classification
 from slimcast_server.training.models.evaluation import predict
-from slimcast_server.training.runs.run_folder import ONNX, WEIGHTS
+from slimcast_server.training.run_folder import ONNX, WEIGHTS
 
 HALF = Budget(0.5)
 ON_GPU = torch.cuda.is_available()
@@ -49,10 +49,11 @@ class Experiments:
     def __init__(self, data: Path, folder: Path, epochs: int) -> None:
         self.data, self.folder, self.epochs = data, folder, epochs
         self.dense = training.load_run(folder / "dense")
-        self.splits, how = training.load_splits(data), self.dense.preprocessing
-        self.test = Images(self.splits.test, how)
-        self.validation = Images(self.splits.validation, how).in_order(64)
-        self.train = Images(self.splits.train, how, Settings().shift, flip=True)
+        self.splits = splits = training.load_splits(data).validating()
+        self.images = partial(Images, how=self.dense.preprocessing, labels=splits.targets)
+        self.test = self.images(splits.test)
+        self.validation = self.images(splits.validation).in_order(64)
+        self.train = self.images(splits.train, shift=Settings().shift, flip=True)
         self.proxy = self.train.spread(256)
         self.channels = pruning.analyse(self.dense.module, self.proxy.whole())
 
@@ -90,7 +91,9 @@ class Experiments:
                 yield self.row(f"{name}, no recovery", self.cut(groups, scores, budget))
         inside = [group for group in groups if len(group.producers) == 1]
         few = [s for label in range(len(self.splits.classes)) for s in self.of_class(label)]
-        images = Images(few, self.dense.preprocessing, Settings().shift, flip=True)
+        images = self.images(
+            replace(self.splits.train, names=few), shift=Settings().shift, flip=True
+        )
         both = MixupDistillation(model, labelled=True)
         for name, loss, where in (
             ("both, cut inside blocks only", both, inside),
@@ -120,7 +123,7 @@ class Experiments:
         refines = method == "curl" and self.epochs > LONG_RECOVERY
         epochs = self.epochs - refines * round(REFINING_EPOCHS * self.epochs)
         if not (self.folder / method / WEIGHTS).exists():
-            how = HALF, Method(method), Settings(epochs=epochs)
+            how = HALF, Method(method), Settings(epochs=epochs, max_drop=100)
             pruning.prune(self.folder / "dense", self.data, self.folder / method, *how)
         return training.load_run(self.folder / method).module
 
@@ -181,7 +184,7 @@ class Experiments:
         return changes
 
     def of_class(self, label: int) -> list:
-        return [sample for sample in self.splits.train if sample.label == label][:FEW_IMAGES]
+        return [n for n in self.train.names if self.splits.targets[n] == label][:FEW_IMAGES]
 
 
 def mixup(model: torch.nn.Module, batch: list) -> torch.Tensor:

@@ -14,7 +14,7 @@ from pretrained import MODELS, parser, tensor
 
 from slimcast_server import pruning
 from slimcast_server.pruning.methods.curl import cuttable, plan
-from slimcast_server.training.models.export import checked_onnx
+from slimcast_server.training.sources.torch.export import checked_onnx
 
 CALLS = 200
 

@@ -25,11 +25,19 @@ EXTRAS = {
     **dict.fromkeys(("huggingface_hub", "skimage"), "demo"),
 }
 
+# Each of these options has another meaning in `pack`.
+_RUNS = {"--size": "--image-size", "--fp32": "--no-mixed-precision"}
+RENAMED = {"train": _RUNS, "prune": _RUNS}
+
 
 class ServerCommands(Commands):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if new := RENAMED.get(ctx.invoked_subcommand or "", {}).get(error.option_name):
+                raise click.UsageError(f"{error.option_name} is now {new}.", error.ctx) from None
+            raise
         except click.ClickException as error:
             if isinstance(error.__cause__, UsageError):
                 raise click.UsageError(error.message) from error

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +21,12 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         "--data",
         required=True,
         metavar="DIR",
-        help="A folder of images; for a torch model, also cifar10, cifar100 or svhn.",
+        help="A folder of images, or cifar10, cifar100 or svhn.",
+    ),
+    click.option(
+        "--labels",
+        type=click.Path(exists=True, path_type=Path),
+        help="The images' labels, if they are not in a usual place.",
     ),
     click.option(
         "-o",
@@ -45,7 +49,8 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         "--max-drop",
         type=click.FloatRange(0, 100),
         metavar="POINTS",
-        help="Fail if top-1, mAP or mIoU falls by more; with no labels, the agreement.",
+        help="Fail if top-1, mAP or mIoU falls by more; with no labels, the agreement.  "
+        "[default: a limit that only a ruined model is over]",
     ),
     click.option(
         "--batch-size", type=click.IntRange(min=2), help="[default: 128; ONNX: by its input]"
@@ -61,12 +66,20 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         help="A .safetensors file to start from.",
     ),
     click.option("--from-scratch", is_flag=True, help="Skip timm's or torchvision's weights."),
-    click.option("--size", type=click.IntRange(1, 4096), help="The input's side, in pixels."),
+    click.option(
+        "--new-classes/--no-new-classes",
+        default=None,
+        help="torch: learn labels that are not the model's classes, or keep its own classes.",
+    ),
     model_options,
     click.option(
         "--no-flip", is_flag=True, help="Never mirror an image: for text, digits or arrows."
     ),
-    click.option("--fp32", is_flag=True, help="Never use mixed precision."),
+    click.option(
+        "--mixed-precision/--no-mixed-precision",
+        default=True,
+        help="Train in 16 bits where the hardware is faster at that.  [default: on]",
+    ),
     click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True),
     json_option,
 ]
@@ -78,24 +91,14 @@ def run_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def settings_from(
-    *, no_flip: bool, fp32: bool, classes: str | None, size: int | None, **options: Any
-) -> "Settings":
-    from slimcast_server.training import Input, Settings
+def settings_from(*, no_flip: bool, classes: str | None, **options: Any) -> "Settings":
+    from slimcast_server.training import Settings
 
     images = pop_image_options(options)
-    shared = {name: getattr(images, name) for name in Input.__struct_fields__ if name != "size"}
     kept = [name.strip() for name in (classes or "").split(",") if name.strip()]
     if classes is not None and not kept:
         raise click.UsageError("--classes names no class.")
-    return Settings(
-        input=Input(size, **shared),
-        preprocess=replace(images, **dict.fromkeys(shared)),
-        classes=kept,
-        flip=not no_flip,
-        mixed_precision=not fp32,
-        **options,
-    )
+    return Settings(preprocess=images, classes=kept, flip=not no_flip, **options)
 
 
 def speaks_for_all() -> bool:

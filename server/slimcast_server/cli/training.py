@@ -45,7 +45,7 @@ def _kinds(_: click.Context, __: click.Parameter, text: str | None) -> list[str]
 @click.option(
     "--ratio",
     type=click.FloatRange(min=1, min_open=True),
-    help="Train for a package this many times smaller than RUN/model.onnx.",
+    help="Train for a package this many times smaller than MODEL.",
 )
 def train(
     model: str,

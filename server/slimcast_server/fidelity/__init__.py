@@ -1,7 +1,12 @@
 """What a model is for, and how far another model is from it. Start reading at `task.Task`."""
 
 from slimcast_server.fidelity.chances import LEAST_CHANCE
-from slimcast_server.fidelity.classifier import fidelity_of_logits, kind_of_scores
+from slimcast_server.fidelity.classifier import (
+    classifier_of,
+    fidelity_of_logits,
+    kind_of_scores,
+    true_classes,
+)
 from slimcast_server.fidelity.describing import Told, describe
 from slimcast_server.fidelity.detector import Detector
 from slimcast_server.fidelity.evaluator import Evaluator
@@ -31,6 +36,7 @@ __all__ = [
     "Told",
     "UserMeasure",
     "chosen_classes",
+    "classifier_of",
     "describe",
     "fidelity_of_logits",
     "kind_of_scores",
@@ -39,4 +45,5 @@ __all__ = [
     "record",
     "require_finite",
     "settle_task",
+    "true_classes",
 ]

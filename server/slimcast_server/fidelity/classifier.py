@@ -189,3 +189,8 @@ def _at_chance(said: Array, wanted: Array) -> bool:
     return bool(
         np.mean(said == wanted) <= chance + np.clip(noise, *np.multiply((0.05, 0.5), 1 - chance))
     )
+
+
+def classifier_of(output: str, names: Sequence[str], truth: Mapping[str, int]) -> Classifier:
+    """Make the task of a model that is known to give logits, with labels that are read already."""
+    return Classifier(kl(output, "logits"), kl(output, "logits"), output, names, truth)

@@ -26,10 +26,13 @@ from slimcast_server.training.loop import (
     output_error,
     supervised,
 )
-from slimcast_server.training.models import BUILT_IN, accuracy, export_onnx, parameter_count
+from slimcast_server.training.models import accuracy, parameter_count
 from slimcast_server.training.observation import evaluating, watching_inputs
 from slimcast_server.training.pipeline import train
-from slimcast_server.training.runs import Input, Result, Settings, load_run
+from slimcast_server.training.run import Run, open_run
+from slimcast_server.training.run_folder import Result
+from slimcast_server.training.settings import Settings
+from slimcast_server.training.sources import BUILT_IN, export_onnx, load_run
 
 __all__ = [
     "BUILT_IN",
@@ -42,11 +45,11 @@ __all__ = [
     "Distillation",
     "History",
     "Images",
-    "Input",
     "ModelError",
     "Parts",
     "Recipe",
     "Result",
+    "Run",
     "RunError",
     "Settings",
     "TrainingError",
@@ -61,6 +64,7 @@ __all__ = [
     "joined_world",
     "load_run",
     "load_splits",
+    "open_run",
     "output_error",
     "parameter_count",
     "supervised",

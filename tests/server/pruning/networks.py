@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from slimcast_server.training.models.architectures import resnet
+from slimcast_server.training.sources.torch.architectures import resnet
 from tests.server.training import toys
 
 RESIDUAL = f"{__name__}:residual"

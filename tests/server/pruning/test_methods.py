@@ -52,6 +52,11 @@ def command(colours, dense):
     return arguments
 
 
+def labelled(folder, network):
+    splits = load_splits(folder)
+    return Images(splits.train, network.preprocessing, splits.targets)
+
+
 @pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
 @pytest.mark.usefixtures("no_child")
 def test_a_pruned_run_takes_bases_and_reaches_a_device(method, dense, colours, quick, tmp_path):
@@ -88,7 +93,9 @@ def test_an_untrained_model_is_trained_and_pruned(method, colours, quick, tmp_pa
 
 def test_pruning_again_without_labels_keeps_the_first_widths(dense, colours, quick, tmp_path):
     toys.write_images(tmp_path / "flat", toys.COLOURS["red"], 30)
-    first = prune(dense, colours, tmp_path / "a", Budget(0.7), METHODS[2], quick)
+    first = prune(
+        dense, colours, tmp_path / "a", macs=0.7, method="adjust", rounds=2, epochs=4, batch_size=9
+    )
     second = prune(tmp_path / "a", tmp_path / "flat", tmp_path / "b", Budget(0.7), settings=quick)
     assert (second.before, second.result.top1) == (first.after, None)
     assert load_run(tmp_path / "b").widths_before == widths(load_run(dense).module)
@@ -120,7 +127,7 @@ def test_a_model_that_is_no_classifier_is_pruned_with_its_own_loss(method):
 
 
 def test_expanded_images_differ_from_each_other_but_not_between_epochs(dense, colours):
-    images = Images(load_splits(colours).train, load_run(dense).preprocessing)
+    images = labelled(colours, load_run(dense))
     forms, labels, _ = Expanded(images)[range(6, 12)]
     assert len(forms.unique(dim=0)) == 6 and labels.unique() == images.labels[1]
     assert torch.equal(forms[0], images[[1]][0][0])
@@ -140,7 +147,7 @@ def test_stored_labels_move_towards_the_student():
 @pytest.mark.parametrize("trend", [1, -1])
 def test_refinement_is_undone_if_it_lowers_the_score(trend, dense, colours):
     network, scores = load_run(dense), iter(range(0, 9 * trend, trend))
-    images = Images(load_splits(colours).train, network.preprocessing)
+    images = labelled(colours, network)
     trainer = Trainer(images.in_order(9), score=lambda _: next(scores))
     kept = refine(network.module, load_run(dense).module, images, trainer, 36)
     unchanged = torch.equal(network.module.head.weight, load_run(dense).module.head.weight)

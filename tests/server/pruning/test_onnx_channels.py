@@ -9,7 +9,8 @@ from torch import nn
 from slimcast_server.pruning import analyse, masked
 from slimcast_server.pruning.refitting import input_moments, refitted
 from slimcast_server.pruning.surgery import cut, rehearse_cut
-from slimcast_server.training.imported import export_model, import_model
+from slimcast_server.training.sources.onnx.exporting import export_model
+from slimcast_server.training.sources.onnx.importing import import_model
 from tests.support.graphs import Builder, run, smooth_noise
 
 WIDTH = 16

@@ -18,10 +18,9 @@ from slimcast_server.progress import silent
 from slimcast_server.pruning import Budget, prune
 from slimcast_server.samples import ImageOptions, find_samples, load_samples
 from slimcast_server.training import DataError, Settings, train
-from slimcast_server.training.data import Frames, hold_out
-from slimcast_server.training.imported import import_model
-from slimcast_server.training.imported.importing import as_batch
-from slimcast_server.training.loop import TaskLoss
+from slimcast_server.training.data import Frames, load_splits
+from slimcast_server.training.sources import TaskLoss
+from slimcast_server.training.sources.onnx.importing import as_batch, import_model
 from tests.server.training.processes import die_in_second_epoch, forked, invoke, slimcast
 from tests.support import detectors, graphs
 from tests.support.golden import GOLDEN
@@ -31,13 +30,15 @@ UNIT = ImageOptions("unit")
 
 
 def quick(**more):
-    return Settings(**{"epochs": 2, "batch_size": 8, "mixed_precision": False} | more)
+    return Settings(
+        **{"epochs": 2, "batch_size": 8, "mixed_precision": False, "max_drop": 100} | more
+    )
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr("slimcast_server.training.runs.onnx_run.MOST_MEASURED", 32)
-    monkeypatch.setattr("slimcast_server.training.runs.onnx_run.TIMING_SECONDS", 0)
+    monkeypatch.setattr("slimcast_server.training.sources.onnx.loader.MOST_FITTING", 32)
+    monkeypatch.setattr("slimcast_server.training.run.TIMING_SECONDS", 0)
     monkeypatch.setattr("slimcast_server.pruning.methods.gradual.MOST_CUTS", 2)
 
 
@@ -240,7 +241,7 @@ def test_options_that_do_not_suit_are_refused_and_leave_nothing(more, words, fra
 
 def test_max_drop_fails_the_run_and_keeps_its_training(frames, tmp_path, caplog):
     source, folder = saved(detectors.detector(), tmp_path / "net.onnx"), tmp_path / "run"
-    with pytest.raises(TargetError, match=r"agreement down .* over --max-drop"):
+    with pytest.raises(TargetError, match=r"agreement fell by .* may fall by 0.1"):
         prune(source, frames, folder, Budget(0.3, 2), settings=quick(max_drop=0.1))
     assert not (folder / "model.onnx").exists()
     caplog.clear()
@@ -289,17 +290,15 @@ def test_the_golden_run_goes_on(frames, tmp_path):
 def test_held_out_frames_go_by_contents_or_by_their_folder(frames, tmp_path):
     for camera in ("cam1", "Copy"):
         shutil.copytree(frames, tmp_path / "two" / camera)
-    held = hold_out(find_samples(tmp_path / "two"))[1].names
-    assert {name.split("/")[1] for name in held} == {*hold_out(find_samples(frames))[1].names}
+    held = load_splits(tmp_path / "two").test.names
+    assert {name.split("/")[1] for name in held} == {*load_splits(frames).test.names}
     assert len(held) == 16
 
     (tmp_path / "two/cam1").rename(tmp_path / "two/Train")
     (tmp_path / "two/Copy").rename(tmp_path / "two/val")
-    assert {name.split("/")[0] for name in hold_out(find_samples(tmp_path / "two"))[1].names} == {
-        "val"
-    }
+    assert {name.split("/")[0] for name in load_splits(tmp_path / "two").test.names} == {"val"}
     with pytest.raises(DataError, match="at least 16"):
-        hold_out(find_samples(photo_folder(tmp_path / "few", 15)))
+        load_splits(photo_folder(tmp_path / "few", 15))
 
 
 def test_frames_that_begin_alike_are_not_taken_for_copies(tmp_path):
@@ -307,7 +306,7 @@ def test_frames_that_begin_alike_are_not_taken_for_copies(tmp_path):
         pixels = np.zeros((300, 300, 3), np.uint8)  # with black bars, of over 64 KB each
         pixels[80:220] = number
         Image.fromarray(pixels).save(tmp_path / f"{number}.BMP")
-    assert [len(part.names) for part in hold_out(find_samples(tmp_path))] == [8, 8]
+    assert len(load_splits(tmp_path).test.names) == 8
 
 
 def test_views_differ_by_seed_and_pass_over_a_broken_frame(tmp_path):

@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from slimcast_server.training import Input, Settings, train
+from slimcast_server.samples import ImageOptions
+from slimcast_server.training import Settings, train
 from tests.server.training import toys
 
 
@@ -29,7 +30,7 @@ def colours(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def quick():
-    return Settings(input=Input(size=toys.SIDE), batch_size=9, epochs=4)
+    return Settings(preprocess=ImageOptions(size=(toys.SIDE,) * 2), batch_size=9, epochs=4)
 
 
 @pytest.fixture(scope="session")

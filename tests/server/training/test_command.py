@@ -15,7 +15,16 @@ from tests.server.training.toys import CLASSIFIER, FATAL_STEP
 @pytest.fixture
 def command(colours):
     def arguments(folder, *more):
-        quick = ["--size", "8", "--batch-size", "9", "--epochs", "4", "--learning-rate", "0.05"]
+        quick = [
+            "--image-size",
+            "8",
+            "--batch-size",
+            "9",
+            "--epochs",
+            "4",
+            "--learning-rate",
+            "0.05",
+        ]
         return ["train", CLASSIFIER, "--data", str(colours), "-o", str(folder), *quick, *more]
 
     return arguments
@@ -39,6 +48,9 @@ def test_the_result_goes_to_stdout_and_progress_to_stderr(command, tmp_path):
         (["--bases", "0"], 2, "--bases"),
         (["--kind", "normal"], 2, "--kind needs --bases"),
         (["--bases", "3", "--kind", "normal/normal"], 2, "one or three"),
+        (["--size", "8"], 2, "--size is now --image-size"),
+        (["--fp32"], 2, "--fp32 is now --no-mixed-precision"),
+        (["--layout", "nhwc"], 1, "channels first"),
         (["--mean", "grey"], 2, "joined by commas"),
     ],
 )

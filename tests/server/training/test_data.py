@@ -13,21 +13,23 @@ from slimcast_client.images import read_image
 from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
 from slimcast_codec.errors import SlimcastError
-from slimcast_server.training import DataError, Images, load_splits
+from slimcast_server.samples import find_samples
+from slimcast_server.training import DataError, Images, load_splits, train
 from slimcast_server.training.data import batches
 from slimcast_server.training.hardware import World
-from tests.server.training.toys import COLOURS, SIDE, write_classes, write_images
+from tests.server.training.toys import CLASSIFIER, COLOURS, SIDE, write_classes, write_images
 
 PLAIN = Preprocessing(SIDE, SIDE)
 GREY = (128, 128, 128)
 
 
 def files(samples):
-    return {sample.image for sample in samples}
+    return {samples.root / name for name in samples.names}
 
 
 def sizes(splits):
-    return len(splits.train), len(splits.validation), len(splits.test)
+    splits = splits.validating()
+    return tuple(len(each.names) for each in (splits.train, splits.validation, splits.test))
 
 
 @pytest.mark.parametrize("held_out", ["test", "val", "Validation", "TEST"])
@@ -48,14 +50,14 @@ def test_three_folders_are_used_as_they_are(tmp_path):
     assert sizes(load_splits(tmp_path)) == (12, 6, 3)
 
 
-def test_one_set_is_split_by_class_and_alike_wherever_it_lies(tmp_path):
+def test_one_set_is_split_alike_wherever_it_lies(tmp_path):
     splits = load_splits(write_classes(tmp_path / "a", 20))
     copied = load_splits(shutil.copytree(tmp_path / "a", tmp_path / "b"))
 
-    assert sizes(splits) == (48, 6, 6)
-    assert len(files([*splits.train, *splits.validation, *splits.test])) == 60
-    assert sorted(sample.label for sample in splits.test) == [0, 0, 1, 1, 2, 2]
-    assert [s.name for s in splits.test] == [s.name for s in copied.test]
+    assert sizes(splits) == (46, 6, 8) and splits.test.names == copied.test.names
+    splits = splits.validating()
+    assert len(files(splits.train) | files(splits.validation) | files(splits.test)) == 60
+    assert sorted(map(splits.targets.get, splits.validation.names)) == [0, 0, 1, 1, 2, 2]
 
 
 def test_labels_follow_the_names_when_a_split_lacks_a_class_or_differs_in_case(tmp_path):
@@ -63,14 +65,15 @@ def test_labels_follow_the_names_when_a_split_lacks_a_class_or_differs_in_case(t
     write_images(tmp_path / "test" / "RED", COLOURS["red"], 2)
     splits = load_splits(tmp_path)
 
-    assert [splits.classes[sample.label] for sample in splits.test] == ["red", "red"]
+    assert [splits.classes[splits.targets[name]] for name in splits.test.names] == ["red", "red"]
 
 
 @pytest.mark.parametrize(
     "names", [("bus", "Car", "train"), ("1", "2", "10"), ("A", "a", "b"), ("[x]", "é 猫")]
 )
 def test_class_names_keep_their_text_and_a_natural_order(tmp_path, names):
-    assert load_splits(write_classes(tmp_path, 4, dict.fromkeys(names, GREY))).classes == names
+    colours = {name: (60 * place, 0, 0) for place, name in enumerate(names)}
+    assert load_splits(write_classes(tmp_path, 12, colours)).classes == names
 
 
 def test_stray_files_are_skipped_and_nested_images_are_found(tmp_path):
@@ -93,39 +96,38 @@ def test_stray_files_are_skipped_and_nested_images_are_found(tmp_path):
     splits = load_splits(tmp_path)
 
     assert splits.classes == tuple(COLOURS)
-    assert sum(sizes(splits)) == 31
+    assert len(splits.targets) == 31
 
 
 @pytest.mark.parametrize(
     ("folders", "reason"),
     [
         ([], "holds no images"),
-        (["cats"], "only one folder"),
-        (["test/a", "test/b"], "no images in train/"),
+        (["cats", "cats/more"], "no labels of two or more classes"),
         (["train/a", "train/b", "test/c"], "has no training images"),
-        (["train/a", "train/b", "test"], "must both have a folder for each class"),
-        (["train/a", "train/b", "val/a", "valid/a"], "name the same split"),
+        (["train/a", "train/b", "test"], "held out have no labels"),
         (["a", "caf\udce9"], "not UTF-8"),
-        (["a", "b"], "too few images"),
+        (["a"], "too few different images"),
     ],
 )
 def test_an_unusable_folder_is_explained(tmp_path, folders, reason):
-    for folder in folders:
-        write_images(tmp_path / folder, GREY, 2)
+    (data := tmp_path / "data").mkdir()
+    for place, folder in enumerate(folders):
+        write_images(data / folder, (60 * place, 0, 0), 10)
 
-    with pytest.raises(DataError, match=reason):
-        load_splits(tmp_path)
+    with pytest.raises(SlimcastError, match=reason):
+        train(CLASSIFIER, data, tmp_path / "run")
 
 
 def test_a_few_damaged_images_are_passed_over_and_more_are_named(tmp_path, caplog):
     paths = sorted(write_classes(tmp_path, 10).rglob("*.png"))
     paths[0].write_bytes(b"")
-    assert sum(sizes(load_splits(tmp_path))) == 29 and paths[0].name in caplog.text
+    assert len(Images(find_samples(tmp_path), PLAIN)) == 29 and paths[0].name in caplog.text
 
     for path in paths[::4]:
         path.write_bytes(b"")
     with pytest.raises(SlimcastError, match=f"Too many.*{paths[4].name}"):
-        load_splits(tmp_path)
+        Images(find_samples(tmp_path), PLAIN)
 
 
 @pytest.mark.parametrize("cached", [True, False])
@@ -140,17 +142,18 @@ def test_a_few_damaged_images_are_passed_over_and_more_are_named(tmp_path, caplo
 def test_evaluation_feeds_exactly_what_a_device_does(tmp_path, monkeypatch, how, cached):
     write_images(tmp_path, COLOURS["red"], 20, size=(21, 13))
     samples = load_splits(tmp_path).train
-    for sample, mode in zip(samples, ("L", "RGBA", "P", "1", "LA"), strict=False):
-        read_image(sample.image).convert(mode).save(sample.image)
+    paths = [tmp_path / name for name in samples.names]
+    for path, mode in zip(paths, ("L", "RGBA", "P", "1", "LA"), strict=False):
+        read_image(path).convert(mode).save(path)
     if not cached:
         monkeypatch.setattr(batches, "MOST_CACHED_BYTES", 0)
 
     fed = torch.cat([images for images, _ in Images(samples, how).in_order(5)])
-    np.testing.assert_array_equal(fed, [preprocess(read_image(s.image), how) for s in samples])
+    np.testing.assert_array_equal(fed, [preprocess(read_image(path), how) for path in paths])
 
 
 def test_small_images_are_decoded_once(tmp_path):
-    images = Images(load_splits(write_classes(tmp_path / "data", 4)).train, PLAIN)
+    images = Images(find_samples(write_classes(tmp_path / "data", 2)), PLAIN)
     shutil.rmtree(tmp_path / "data")
 
     assert sum(len(labels) for _, labels in images.in_order(4)) == 6
@@ -168,7 +171,7 @@ def test_augmentation_gives_every_shift_and_mirror_image_and_nothing_else(colour
 
 
 def test_processes_share_out_equal_batches_with_no_image_twice(colours):
-    images = Images(load_splits(colours).train, PLAIN)
+    images = Images(load_splits(colours).validating().train, PLAIN)
     worlds = [World(torch.device("cpu"), rank, 2) for rank in range(2)]
     drawn = [batch for world in worlds for batch, _ in images.shuffled(20, 0, world)]
 
@@ -210,7 +213,8 @@ class TestDownloads:
         splits = load_splits(name)
 
         assert (splits.classes, sizes(splits), splits.flip) == (("cat", "dog"), (18, 2, 20), True)
-        images, labels = Images(splits.test, Preprocessing(32, 32, scale=1))[[3]]
+        test = Images(splits.test, Preprocessing(32, 32, scale=1), splits.targets)
+        images, labels = test[[test.names.index("test/dog/3.png")]]
         np.testing.assert_array_equal(images[0].permute(1, 2, 0), self.PIXELS[3])
         assert labels.tolist() == [1]
 
@@ -221,6 +225,7 @@ class TestDownloads:
 
         with pytest.raises(DataError, match="could not be fetched"):
             load_splits("cifar10")
+        assert [each.name for each in cache.iterdir()] == ["cifar-10-batches-py"]
 
     def test_svhn_calls_ten_zero_and_is_never_mirrored(self, cache, monkeypatch):
         content = {"X": self.PIXELS.transpose(1, 2, 3, 0), "y": [[10], [7]] * 10}
@@ -230,6 +235,6 @@ class TestDownloads:
             monkeypatch.setitem(torchvision.datasets.SVHN.split_list, split, entry)
         splits = load_splits("svhn")
 
-        assert [splits.classes[sample.label] for sample in splits.test[:2]] == ["0", "7"]
-        np.testing.assert_array_equal(Image.fromarray(splits.test[0].image), self.PIXELS[0])
+        assert splits.classes == ("0", "7")
+        np.testing.assert_array_equal(Image.open(splits.test.root / "test/0/0.png"), self.PIXELS[0])
         assert not splits.flip

@@ -4,8 +4,9 @@ import torch
 
 from slimcast_server.errors import ModelError
 from slimcast_server.graphs import to_half
-from slimcast_server.training.imported import export_model, import_model
-from slimcast_server.training.imported.operators import RULES
+from slimcast_server.training.sources.onnx.exporting import export_model
+from slimcast_server.training.sources.onnx.importing import import_model
+from slimcast_server.training.sources.onnx.operators import RULES
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 SHAPE = (4, 7, 6)

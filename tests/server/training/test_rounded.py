@@ -19,8 +19,8 @@ from slimcast_server.graphs import Notes, find_layers, read_notes, write_notes
 from slimcast_server.training import DataError, Recipe, export_onnx, fit, load_run, train
 from slimcast_server.training.bases import BasisConv2d
 from slimcast_server.training.loop import RoundedLoss, rounded
-from slimcast_server.training.models import checked_onnx
-from slimcast_server.training.runs.sizing import Sizing, require_better
+from slimcast_server.training.sizing import Sizing, require_better
+from slimcast_server.training.sources.torch.export import checked_onnx
 from tests.server.training import toys
 
 WIDE = f"{toys.__name__}:wide_classifier"
@@ -340,5 +340,5 @@ def test_a_ratio_that_cannot_be_trained_for_is_refused_at_once(wide_run, colours
         train(wide_run, few, tmp_path / "run", replace(quick, ratio=5))
     with pytest.raises(TargetError, match="smallest package"):
         others = toys.write_classes(tmp_path / "others", 45, {"a": (9, 9, 9), "b": (99, 99, 99)})
-        train(wide_run, others, tmp_path / "run", replace(quick, ratio=500))
+        train(wide_run, others, tmp_path / "run", quick, ratio=500, new_classes=True)
     assert not (tmp_path / "run").exists()

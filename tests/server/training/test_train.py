@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,23 +15,29 @@ import torch
 from slimcast_client.images import read_image
 from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
-from slimcast_server.errors import OptionError
+from slimcast_server.errors import OptionError, TargetError
+from slimcast_server.graphs import read_notes
+from slimcast_server.samples import ImageOptions
 from slimcast_server.training import (
     Bases,
     BasesError,
     DataError,
-    Input,
+    History,
     ModelError,
+    Run,
     RunError,
     basis_layers,
     load_run,
+    open_run,
+    run_folder,
     train,
 )
-from slimcast_server.training.runs import run_folder
 from tests.server.training.toys import CLASSIFIER, COLOURS, write_classes, write_images
 from tests.support import golden
 
 GOLDEN = golden.GOLDEN / "run"
+# What 0.1.0 and 0.2.0 hold out of 20 images a class.
+BY_NAMES = ["blue/19.png", "blue/5.png", "green/13.png", "green/19.png", "red/16.png", "red/6.png"]
 
 
 def contents(folder):
@@ -99,7 +106,7 @@ def test_other_classes_get_a_new_head(dense_run, quick, tmp_path, names):
     classes = dict(zip(names, (COLOURS[c] for c in ("red", "blue", "green")), strict=False))
     data = write_classes(tmp_path / "data", 20, classes)
     settings = replace(quick, bases=3, learning_rate=0.05, epochs=8)
-    result = train(dense_run, data, tmp_path / "run", settings)
+    result = train(dense_run, data, tmp_path / "run", settings, new_classes=True)
 
     assert (result.top1, result.original_top1) == (1, None)
     assert load_run(tmp_path / "run").module[-1].out_features == len(names)
@@ -108,9 +115,75 @@ def test_other_classes_get_a_new_head(dense_run, quick, tmp_path, names):
 def test_one_new_class_among_old_ones_is_learnt(dense_run, quick, tmp_path):
     classes = {"blue": COLOURS["blue"], "green": COLOURS["green"], "teal": (40, 120, 200)}
     data = write_classes(tmp_path / "data", 20, classes)
-    result = train(dense_run, data, tmp_path / "run", replace(quick, bases=3))
+    result = train(dense_run, data, tmp_path / "run", quick)
 
-    assert result.original_top1 is None
+    assert result.original_top1 is None and load_run(tmp_path / "run").classes[-1] == "teal"
+
+
+def test_folders_that_may_only_group_the_frames_are_not_taken_for_classes(
+    dense_run, quick, tmp_path
+):
+    for colour, folder in zip(COLOURS.values(), ("day", "night", "night"), strict=True):
+        write_images(tmp_path / "frames" / folder, colour, 10)
+    run = partial(train, data=tmp_path / "frames", settings=quick, bases=3, epochs=1)
+    with pytest.raises(DataError, match=r"day and night.*--new-classes.*--no-new-classes"):
+        run(dense_run, folder=tmp_path / "a")
+
+    for model in (dense_run, dense_run / "model.onnx"):
+        result = run(model, folder=tmp_path / model.name, new_classes=False, max_drop=100)
+        notes = read_notes(onnx.load(tmp_path / model.name / "model.onnx"))
+        assert (notes.class_names, result.change.figure) == (tuple(COLOURS), "agreement")
+
+
+@pytest.mark.parametrize("table", ["data/labels.csv", "elsewhere.csv"])
+@pytest.mark.parametrize("spelling", [str.upper, list(COLOURS).index])
+def test_both_kinds_of_run_read_labels_from_a_table(dense_run, quick, tmp_path, table, spelling):
+    for name in ("blue", "red"):
+        write_images(tmp_path / "data", COLOURS[name], 12)
+    rows = (f"{n}.png,{spelling('blue' if n < 12 else 'red')}\n" for n in range(24))
+    (tmp_path / table).write_text("".join(rows))
+    labels = None if "/" in table else tmp_path / table
+    for model in (dense_run, dense_run / "model.onnx"):
+        result = train(
+            model, tmp_path / "data", tmp_path / model.name, quick, bases=5, epochs=0, labels=labels
+        )
+        assert (result.original_top1, result.change.figure) == (1, "top-1")
+
+
+def test_a_chain_from_torch_to_onnx_is_judged_on_images_that_neither_trained_on(quick, tmp_path):
+    data = write_classes(tmp_path / "data", 10)
+    train(CLASSIFIER, data, tmp_path / "torch", quick, learning_rate=0.05, bases=4)
+    with (
+        open_run(CLASSIFIER, data, tmp_path / "a", quick) as first,
+        open_run(tmp_path / "torch/model.onnx", data, tmp_path / "b", quick) as second,
+    ):
+        assert first.source.splits.test == second.source.splits.test
+        assert len(basis_layers(second.source.module)) == 2
+
+
+@pytest.mark.parametrize("model", [GOLDEN, GOLDEN / "model.onnx"])
+def test_a_run_that_held_out_by_names_passes_that_on(model, quick, tmp_path):
+    data = write_classes(tmp_path / "data", 20)
+    with open_run(model, data, tmp_path / "run", quick) as run:
+        assert sorted(run.source.splits.test.names) == BY_NAMES
+        assert run.card.hold_out == "names"
+
+
+@pytest.mark.parametrize("source", ["", "model.onnx"])
+def test_a_ruined_model_is_written_only_if_its_loss_is_accepted(
+    dense_run, colours, quick, tmp_path, source, monkeypatch
+):
+    def ruin(self, module):
+        for parameter in module.parameters():
+            torch.nn.init.zeros_(parameter)
+        return History((), 0)
+
+    monkeypatch.setattr(Run, "recover", ruin)
+    run = partial(train, dense_run / source, colours, tmp_path, quick, bases=3)
+    with pytest.raises(TargetError, match=r"top-1 fell by 66.7 points.*--max-drop 67\."):
+        run()
+    assert not (tmp_path / "model.onnx").exists()
+    assert run(max_drop=67).top1 == pytest.approx(1 / 3)
 
 
 def test_a_factory_starts_from_its_weights(dense_run, colours, quick, tmp_path):
@@ -125,10 +198,14 @@ def test_a_factory_starts_from_its_weights(dense_run, colours, quick, tmp_path):
     "source", ["resnet20", "timm:test_efficientnet", "torchvision:squeezenet1_1"]
 )
 def test_each_source_trains_and_reloads(source, colours, quick, tmp_path):
-    settings = replace(quick, from_scratch=True, bases=3, input=Input(size=32), epochs=1)
+    settings = replace(
+        quick, from_scratch=True, bases=3, preprocess=ImageOptions(size=(32, 32)), epochs=1
+    )
     settings = replace(settings, batch_size=54, learning_rate=0.01, mixed_precision=False)
     result = train(source, colours, tmp_path / "first", settings)
-    train(tmp_path / "first", colours, tmp_path / "again", replace(quick, input=Input(), epochs=0))
+    train(
+        tmp_path / "first", colours, tmp_path / "again", replace(quick, preprocess=None, epochs=0)
+    )
 
     first, again = (contents(tmp_path / name) for name in ("first", "again"))
     assert result.parameters < result.dense_parameters
@@ -191,8 +268,8 @@ def test_two_trainers_cannot_share_a_folder(colours, quick, tmp_path):
         ("no_such_module:build", {}, ModelError, "ModuleNotFoundError"),
         ("builtins:dict", {}, ModelError, "returned a dict"),
         ("torch.nn:Identity", {}, ModelError, "one score for each"),
-        (CLASSIFIER, {"input": Input(size=1)}, ModelError, "does not run on 1x1"),
-        (CLASSIFIER, {"input": Input(std=(1, 2))}, OptionError, "one for each channel"),
+        (CLASSIFIER, {"preprocess": ImageOptions(size=(1, 1))}, ModelError, "does not run on 1x1"),
+        (CLASSIFIER, {"preprocess": ImageOptions(std=(1, 2))}, OptionError, "one for each channel"),
         (CLASSIFIER, {"bases": 9}, BasesError, "save nothing"),
         (CLASSIFIER, {"batch_size": 1}, DataError, "two images a step"),
         ("resnet20", {"weights": GOLDEN / "model.safetensors"}, ModelError, "does not fit"),

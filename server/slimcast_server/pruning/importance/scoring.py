@@ -19,8 +19,9 @@ from slimcast_server.pruning.refitting import Moments, rows_of
 from slimcast_server.pruning.widths import Scores
 from slimcast_server.training import joined_world
 from slimcast_server.training.bases import dense_copy
-from slimcast_server.training.loop import Criterion, TaskLoss, class_divergence
+from slimcast_server.training.loop import Criterion, class_divergence
 from slimcast_server.training.models import groups_of, trace
+from slimcast_server.training.sources import TaskLoss
 
 log = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from slimcast_server.pruning.refitting import Moments, input_moments, refitted
 from slimcast_server.pruning.surgery import cut, kept_places, resized
 from slimcast_server.pruning.trainer import Pruned, remembered
 from slimcast_server.pruning.widths import Scores, knobs_for
-from slimcast_server.training.loop import TaskLoss
+from slimcast_server.training import Run
 from slimcast_server.training.models import groups_of
-from slimcast_server.training.runs import OnnxRun
+from slimcast_server.training.sources import OnnxSource, TaskLoss
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +34,22 @@ SCORING_SHARE = 0.15  # of the time, at most, goes to choosing them
 WEIGHT_MACS, VALUE_MACS = 12, 40
 
 
-def gradual(run: OnnxRun, channels: Channels, budget: Budget, scoring: Scoring) -> Pruned:
-    """Prune a copy of the run's trunk, whose `channels` these are."""
-    trunk: nn.Module = run.trunk.to(run.world.device)
+def gradual(
+    run: Run, source: OnnxSource, channels: Channels, budget: Budget, scoring: Scoring
+) -> Pruned:
+    """Prune a copy of the source's trunk, whose `channels` these are."""
+    trunk = source.module.to(run.world.device)
     now, places, number, cuts = channels, dict[str, Tensor](), 0, MOST_CUTS
     while number < cuts:
         number, started = number + 1, time.monotonic()
         seed = run.card.recipe.seed + number
-        proxy = run.frames.batch(run.measured_frames, seed)
+        proxy = source.samples(source.fitting_samples, seed)
         moments = input_moments(trunk, now, proxy)
         torch.manual_seed(seed)
         scores = remembered(
             run.stages / f"scores-{number}.npz",
             trunk,
-            partial(channel_scores, trunk, now, proxy, run.loss, scoring, moments),
+            partial(channel_scores, trunk, now, proxy, source.loss, scoring, moments),
         )
         if number == 1:
             affordable = SCORING_SHARE * run.seconds_left / (time.monotonic() - started)
@@ -70,7 +72,8 @@ def gradual(run: OnnxRun, channels: Channels, budget: Budget, scoring: Scoring) 
         )
         if is_last:
             break
-        run.train(trunk, number, CUTTING_SHARE / (cuts - 1), places)
+        stage = source.between_cuts(trunk, number, CUTTING_SHARE / (cuts - 1), places)
+        run.fit(trunk, f"cut-{number}", stage)
     history = run.recover(trunk, places)
     return Pruned(trunk, channels.cost, now.cost, channels.left_whole, history)
 

@@ -1,8 +1,7 @@
-"""Images for training: finding them, splitting them and batching them."""
+"""Images for training: splitting them, and drawing batches of them."""
 
 from slimcast_server.training.data.batches import Batched, Images
-from slimcast_server.training.data.datasets import load_splits
-from slimcast_server.training.data.frames import Frames, hold_out
-from slimcast_server.training.data.splits import Splits
+from slimcast_server.training.data.frames import Frames
+from slimcast_server.training.data.splits import HoldOut, Splits, load_splits
 
-__all__ = ["Batched", "Frames", "Images", "Splits", "hold_out", "load_splits"]
+__all__ = ["Batched", "Frames", "HoldOut", "Images", "Splits", "load_splits"]

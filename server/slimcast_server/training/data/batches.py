@@ -1,16 +1,18 @@
-"""Samples to batches: decoded as a device decodes them, then augmented a batch at a time."""
+"""Images to batches: decoded as a device decodes them, then augmented a batch at a time."""
 
+import copy
+import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
-from PIL import Image
+from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 from tqdm import tqdm
@@ -18,13 +20,16 @@ from tqdm import tqdm
 from slimcast_client.images import read_image
 from slimcast_client.preprocessing import preprocess
 from slimcast_codec.description import Preprocessing
-from slimcast_server.training.data.splits import Sample
+from slimcast_server.samples import ImageReader, SampleFiles
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import World
+
+log = logging.getLogger(__name__)
 
 B = TypeVar("B")
 Batch = tuple[Tensor, Tensor]  # images (batch, channels, height, width), labels (batch,)
 
+NO_LABEL = -1
 # Per set and process: 1.4 million images of 32x32, or 28,000 of 224x224.
 MOST_CACHED_BYTES = 4 << 30
 
@@ -60,61 +65,89 @@ class Batched(Dataset[B], ABC):
 
 
 class Images(Batched[Batch]):
-    """A set of images. One that fits in memory is decoded once.
+    """A set of images, with their classes. One that fits in memory is decoded once.
 
-    With no `shift` or `flip`, the values are exactly those of `slimcast_client.images.preprocess`.
-    `shift` is the furthest that an image moves at random, as a share of its side.
+    Given any `labels`, it leaves out the images that have none. With no `shift` or `flip`, the
+    values are exactly those that a device feeds. `shift` is the furthest that an image moves at
+    random, as a share of its side.
     """
 
     def __init__(
-        self, samples: Sequence[Sample], how: Preprocessing, shift: float = 0.0, flip: bool = False
+        self,
+        files: SampleFiles,
+        how: Preprocessing,
+        labels: Mapping[str, int] | None = None,
+        shift: float = 0.0,
+        flip: bool = False,
     ) -> None:
-        self.samples, self.how, self.shift, self.flip = samples, how, shift, flip
-        self.labels = torch.tensor([sample.label for sample in samples])
-        self._as_bytes = replace(how, scale=1.0, mean=(0.0,), std=(1.0,), layout="nhwc", dtype="u1")
-        self._shape = (how.height, how.width, 1 if how.channels == "grey" else 3)
-        self.cache: Tensor | None = None
-        if len(samples) * math.prod(self._shape) <= MOST_CACHED_BYTES:
-            self.cache = self._decode(samples, show_progress=True)
+        self.how, self.shift, self.flip, self._root = how, shift, flip, files.root
+        names = [name for name in files.names if not labels or name in labels]
+        if len(names) < len(files.names):
+            log.warning("Skipping %d images that have no label.", len(files.names) - len(names))
+        shape = len(names), how.height, how.width, 1 if how.channels == "grey" else 3
+        cache = np.empty(shape, np.uint8) if math.prod(shape) <= MOST_CACHED_BYTES else None
+        self.names, reader = list[str](), ImageReader(files.root, len(names))
+        decoded = self._decode(names, reader.read)
+        shown = tqdm(decoded, "Decoding", len(names), leave=False, disable=None)
+        for name, pixels in zip(names, shown, strict=True):
+            if pixels is not None:
+                if cache is not None:
+                    cache[len(self.names)] = pixels
+                self.names.append(name)
+        reader.report()
+        self._cache = None if cache is None else torch.from_numpy(cache)
+        self.labels = torch.tensor([labels[name] if labels else NO_LABEL for name in self.names])
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.names)
 
     def __getitem__(self, positions: Sequence[int]) -> Batch:
         positions = list(positions)
-        if self.cache is None:
-            pixels = self._decode([self.samples[position] for position in positions])
+        if self._cache is None:
+            names = [self.names[position] for position in positions]
+            decoded = self._decode(names, lambda name: read_image(self._root / name))
+            pixels = torch.from_numpy(np.array(list(decoded)))
         else:
-            pixels = self.cache[positions]
+            pixels = self._cache[positions]
         if self.shift or self.flip:
             pixels = _augment(pixels, self.shift, self.flip)
-        mean, std = torch.tensor(self.how.mean), torch.tensor(self.how.std)
-        values = (pixels.float() * self.how.scale - mean) / std
-        return values.permute(0, 3, 1, 2).contiguous(), self.labels[positions]
+        return as_input(pixels.float(), self.how).contiguous(), self.labels[positions]
 
     def spread(self, most: int) -> "Images":
         """Up to `most` of the images, from all over the set, and not augmented."""
         count = min(most, len(self))
-        return Images([self.samples[i * len(self) // count] for i in range(count)], self.how)
+        positions = [i * len(self) // count for i in range(count)]
+        some = copy.copy(self)
+        some.names, some.labels = [self.names[each] for each in positions], self.labels[positions]
+        some._cache = None if self._cache is None else self._cache[positions]
+        some.shift, some.flip = 0.0, False
+        return some
 
     def whole(self) -> Tensor:
         return self[range(len(self))][0]
 
-    def _decode(self, samples: Sequence[Sample], show_progress: bool = False) -> Tensor:
-        """Bytes of shape (images, height, width, channels). Pillow works outside the GIL."""
-        pixels = torch.empty(len(samples), *self._shape, dtype=torch.uint8)
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            decoded = threads.map(self._decode_one, samples)
-            hidden = None if show_progress else True  # None shows it on a terminal alone
-            progress = tqdm(decoded, "Decoding", len(samples), leave=False, disable=hidden)
-            for row, image in zip(pixels.numpy(), progress, strict=True):
-                row[:] = image
-        return pixels
+    def _decode(
+        self, names: Sequence[str], read: Callable[[str], Image | None]
+    ) -> Iterator[NDArray[Any] | None]:
+        """Yield bytes of shape (height, width, channels). Pillow works outside the GIL."""
+        how, threads = as_pixels(self.how, "u1"), ThreadPoolExecutor(torch.get_num_threads())
+        try:
+            yield from threads.map(
+                lambda name: preprocess(image, how) if (image := read(name)) else None, names
+            )
+        finally:
+            threads.shutdown(cancel_futures=True)
 
-    def _decode_one(self, sample: Sample) -> NDArray[Any]:
-        source = sample.image
-        image = read_image(source) if isinstance(source, Path) else Image.fromarray(source)
-        return preprocess(image, self._as_bytes)
+
+def as_pixels(how: Preprocessing, dtype: str) -> Preprocessing:
+    """Return the part of a preprocessing that comes before augmenting: up to pixels of 0 to 255."""
+    return replace(how, scale=1.0, mean=(0.0,), std=(1.0,), layout="nhwc", dtype=dtype)
+
+
+def as_input(pixels: Tensor, how: Preprocessing) -> Tensor:
+    """Do the rest, in place, to floats of shape (batch, height, width, channels)."""
+    values = pixels.mul_(how.scale).sub_(torch.tensor(how.mean)).div_(torch.tensor(how.std))
+    return values.permute(0, 3, 1, 2) if how.layout == "nchw" else values
 
 
 def _augment(pixels: Tensor, shift: float, flip: bool) -> Tensor:

@@ -1,11 +1,10 @@
 """Unlabelled frames, streamed from disk as crops, flips and mosaics."""
 
-import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, count, islice
 from random import Random
@@ -14,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from msgspec import structs
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
@@ -22,12 +20,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from slimcast_client.preprocessing import Placement, preprocess
 from slimcast_codec.description import Preprocessing
-from slimcast_server.samples import SPLIT_NAMES, ImageReader, SampleFiles, plain
-from slimcast_server.training.data.splits import HELD_OUT_SHARE
-from slimcast_server.training.errors import DataError
+from slimcast_server.samples import ImageReader, SampleFiles
+from slimcast_server.training.data.batches import as_input, as_pixels
 
-FEWEST_HELD_OUT, MOST_HELD_OUT = 8, 1024
-KEYED_BYTES = 1 << 16  # of each file decide whether it is held out
 CACHED_BYTES = 1 << 30
 DETAIL = 1.5  # frames are kept at up to this many times the size at which the model sees them
 # With this few frames or fewer they are altered most, and with this many or more, least.
@@ -36,45 +31,6 @@ LEAST_BOLDNESS = 0.15
 MOST_TURNS = 11  # in a pass: a frame has one, and two more for each object
 # At their boldest: the share of mosaics, the greatest zoom, and the greatest change of colour.
 MOSAICS, ZOOM, TINT = 0.6, 1.8, 0.3
-
-
-def hold_out(files: SampleFiles) -> tuple[SampleFiles, SampleFiles]:
-    """Return the frames to train on, and those to judge by: a test/ or val/ folder, or a tenth.
-
-    The tenth goes by the files' contents, so a copy is never on both sides, and a run that starts
-    from another run is not judged on frames that the first one trained on.
-    """
-    if not files.are_images:
-        raise DataError(f"{files.root} holds tensors; training alters frames, so give images.")
-    roles = {
-        name: {SPLIT_NAMES.get(plain(part)) for part in name.split("/")[:-1]}
-        for name in files.names
-    }
-    held = {name for name, found in roles.items() if found & {"test", "validation"}}
-    if not any("train" in roles[name] for name in roles.keys() - held):
-        held = set()  # such as a folder of trains, or of one camera's tests
-    if not held:
-        keys = {name: _key(files, name) for name in files.names}
-        ranked = sorted(set(keys.values()))
-        wanted = min(max(round(HELD_OUT_SHARE * len(ranked)), FEWEST_HELD_OUT), MOST_HELD_OUT)
-        held = {name for name, key in keys.items() if key <= ranked[:wanted][-1]}
-    kept = tuple(name for name in files.names if name not in held)
-    if len(kept) < FEWEST_HELD_OUT:
-        raise DataError(
-            f"{files.root} has too few different frames to train and to test on; give at least "
-            f"{2 * FEWEST_HELD_OUT}, and for a good result thousands."
-        )
-    return replace(files, names=kept), replace(files, names=tuple(sorted(held)))
-
-
-def _key(files: SampleFiles, name: str) -> bytes:
-    """Hash a file's middle. Uncompressed frames may all begin alike, as with black bars."""
-    try:
-        with (files.root / name).open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - KEYED_BYTES, 0) // 2)
-            return hashlib.sha256(file.read(KEYED_BYTES)).digest()
-    except OSError:  # it is counted among the unreadable when its turn comes
-        return b"\xff"
 
 
 class Frames:
@@ -98,9 +54,7 @@ class Frames:
         self._boldness = float(
             np.interp(math.log(len(self.names)), np.log([FEW, MANY]), [1, LEAST_BOLDNESS])
         )
-        self._as_bytes = structs.replace(
-            how, scale=1.0, mean=(0.0,), std=(1.0,), layout="nhwc", dtype="float32"
-        )
+        self._as_bytes = as_pixels(how, "float32")
 
     def loader(self, steps: int, batch_size: int) -> DataLoader[Tensor]:
         return DataLoader(
@@ -183,13 +137,12 @@ class Frames:
 
     def _as_input(self, pixels: Tensor, rng: Random) -> Tensor:
         """Change the brightness and the colours of pixels, (batch, height, width, channels)."""
-        how, noise = self._how, torch.Generator().manual_seed(rng.getrandbits(63))
+        noise = torch.Generator().manual_seed(rng.getrandbits(63))
         light, colour = (
             2 * torch.rand(len(pixels), 1, 1, n, generator=noise) - 1 for n in (1, pixels.shape[3])
         )
         pixels.mul_(1 + TINT * self._boldness * (light + colour / 3)).clamp_(0, 255)
-        values = pixels.mul_(how.scale).sub_(torch.tensor(how.mean)).div_(torch.tensor(how.std))
-        return values.permute(0, 3, 1, 2) if how.layout == "nchw" else values
+        return as_input(pixels, self._how)
 
 
 @dataclass

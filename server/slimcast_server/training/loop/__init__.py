@@ -10,13 +10,13 @@ from slimcast_server.training.loop.losses import (
     Loss,
     class_divergence,
     classification,
+    feature_error,
     output_error,
     supervised,
 )
 from slimcast_server.training.loop.recipe import FINE_TUNING, FOLDED, PAPER, Recipe
 from slimcast_server.training.loop.rounded import RoundedLoss
 from slimcast_server.training.loop.starts import Start, find_starts
-from slimcast_server.training.loop.task_loss import TaskLoss
 
 __all__ = [
     "CHECKPOINT",
@@ -32,9 +32,9 @@ __all__ = [
     "Recipe",
     "RoundedLoss",
     "Start",
-    "TaskLoss",
     "class_divergence",
     "classification",
+    "feature_error",
     "find_starts",
     "fit",
     "output_error",

@@ -67,9 +67,9 @@ def write_metrics(epochs: Sequence[Epoch], folder: Path) -> None:
         file.write(msgspec.json.Encoder().encode_lines(epochs))
 
 
-def seconds_spent(stages: Path) -> float:
-    """Add up the epochs that the trainings in these folders have finished."""
-    found = filter(None, (load_checkpoint(path.parent) for path in stages.glob(f"*/{CHECKPOINT}")))
+def seconds_spent(run: Path) -> float:
+    """Add up the epochs that the trainings in a run's folder have finished."""
+    found = filter(None, (load_checkpoint(path.parent) for path in run.rglob(CHECKPOINT)))
     return sum(epoch.seconds for checkpoint in found for epoch in checkpoint.progress.epochs)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from slimcast_codec.description import Change, Preprocessing
 from slimcast_server.errors import ModelError, gist
-from slimcast_server.training.models.architectures import BUILT_IN
+from slimcast_server.training.sources.torch.architectures import BUILT_IN
 
 log = logging.getLogger(__name__)
 

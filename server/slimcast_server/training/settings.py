@@ -1,8 +1,8 @@
-"""Everything about `train` that has a default."""
+"""Everything about `train` and `prune` that has a default."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import structs
@@ -12,31 +12,32 @@ from slimcast_server.errors import UsageError
 from slimcast_server.fidelity import Told
 from slimcast_server.samples import ImageOptions
 from slimcast_server.training.bases import Plan
-from slimcast_server.training.loop import FINE_TUNING, FOLDED, Recipe
-from slimcast_server.training.runs.loading import Input
+from slimcast_server.training.loop import Recipe
 
-BATCH_SIZE = 128
 MOST_MINUTES = 30 * 24 * 60
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     bases: Plan | None = None  # None leaves the layers as they are
-    ratio: float | None = None  # trains for a package this many times smaller than the result
-    weights: Path | None = None  # a safetensors file
+    ratio: float | None = None  # trains for a package this many times smaller than the model
+    weights: str | Path | None = None  # a safetensors file
     from_scratch: bool = False  # do not fetch timm's or torchvision's weights
-    input: Input = field(default_factory=Input)
+    labels: str | Path | None = None  # these two are as for `pack`
+    preprocess: ImageOptions | str | None = None
+    # Whether a trained torch model learns labels that are not its classes. If the run makes it
+    # smaller, this must be said, as folders may only group the frames.
+    new_classes: bool | None = None
     batch_size: int | None = None  # over all processes: 128, or for an ONNX file, by its input
     shift: float = 1 / 16  # the furthest that a training image moves, as a share of its side
     flip: bool = True
     recipe: Recipe | None = None  # None picks one by whether the model is trained
-    max_drop: float | None = None  # the run fails if the task's figure falls by more points
-    # For an ONNX file alone. The last four are as for `pack`.
+    max_drop: float | None = None  # of the task's figure, in points, in place of the default limit
+    # For an ONNX file alone. The last three are as for `pack`.
     minutes: float | None = None  # for the whole run; 30 unless there are `epochs`
     classes: Sequence[str | int] = ()  # if any, the only ones to keep
     task: TaskName | None = None
     head: HeadName | None = None
-    preprocess: ImageOptions | str | None = None
     class_names: str | Path | Sequence[str] | None = None
     # Changes to the recipe:
     epochs: int | None = None
@@ -58,39 +59,16 @@ class Settings:
         return self.bases is not None or self.ratio is not None
 
     @property
-    def step(self) -> str:
-        """What `train` does to the model, in the words of a `Change`."""
-        return "training" if self.bases is None else "bases"
-
-    @property
     def told(self) -> Told:
-        changes = {k: v for k, v in structs.asdict(self.input).items() if v is not None}
-        if "size" in changes:
-            changes["size"] = (changes["size"],) * 2
-        images = replace(ImageOptions.of(self.preprocess), **changes)
-        return Told(self.task, self.head, images, self.class_names)
+        return Told(self.task, self.head, ImageOptions.of(self.preprocess), self.class_names)
 
-    @property
-    def torch_batch(self) -> int:
-        return self.batch_size or BATCH_SIZE
+    def refuse(self, owner: str, *names: str) -> None:
+        """Refuse these settings, which only another kind of model takes."""
+        for name in names:
+            if getattr(self, name):
+                raise UsageError(f"--{name.replace('_', '-')} is for {owner}.")
 
-    def require_suited(self, *, onnx: bool) -> None:
-        """Refuse what only the other kind of model takes."""
-        own = ("minutes", "classes", "task", "head", "class_names")
-        given = [
-            name for name in (("weights", "from_scratch") if onnx else own) if getattr(self, name)
-        ]
-        if given:
-            kind = "a torch model" if onnx else "an ONNX file, such as RUN/model.onnx"
-            raise UsageError(f"--{given[0].replace('_', '-')} is for {kind}.")
-        if not onnx and ImageOptions.of(self.preprocess) != ImageOptions():
-            raise UsageError(
-                "A torch model has its own preprocessing; change it with --size, --resize, "
-                "--crop-fraction, --mean, --std and --channels."
-            )
-
-    def recipe_for(self, *, trained: bool, folded: bool = False) -> Recipe:
+    def recipe_from(self, usual: Recipe) -> Recipe:
         names = ("epochs", "learning_rate", "mixed_precision", "seed")
         changes = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        usual = FOLDED if folded else FINE_TUNING if trained else Recipe()
         return structs.replace(self.recipe or usual, **changes)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slimcast_server.graphs import Runner, Sliding
-from slimcast_server.training.imported.site import Function, Site, Unsupported
 from slimcast_server.training.models import Resample
+from slimcast_server.training.sources.onnx.site import Function, Site, Unsupported
 
 Map = Callable[[Tensor], Tensor]
 

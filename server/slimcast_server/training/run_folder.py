@@ -15,6 +15,7 @@ from slimcast_codec.description import Change, Preprocessing
 from slimcast_codec.files import TEMPORARY_SUFFIX, atomic_write
 from slimcast_server.errors import gist
 from slimcast_server.training.bases import Bases
+from slimcast_server.training.data import HoldOut
 from slimcast_server.training.errors import RunError
 from slimcast_server.training.loop import CHECKPOINT, Recipe
 from slimcast_server.training.models import Pruning
@@ -24,11 +25,11 @@ FROM_ONNX = "onnx"  # such a run's source
 CARD = "run.json"
 WEIGHTS = "model.safetensors"
 ONNX = "model.onnx"
-STAGES = "stages"  # the checkpoints of an unfinished run that trains several times
+STAGES = "stages"  # the checkpoints of an unfinished run's earlier stages
 
 
 class Result(Struct, frozen=True):
-    """Shares are from 0 to 1, measured in FP32 on the test images."""
+    """Shares are from 0 to 1, measured by the ONNX file on the test images."""
 
     parameters: int
     dense_parameters: int
@@ -49,12 +50,13 @@ class Card(Struct, frozen=True, kw_only=True):
     source: str
     classes: tuple[str, ...]
     preprocessing: Preprocessing
-    bases: dict[str, Bases]  # by layer name
+    bases: dict[str, Bases] = {}  # by layer name
     pruning: Pruning | None = None
     changes: tuple[Change, ...] = ()  # by this run and those before it
     recipe: Recipe
     batch_size: int
     fingerprint: str  # of the starting weights, the images' names and the other settings
+    hold_out: HoldOut | None = None  # None up to 0.2.0
     result: Result | None = None  # None until the run has finished
 
 
@@ -126,10 +128,30 @@ def claimed_folder(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
+def hold_out_for(model: object, folder: Path) -> HoldOut:
+    """Say how the run that is resumed, or the one that MODEL is from, held out its images."""
+    card = _unfinished(folder)
+    if card is None and isinstance(model, str | os.PathLike):
+        path = local_path(Path(model))
+        run = path.parent if path.name == ONNX else path
+        card = read_card(run) if (run / CARD).is_file() else None
+    if card is None:
+        return "contents"
+    return card.hold_out or ("contents" if card.source == FROM_ONNX else "names")
+
+
+def _unfinished(folder: Path) -> Card | None:
+    begun = any((folder / name).exists() for name in (CHECKPOINT, STAGES))
+    return read_card(folder) if begun else None
+
+
 def begin_run(card: Card, folder: Path) -> None:
     """Start the run that `card` describes, or check that it is the one to be resumed."""
-    begun = any((folder / name).exists() for name in (CHECKPOINT, STAGES))
-    if begun and read_card(folder) != card:
+    begun = _unfinished(folder) or card
+    if begun.hold_out is None:  # its fingerprint is of another kind; its checkpoints check the rest
+        same = ("fingerprint", "hold_out", "bases", "pruning", "changes")
+        begun = msgspec.structs.replace(begun, **{name: getattr(card, name) for name in same})
+    if begun != card:
         raise RunError(
             f"{folder} holds an unfinished run with another model, data or settings; "
             "repeat its command to resume it, or choose another folder."

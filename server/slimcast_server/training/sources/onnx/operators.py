@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slimcast_server.graphs import opset_of
-from slimcast_server.training.imported import windows
-from slimcast_server.training.imported.site import Function, Site, Unsupported
 from slimcast_server.training.models import Mean, Reshape, Split
+from slimcast_server.training.sources.onnx import windows
+from slimcast_server.training.sources.onnx.site import Function, Site, Unsupported
 
 Rule = Callable[[Site], Callable[..., Any]]
 ALL = None  # of a node's inputs are operands

@@ -26,14 +26,14 @@ from slimcast_server.graphs import (
     opset_of,
 )
 from slimcast_server.training.bases import dense_copy
-from slimcast_server.training.imported.importing import (
+from slimcast_server.training.models import Convolution, Split, agree, own_tensors
+from slimcast_server.training.sources.onnx.importing import (
     Imported,
     as_batch,
     spelled_group_norm,
     weighted_layer,
 )
-from slimcast_server.training.imported.program import Program
-from slimcast_server.training.models import Convolution, Split, agree, own_tensors
+from slimcast_server.training.sources.onnx.program import Program
 
 # The input of each operator that may spell out its result's shape.
 _SHAPE_SLOTS = {"Expand": 1, "Reshape": 1, "Resize": 3}

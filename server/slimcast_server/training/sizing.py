@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 SAMPLE_PIXELS, FEWEST_SAMPLES, MOST_SAMPLES, FEWEST_BATCHES = 16_000_000, 80, 512, 10
 # Kept back from the size: for the notes on what the run cost, and for each slightly longer bias.
 NOTE_BYTES, BIAS_BYTES = 200, 0.25
-FLOAT_SHARE = 0.4  # of a run that must first recover from new bases or a new head
 
 
 def sample_count(how: Preprocessing, batch: int = 1) -> int:
@@ -40,6 +39,7 @@ class Sizing:
 
     ratio: float
     samples: Floats
+    original_bytes: int | None = None  # of the file that the run was given, if one was
 
     def untrained_cost(
         self, original: onnx.ModelProto, measure: Callable[[onnx.ModelProto], Change]
@@ -67,7 +67,9 @@ class Sizing:
     ) -> Iterator[tuple[Package, onnx.ModelProto, int]]:
         """Yield the package, its model, and the bytes that it leaves of the size."""
         drop_grids(model)  # an earlier run's
-        most = max(int(model.ByteSize() / self.ratio - kept), 1)
+        # The ratio must hold against the given file, and for `pack` against the trained one too.
+        whole = min(size := model.ByteSize(), self.original_bytes or size)
+        most = max(int(whole / self.ratio - kept), 1)
         with TemporaryDirectory() as name:
             source, data, path = (Path(name, each) for each in ("a.onnx", "b.npy", "c.slim"))
             onnx.save(model, source)
@@ -89,9 +91,9 @@ class Sizing:
                 yield package, rebuilt, most - package.size
 
 
-def require_better(trained: Change | None, untrained: Change | None) -> None:
+def require_better(trained: Change, untrained: Change | None) -> None:
     """Fail unless the gap could be chance, taking each drop for a count of spoilt images."""
-    if not trained or not untrained:
+    if not untrained:
         return
     chance = math.sqrt(100 * (abs(trained.drop) + abs(untrained.drop)) / trained.samples)
     if round(trained.drop - untrained.drop - chance, 6) > 0:

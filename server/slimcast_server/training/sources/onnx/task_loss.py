@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from slimcast_server.fidelity import LEAST_CHANCE, Measure, Odds
-from slimcast_server.training.imported import Program
-from slimcast_server.training.loop.losses import feature_error
+from slimcast_server.training.loop import feature_error
+from slimcast_server.training.sources.onnx.program import Program
 
 TINY = 1e-12  # keeps a logarithm finite where a sigmoid has run out of precision
 

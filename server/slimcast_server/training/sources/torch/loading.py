@@ -1,48 +1,32 @@
 """What MODEL names: a source with its weights, or an earlier run."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from msgspec import Struct, structs
 from torch import nn
 
 from slimcast_client.paths import local_path
-from slimcast_codec.description import Channels, Preprocessing, Resize
-from slimcast_server.errors import ModelError
-from slimcast_server.samples import checked_preprocessing
+from slimcast_codec.description import Port
+from slimcast_server.errors import ModelError, OptionError
+from slimcast_server.samples import ImageOptions, settle_preprocessing
+from slimcast_server.training import run_folder
 from slimcast_server.training.bases import convert
 from slimcast_server.training.errors import RunError
-from slimcast_server.training.models import (
-    BUILT_IN,
-    Network,
-    apply_weights,
-    as_pruned,
-    build,
+from slimcast_server.training.models import apply_weights, as_pruned, read_weights
+from slimcast_server.training.settings import Settings
+from slimcast_server.training.sources.torch.architectures import BUILT_IN
+from slimcast_server.training.sources.torch.heads import (
+    check_classifier,
     class_count,
     head_name,
-    is_factory,
-    read_weights,
     replace_head,
 )
-from slimcast_server.training.runs import run_folder
+from slimcast_server.training.sources.torch.networks import Network, build, is_factory
 
+log = logging.getLogger(__name__)
 
-class Input(Struct, frozen=True):
-    """Changes to the preprocessing that a model comes with."""
-
-    size: int | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    channels: Channels | None = None
-    resize: Resize | None = None
-    crop_fraction: float | None = None
-
-    def adjust(self, how: Preprocessing) -> Preprocessing:
-        changes: dict[str, Any] = structs.asdict(self)
-        changes["height"] = changes["width"] = changes.pop("size")
-        given = {key: value for key, value in changes.items() if value is not None}
-        return checked_preprocessing(structs.asdict(how) | given)
+ANY_IMAGES = Port("images", "float32", (None,) * 4)
 
 
 def load_run(folder: Path | str) -> Network:
@@ -78,10 +62,9 @@ def load_run(folder: Path | str) -> Network:
     return network
 
 
-def load_network(
-    model: Path | str, classes: int, changes: Input, weights: Path | None, from_scratch: bool
-) -> Network:
-    """A built-in network gets `classes` outputs, unless its `weights` have another number."""
+def load_network(model: Path | str, classes: int, settings: Settings) -> Network:
+    """A built-in network gets `classes` outputs, unless its weights have another number."""
+    weights, from_scratch = settings.weights, settings.from_scratch
     if isinstance(model, nn.Module):
         raise ModelError(
             "A run must be able to build its model again, so give a name, such as "
@@ -94,9 +77,17 @@ def load_network(
             raise ModelError(f"{model} is a run, with its own weights; name its source instead.")
         network = load_run(model)
     else:
-        network = build(str(model), classes, pretrained=not (weights or from_scratch))
-    network = replace(network, preprocessing=changes.adjust(network.preprocessing))
-    return _with_weights(network, weights) if weights else network
+        network = build(str(model), max(classes, 2), pretrained=not (weights or from_scratch))
+    images = ImageOptions.of(settings.preprocess)
+    if images.layout == "nhwc":
+        raise OptionError("A torch model takes its channels first; leave out --layout.")
+    how = settle_preprocessing(images, [ANY_IMAGES], network.preprocessing)
+    network = replace(network, preprocessing=how)
+    network = _with_weights(network, local_path(weights)) if weights else network
+    check_classifier(network.module, how)
+    if not network.trained and is_factory(network.source):
+        log.warning("%s counts as untrained; if it is trained, give its --weights.", model)
+    return network
 
 
 def _names_a_run(model: Path | str) -> bool:

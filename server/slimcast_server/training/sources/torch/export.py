@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
@@ -18,14 +17,12 @@ from slimcast_codec.files import atomic_write
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.graphs import Notes, TrainedGrid, open_session, write_notes
 from slimcast_server.training.bases import dense_copy
-from slimcast_server.training.models import shapes
+from slimcast_server.training.models import agree, widths
 
 # The newest that JetPack 5 reads. It lacks LayerNormalization, which the opset before spells out.
 OPSET = 17
 IR_VERSION = 8
-INPUT, PRODUCER = "images", "slimcast"
-# Of an output's largest value. FP32 sums in another order differ by about 1e-6.
-TOLERANCE = 1e-3
+INPUT, OUTPUT, PRODUCER = "images", "output", "slimcast"
 
 
 def export_onnx(
@@ -51,16 +48,15 @@ def export_onnx(
     """
     check_destination(path := local_path(path), _was_exported, force)
     proto = checked_onnx(model, samples)
-    proto.producer_name = PRODUCER
-    before, now = widths_before or {}, shapes.widths(model)
-    widths = {f"{name}.weight": (before[name], now[name]) for name in before if name in now}
+    before, now = widths_before or {}, widths(model)
+    both = {f"{name}.weight": (before[name], now[name]) for name in before if name in now}
     write_notes(
         proto,
         Notes(
             preprocessing,
             (*class_names,),
             max_drift,
-            widths,
+            both,
             grids=(*grids,),
             changes=(*changes,),
             task=task,
@@ -103,7 +99,7 @@ def _was_exported(path: Path) -> bool:
 def _trace(model: nn.Module, inputs: Tensor, opset: int) -> onnx.ModelProto:
     """Export with the TorchScript exporter, since the `torch.export` one cannot write opset 17."""
     outputs = tree_leaves(model(inputs))
-    names = ["output"] if len(outputs) == 1 else [f"output_{i}" for i in range(len(outputs))]
+    names = [OUTPUT] if len(outputs) == 1 else [f"{OUTPUT}_{i}" for i in range(len(outputs))]
     batched = [n for n, x in zip(names, outputs, strict=True) if x.shape[:1] == inputs.shape[:1]]
     file = io.BytesIO()
     torch._C._jit_set_onnx_log_output_stream("stderr")  # a failure prints the whole graph
@@ -120,7 +116,7 @@ def _trace(model: nn.Module, inputs: Tensor, opset: int) -> onnx.ModelProto:
             dynamic_axes={name: {0: "batch"} for name in (INPUT, *batched)},
         )
     proto = onnx.load_from_string(file.getvalue())
-    proto.ir_version = IR_VERSION
+    proto.ir_version, proto.producer_name = IR_VERSION, PRODUCER
     _name_folded_weights(proto.graph, model)
     onnx.checker.check_model(proto)
     return proto
@@ -149,12 +145,3 @@ def _name_folded_weights(graph: onnx.GraphProto, model: nn.Module) -> None:
 def _are_parallel(folded: Tensor, filters: Tensor) -> bool:
     lengths = folded.norm(dim=1) * filters.norm(dim=1)
     return torch.allclose((folded * filters).sum(1).abs(), lengths, rtol=1e-3, atol=1e-20)
-
-
-def agree(answer: np.ndarray, output: Tensor, rounding: float = 0.0) -> bool:
-    """Say whether ONNX Runtime's answer is torch's, to within any known `rounding` too."""
-    expected = output.numpy()
-    margin = TOLERANCE * np.abs(expected).max(initial=0, where=np.isfinite(expected))
-    return answer.shape == expected.shape and np.allclose(
-        answer, expected, rtol=0, atol=margin + rounding
-    )

@@ -10,7 +10,7 @@ from msgspec import structs
 from slimcast_codec.description import Description
 from slimcast_server.fidelity import (
     Detector,
-    Evaluator,
+    Recording,
     Stated,
     Task,
     chosen_classes,
@@ -21,10 +21,10 @@ from slimcast_server.fidelity import (
     settle_task,
 )
 from slimcast_server.graphs import OnnxFile, Runner, macs
-from slimcast_server.progress import Progress
+from slimcast_server.progress import silent
 from slimcast_server.samples import Feeds, SampleFiles
 from slimcast_server.training.errors import DataError
-from slimcast_server.training.runs.settings import Settings
+from slimcast_server.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -41,44 +41,41 @@ class Original:
     described: Description
     task: Task
     examples: Feeds  # some of the frames to train on, as the model is really fed
-    judge: Evaluator  # on the frames that are held out
+
+    def task_on(self, answers: Recording, files: SampleFiles) -> Task:
+        """Return the task with the labels of these files, on which it can show a loss."""
+        task, _ = settle_task(_known(self.described), self.described, answers, files)
+        if isinstance(task, Detector) and not any(
+            any(task.counts(each)) for each in answers.outputs
+        ):
+            which = "chosen classes" if self.described.kept_classes else "classes"
+            raise DataError(
+                f"The model finds none of its {which} in the {answers.feeds.samples} held-out "
+                "frames, so no loss could show; add frames with them."
+            )
+        return task
 
 
 def settle_original(
-    source: OnnxFile,
-    frames: tuple[SampleFiles, SampleFiles],
-    settings: Settings,
-    scratch: IO[bytes],
-    progress: Progress,
+    source: OnnxFile, frames: SampleFiles, settings: Settings, scratch: IO[bytes]
 ) -> Original:
-    """Settle the task as `pack` does, on the first `frames`. The second are those held out."""
-    (training, held_out), model = frames, source.model
-    described, stated = describe(source, settings.told)
-    feeds = load_feeds(model, described, training, scratch, progress, TASK_FRAMES)
-    assert described.preprocessing is not None
+    """Settle the task as `pack` does, on the frames to train on."""
+    model, (described, stated) = source.model, describe(source, settings.told)
+    feeds = load_feeds(model, described, frames, scratch, silent, TASK_FRAMES)
     log.info("Images: %s.", described.preprocessing)
-    task, described = settle_task(
-        stated, described, record(model, feeds, scratch, progress), training
-    )
-    known = replace(Stated.by(described), task=described.task, judging=True)
+    task, described = settle_task(stated, described, record(model, feeds, scratch, silent), frames)
     if settings.classes and (kept := chosen_classes(settings.classes, model, described, feeds[0])):
         described = structs.replace(described, kept_classes=kept)
         model = narrowed(model, described, feeds[0])
-        seen = record(model, feeds, scratch, progress)
-        task, _ = settle_task(known, described, seen, training)
+        seen = record(model, feeds, scratch, silent)
+        task, _ = settle_task(_known(described), described, seen, frames)
     if described.task == "other":
         log.warning("The outputs are taken as plain numbers; if they are more, give --task.")
-    tests = load_feeds(model, described, held_out, scratch, progress)
-    answers = record(model, tests, scratch, progress)
-    judge = Evaluator(settle_task(known, described, answers, held_out)[0], answers)
-    if isinstance(judge.task, Detector) and not any(
-        any(judge.task.counts(each)) for each in answers.outputs
-    ):
-        raise DataError(
-            f"The model finds none of its {'chosen ' * bool(described.kept_classes)}classes in "
-            f"the {tests.samples} held-out frames, so no loss could show; add frames with them."
-        )
-    return Original(model, described, task, feeds, judge)
+    return Original(model, described, task, feeds)
+
+
+def _known(described: Description) -> Stated:
+    return replace(Stated.by(described), task=described.task, judging=True)
 
 
 def count_objects(original: Original, frames: SampleFiles, minutes: float | None) -> dict[str, int]:

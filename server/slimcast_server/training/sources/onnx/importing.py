@@ -25,11 +25,11 @@ from slimcast_server.graphs import (
     reads,
     varying_tensors,
 )
-from slimcast_server.training.imported import windows
-from slimcast_server.training.imported.operators import ELEMENTWISE, EPSILON, RULES
-from slimcast_server.training.imported.program import Program
-from slimcast_server.training.imported.site import Function, Run, Site, Unsupported
 from slimcast_server.training.models import Convolution, agree
+from slimcast_server.training.sources.onnx import windows
+from slimcast_server.training.sources.onnx.operators import ELEMENTWISE, EPSILON, RULES
+from slimcast_server.training.sources.onnx.program import Program
+from slimcast_server.training.sources.onnx.site import Function, Run, Site, Unsupported
 
 _Call = tuple[str, nn.Module, Sequence[str], Sequence[str]]
 ROUNDING = 1e-6  # of an input's largest value, which is all that a mean of zero has

@@ -1,0 +1,95 @@
+"""Whether the images' labels are classes that a torch model knows, or new ones for it to learn."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from itertools import zip_longest
+
+import torch
+
+from slimcast_server.errors import SamplesError
+from slimcast_server.fidelity import true_classes
+from slimcast_server.samples import plain
+from slimcast_server.training.data import Images, Splits
+from slimcast_server.training.errors import DataError
+from slimcast_server.training.models import EVALUATION_BATCH, predict
+from slimcast_server.training.settings import Settings
+from slimcast_server.training.sources.torch.heads import class_count, replace_head
+from slimcast_server.training.sources.torch.networks import Network
+
+log = logging.getLogger(__name__)
+
+# A model is taken to know classes that it has no names for, or other names, if its accuracy on them
+# is this far along the way from chance to perfect, and it misses no class on so many images.
+FAMILIAR, TELLING_IMAGES = 1 / 3, 5
+TRIED_IMAGES = 128  # show whether the model is better than chance on labels that name its classes
+
+
+def settle_classes(
+    network: Network, splits: Splits, settings: Settings, shrinks: bool
+) -> tuple[Network, dict[str, int], bool]:
+    """Return the network with the right head, each image's class, and whether it knows them."""
+    count, classes = class_count(network.module, network.preprocessing), splits.classes
+    as_it_is = replace(network, classes=network.classes or tuple(map(str, range(count))))
+    keeps = network.trained and shrinks and not settings.new_classes
+    if network.trained and classes and not settings.new_classes:
+        truth = _own_classes(network, splits, count)
+        in_table = any(label not in name.split("/") for name, label in splits.labels.items())
+        some_will_do = settings.new_classes is False or (
+            shrinks and (in_table or len(classes) == 1)
+        )
+        if truth and (some_will_do or len({*truth.values()}) == count):
+            return as_it_is, truth, True
+        if count == len(classes) and _knows_by_other_names(network, splits):
+            return replace(network, classes=classes), splits.targets, True
+    if keeps and (len(classes) < 2 or settings.new_classes is False):
+        return as_it_is, {}, True
+    if len(classes) < 2 or settings.new_classes is False:
+        raise DataError(
+            f"The images in {splits.train.root} have no labels of two or more classes, which "
+            "serves only to make a trained model smaller; sort them into a folder for each class, "
+            "or give --labels."
+        )
+    if keeps:
+        raise DataError(
+            f"The {len(classes)} labels in {splits.train.root}, such as {classes[0]} and "
+            f"{classes[1]}, are not the model's {count} classes, or it gets them wrong. To learn "
+            "them in place of its own, add --new-classes. To keep its own, as when folders only "
+            "group the frames, add --no-new-classes."
+        )
+    if not all({*part.names} & {*splits.targets} for part in (splits.validation, splits.test)):
+        raise DataError("The images that are held out have no labels; label them as the others.")
+    if count != len(classes) or network.classes:
+        log.info("The model gets a new head, for the images' %d classes.", len(classes))
+        replace_head(network.module, network.preprocessing, len(classes))
+    elif network.trained and not settings.new_classes:
+        log.warning("The weights do poorly on these images; check their size, mean and std.")
+    return replace(network, classes=classes), splits.targets, False
+
+
+def _own_classes(network: Network, splits: Splits, count: int) -> dict[str, int]:
+    """Read the labels as `pack` does, if they are the model's classes and it is above chance."""
+    own, labels = {*map(plain, network.classes)}, {*map(plain, splits.labels.values())}
+    with suppress(SamplesError), torch.random.fork_rng([]):
+        if labels <= own or all(label[:1].isdecimal() for label in labels):
+            names = splits.train.names[:: -(-len(splits.train.names) // TRIED_IMAGES)]
+            tried = Images(replace(splits.train, names=names), network.preprocessing)
+            logits, _ = predict(network.module, tried.in_order(EVALUATION_BATCH))
+            answers = dict(zip(tried.names, logits.argmax(1).tolist(), strict=True))
+            return true_classes(splits.labels, network.classes, answers, count)
+    return {}
+
+
+def _knows_by_other_names(network: Network, splits: Splits) -> bool:
+    pairs = zip_longest(network.classes, splits.classes, fillvalue="")
+    doubted = torch.tensor([plain(own) != plain(label) for own, label in pairs])
+    if not doubted.any():
+        return True
+    images = Images(splits.validation, network.preprocessing, splits.targets)
+    logits, labels = predict(network.module, images.in_order(EVALUATION_BATCH))
+    shown, right = (
+        each.bincount(minlength=len(doubted))[doubted]
+        for each in (labels, labels[logits.argmax(1) == labels])
+    )
+    chance, missed = 1 / len(doubted), (right == 0) & (shown >= TELLING_IMAGES)
+    return bool(right.sum() / shown.sum() >= chance + FAMILIAR * (1 - chance) and not missed.any())
