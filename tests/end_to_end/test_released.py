@@ -30,8 +30,8 @@ from tests.support.released import command, interface, interrupted, poll
 
 ROOT = Path(__file__).parents[2]
 COMMITS = {"0.1.0": "9e90595", "0.2.0": "3cdb0f0"}
-# What a release's docs name and this version lacks, with the words of its step in the changelog.
-BREAKS = {}
+# No doc named these fields of `pack --json`, and the changelog says where their values are now.
+MOVED = {".agreement", ".original_top1", ".rebuilt_top1"}
 
 PHOTOS = "--data photos --preprocess imagenet"
 PLACE = "--trust team.pub --runtime cpu --dir models"
@@ -292,7 +292,7 @@ def test_its_other_commands_still_run_and_give_every_field(old, inputs, tmp_path
             poll(folder / "agent.toml")
         if not is_a_run(line):
             after = succeeded(command(folder, line))
-            assert set(fields(before)) <= set(fields(after)), line
+            assert set(fields(before)) - MOVED <= set(fields(after)), line
 
 
 def test_every_command_option_and_python_name_in_its_docs_is_still_there(old):
@@ -306,8 +306,7 @@ def test_every_command_option_and_python_name_in_its_docs_is_still_there(old):
 
     before = {" ".join(words) for words in old.call(interface) if promised(words)}
     assert {"slimcast pack --ratio", "slimcast_client Device update trust="} <= before
-    assert before - set(map(" ".join, interface())) <= BREAKS.keys()
-    assert all(step in (ROOT / "CHANGELOG.md").read_text() for step in BREAKS.values())
+    assert not before - set(map(" ".join, interface()))
 
     for variable in filter(re.compile("SLIMCAST_[A-Z]").match, named):
         subprocess.run(["git", "grep", "-q", variable, "client", "server"], cwd=ROOT, check=True)
