@@ -1,10 +1,14 @@
-"""`pack --int8` beside ONNX Runtime's own quantiser: size, fidelity, and speed on one thread."""
+"""`pack --int8` beside ONNX Runtime's own quantiser: size, fidelity, and speed on one thread.
+
+The second drift and the speed are those of a session with no options, whose sums may overflow.
+"""
 
 import argparse
 import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import onnx
 import onnxruntime
@@ -75,12 +79,15 @@ def main():
         )
         for name, model, size, took in entries:
             found, pair = judge.fidelity(model), (session(original), session(model))
+            with patch("slimcast_server.graphs.runner.saturates_int8", return_value=False):
+                plain = judge.fidelity(model)
             turns = (seconds(pair[0], feeds[0]) / seconds(pair[1], feeds[0]) for _ in range(TURNS))
             faster = "" if "tensorrt" in name else f"{statistics.median(turns):.2f}"
             agreement = f"{100 * found.agreement.value:.1f}" if found.agreement else ""
             print(
                 f"| {args.model.stem} | {name} | {packed.original_bytes / size:.1f} "
-                f"| {found.drift.value:.4f} | {agreement} | {faster} | {took:.0f} |",
+                f"| {found.drift.value:.4f} | {plain.drift.value:.4f} "
+                f"| {agreement} | {faster} | {took:.0f} |",
                 flush=True,
             )
 

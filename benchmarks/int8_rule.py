@@ -63,10 +63,11 @@ def observe(path):
 
 
 def seconds(each, feed):
+    """In CPU time. A session of one thread computes on the caller's."""
     each.run(None, feed)
-    started = time.perf_counter()
+    started = time.thread_time()
     each.run(None, feed)
-    return time.perf_counter() - started
+    return time.thread_time() - started
 
 
 def fit(observed):

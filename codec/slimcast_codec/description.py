@@ -13,6 +13,9 @@ Scores = Literal["logits", "probabilities"]
 Precision = Literal["fp32", "fp16"]
 # ONNX Runtime's CPU provider and TensorRT fuse different graphs.
 Int8Form = Literal["cpu", "tensorrt"]
+# What a device does on x86 without VNNI, where sums of int8 weights can overflow: nothing, as these
+# cannot; have ONNX Runtime make them uint8; have it compute in floats; or refuse the model.
+Int8Guard = Literal["none", "unsigned", "unfused", "refuse"]
 # "corner" is a letterbox with all its padding on the right and below. "line" is for a line of
 # text: it fills the height, and is padded on the right or else squeezed.
 Resize = Literal["crop", "stretch", "letterbox", "corner", "line"]
@@ -193,6 +196,7 @@ class Description(Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"  # of whatever is not in integers
     int8: Optional[Int8Form] = None  # if `pack` made it so
     int8_layers: Tuple[str, ...] = ()  # the weights of the layers that compute in integers
+    int8_guard: Int8Guard = "unsigned"  # for those layers; packages of version 0.2 do not say
     task: TaskName = "other"
     scores: Optional[Scores] = None  # what a classifier's one output holds
     head: Optional[Head] = None  # a detector's

@@ -45,7 +45,7 @@ def test_a_package_rebuilds_to_the_same_bytes_and_passes_its_self_test(name):
 
     with Package(path) as package:
         test = package.description.self_test
-    keep_integers_exact(settings := onnxruntime.SessionOptions())
+        keep_integers_exact(settings := onnxruntime.SessionOptions(), package.description)
     session = onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
     assert test.sketches
     selftest.check(test, {"y": session.run(None, selftest.inputs(test))[0]})

@@ -9,9 +9,6 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from slimcast_client.runtimes.onnx_runtime import keep_integers_exact
-from slimcast_server.graphs.metadata import marked_int8
-
 
 class Builder:
     """`b.Conv("x", b.weight(8, 3, 3, 3), pads=...)` adds a node and returns its output's name."""
@@ -78,8 +75,6 @@ def smooth_noise(*shape, seed=0):
 def run(model, feed):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
-    if marked_int8(model):
-        keep_integers_exact(options)
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
 
 

@@ -17,6 +17,7 @@ from slimcast_client.runtimes.errors import (
     explain,
 )
 from slimcast_client.runtimes.interface import Source, Tensors
+from slimcast_codec.description import Description
 from slimcast_codec.errors import SlimcastError
 
 PROVIDERS = {
@@ -78,8 +79,7 @@ def open_session(
     options = {"ort-tensorrt": tensorrt_options, "cuda": _CUDA_OPTIONS, "cpu": {}}
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = _ONLY_FATAL
-    if source.description.int8_layers:
-        keep_integers_exact(settings)
+    keep_integers_exact(settings, source.description, runtime)
     try:
         session = _without_fallback(onnxruntime.InferenceSession)(
             str(source.onnx),
@@ -95,10 +95,19 @@ def open_session(
     return OnnxRuntimeSession(session)
 
 
-def keep_integers_exact(settings: Any) -> None:
-    """Ask for INT8 kernels that cannot overflow, only where needed: they halve the speed."""
-    if saturates_int8():
+def keep_integers_exact(settings: Any, described: Description, runtime: str = "cpu") -> None:
+    """Ask for kernels that cannot overflow, only where needed: they halve the speed, or worse."""
+    if not (described.int8_layers and saturates_int8()):
+        return
+    if described.int8_guard == "unsigned":
         settings.add_session_config_entry("session.x64quantprecision", "1")
+    elif described.int8_guard == "unfused" and runtime == "cpu":  # TensorRT needs the Q and DQ
+        settings.add_session_config_entry("session.disable_quant_qdq", "1")
+    elif described.int8_guard == "refuse":
+        raise ReleaseRejectedError(
+            "The model's int8 weights would overflow on this processor, which has no VNNI; "
+            "pack it without --lossless."
+        )
 
 
 def _without_fallback(session_class: Any) -> Any:

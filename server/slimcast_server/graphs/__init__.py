@@ -13,6 +13,7 @@ from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.half.conversion import to_half
 from slimcast_server.graphs.half.emulation import computes_in_half, emulate_half
+from slimcast_server.graphs.half.emulation import emulate_half as as_meant
 from slimcast_server.graphs.index import (
     FLOAT_TYPES,
     Graph,
@@ -23,7 +24,6 @@ from slimcast_server.graphs.index import (
 )
 from slimcast_server.graphs.int8.conversion import Scale, ready_for_int8, to_int8
 from slimcast_server.graphs.int8.equalising import channel_gains, weight_units
-from slimcast_server.graphs.int8.exactness import as_meant, with_exact_integers
 from slimcast_server.graphs.int8.operations import (
     Operation,
     activation_shapes,
@@ -56,6 +56,8 @@ from slimcast_server.graphs.onnx_file import (
     read_onnx,
     set_data,
 )
+from slimcast_server.graphs.overflow.guarding import guard_for, guardable
+from slimcast_server.graphs.overflow.pairs import pair_peaks
 from slimcast_server.graphs.runner import Runner, Tensors, open_session
 from slimcast_server.graphs.serialising import TensorEdit, serialised
 from slimcast_server.graphs.sliding import Sliding
@@ -105,6 +107,8 @@ __all__ = [
     "find_layers",
     "find_operations",
     "fold",
+    "guard_for",
+    "guardable",
     "has_custom_operators",
     "input_ports",
     "is_parameter",
@@ -118,6 +122,7 @@ __all__ = [
     "opset_of",
     "output_parts",
     "output_ports",
+    "pair_peaks",
     "parameters",
     "read_notes",
     "read_onnx",
@@ -133,6 +138,5 @@ __all__ = [
     "to_int8",
     "varying_tensors",
     "weight_units",
-    "with_exact_integers",
     "write_notes",
 ]

@@ -24,7 +24,7 @@ Vector = NDArray[np.float64]  # a value for each channel
 
 
 def fold(model: onnx.ModelProto) -> onnx.ModelProto:
-    edit = Editor(_inlined(model))
+    edit = Editor(inlined(model))
     graph = edit.graph
     _lift_from_subgraphs(edit)
     for rewrite in (_lift_constant, _fold_into_layer):
@@ -40,7 +40,7 @@ def fold(model: onnx.ModelProto) -> onnx.ModelProto:
     return edit.result()
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """Put each local function's nodes in its callers' places, so that its layers can be seen."""
     if model.functions:
         with suppress(RuntimeError, ValueError):  # such as a function of another opset

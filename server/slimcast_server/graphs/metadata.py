@@ -12,7 +12,6 @@ from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR
 from slimcast_server.errors import ModelError
 
 PREFIX = "slimcast."
-INT8_KEY = PREFIX + "int8"  # marks a model whose integer kernels must not overflow
 LONGEST_LITERAL = 4_000_000  # characters; the names of ImageNet's 21,841 classes take a fifth
 BASIS_RANGE = 1e30  # of a basis's largest entry, either way from 1, which float32 must scale
 _ULTRALYTICS_TASKS: dict[str, TaskName] = {
@@ -81,15 +80,6 @@ def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
 def drop_grids(model: onnx.ModelProto) -> None:
     kept = {each.key: each.value for each in model.metadata_props if each.key != PREFIX + "grids"}
     onnx.helper.set_model_props(model, kept)
-
-
-def marked_int8(model: onnx.ModelProto) -> bool:
-    return any(entry.key == INT8_KEY for entry in model.metadata_props)
-
-
-def mark_int8(model: onnx.ModelProto) -> None:
-    if not marked_int8(model):
-        model.metadata_props.add(key=INT8_KEY, value="true")
 
 
 def _from_ultralytics(texts: dict[str, str]) -> Notes:

@@ -13,10 +13,10 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
-from slimcast_client.runtimes.onnx_runtime import keep_integers_exact
+from slimcast_client.hardware import saturates_int8
 from slimcast_codec.parallel import cores
 from slimcast_server.errors import ModelError, UnloadableError
-from slimcast_server.graphs.metadata import marked_int8
+from slimcast_server.graphs.overflow.guarding import with_unsigned_weights
 from slimcast_server.graphs.serialising import TensorEdit, save
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -32,7 +32,8 @@ _CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 class Runner:
     """Runs a model for the tensors in `names`, from any number of threads.
 
-    It keeps its own copy of `model`, in whose tensors it first makes any `change`.
+    It keeps its own copy of `model`, in whose tensors it first makes any `change`. Sums of
+    integers are exact on every processor.
     """
 
     def __init__(
@@ -44,10 +45,12 @@ class Runner:
         change: TensorEdit | None = None,
     ) -> None:
         self._names = list(dict.fromkeys(names))
+        if saturates_int8():
+            model = with_unsigned_weights(model)
         listed = {value.name for value in model.graph.output}
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = save(model, [n for n in self._names if n not in listed], Path(folder), change)
-            self._session = open_session(str(path), optimise, marked_int8(model), place)
+            self._session = open_session(str(path), optimise, place)
 
     def types(self) -> dict[str, str]:
         """Return the type of each input and result, such as "tensor(float)"."""
@@ -61,9 +64,7 @@ class Runner:
             return dict(zip(self._names, self._session.run(self._names, dict(feed)), strict=False))
 
 
-def open_session(
-    model: bytes | str, optimise: bool = True, int8: bool = False, place: Place = "cpu"
-) -> Any:
+def open_session(model: bytes | str, optimise: bool = True, place: Place = "cpu") -> Any:
     """Load a serialised model, or the file at a path. This is the server's only set-up."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -73,8 +74,6 @@ def open_session(
         options.intra_op_num_threads = 1
     elif cores() != os.cpu_count():  # left alone, it would take cores that this process may not
         options.intra_op_num_threads = cores()
-    if int8:
-        keep_integers_exact(options)
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED  # the graph's own order

@@ -16,11 +16,11 @@ from slimcast_server.graphs import (
     drop_grids,
     find_layers,
     fold,
+    guardable,
     is_quantised,
     parameters,
     ready_for_int8,
     to_half,
-    with_exact_integers,
 )
 from slimcast_server.packing.assembly import Shipped
 from slimcast_server.packing.int8.arrived import quantised_weights
@@ -48,7 +48,7 @@ class Precisions:
     def of(
         model: onnx.ModelProto, options: Options, base: Description | None, feeds: Sequence[Tensors]
     ) -> Precisions:
-        folded = with_exact_integers(fold(model))
+        folded = guardable(fold(model))
         drop_grids(folded)  # no device needs them
         plain = base is not None and not (computes_in_half(folded) or is_quantised(folded))
         int8 = options.int8 or (base.int8 if plain and base else None) or "off"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from slimcast_codec.description import Description, Drift, SelfTest
 from slimcast_server.errors import TargetError, UnloadableError
 from slimcast_server.fidelity import Evaluator, Fidelity
-from slimcast_server.graphs import computes_in_half, has_custom_operators, opset_of
+from slimcast_server.graphs import computes_in_half, guard_for, has_custom_operators, opset_of
 from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
 from slimcast_server.packing.self_test.probes import candidate_probes
 from slimcast_server.packing.self_test.recording import record_self_test
@@ -71,8 +71,11 @@ class Verifier:
         if fidelity.drift.value == float("inf"):
             raise TargetError("The packed model gives NaN or infinity; ask for a larger package.")
         probes = candidate_probes(self.described, self.examples)
+        guard = guard_for(assembled.model)
         described = replace(
             self.described,
+            int8_layers=self.described.int8_layers or guard.weights,
+            int8_guard=guard.kind,
             self_test=record_self_test(assembled.model, self.described, probes),
             drift=Drift(fidelity.drift.value, fidelity.measure, fidelity.samples),
         )
@@ -91,5 +94,13 @@ def lossless_package(
             raise
         log.warning("%s The self-test will check only that it runs on the device.", error)
         self_test = SelfTest(0, next(candidate_probes(described, feeds)), ())
-    described = replace(described, self_test=self_test)
+    guard = guard_for(model)
+    if guard.kind == "refuse":
+        log.warning(
+            "This model's int8 weights overflow on an x86 processor without VNNI, so such a device "
+            "will refuse it. Without --lossless it has the same outputs, and runs on every device."
+        )
+    described = replace(
+        described, self_test=self_test, int8_guard=guard.kind, int8_layers=guard.weights
+    )
     return Verified(Assembled(model, {}).package(described), described, None)

@@ -189,10 +189,10 @@ def test_the_self_test_passes_other_rounding_and_fails_wrong_weights(int8):
     with Package(outcome.result.path) as package:
         test = package.description.self_test
     feed = selftest.inputs(test)
-    unfused, exact = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
+    unfused, plain, unsigned = (onnxruntime.SessionOptions() for _ in range(3))
     unfused.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    exact.add_session_config_entry("session.x64quantprecision", "1")
-    for options in (unfused, exact):
+    unsigned.add_session_config_entry("session.x64quantprecision", "1")  # as 0.2 devices do
+    for options in (unfused, plain, unsigned):
         session = onnxruntime.InferenceSession(outcome.rebuilt.SerializeToString(), options)
         selftest.check(test, {"y": session.run(None, feed)[0]})
     wide = next(tensor for tensor in outcome.rebuilt.graph.initializer if tensor.name == "wide")
@@ -251,7 +251,7 @@ def test_a_model_that_arrives_quantised_keeps_its_outputs(packed, tmp_path, opti
         tmp_path / "floats.onnx", tmp_path / "q.onnx", Feeds(), **unsigned, **options
     )
     outcome = packed(model := onnx.load(tmp_path / "q.onnx"), SAMPLES, task="other")
-    both = graphs.as_meant(model), outcome.rebuilt
+    both = model, outcome.rebuilt
     np.testing.assert_array_equal(*(run(each, {"x": UNSEEN}) for each in both))
     assert outcome.result.ratio > least and outcome.result.drift.value == 0
     assert (
@@ -262,8 +262,7 @@ def test_a_model_that_arrives_quantised_keeps_its_outputs(packed, tmp_path, opti
         packed(model, SAMPLES, task="other", int8="cpu")
 
 
-def test_shared_zero_points_and_listed_integers(packed, monkeypatch):
-    monkeypatch.setattr("slimcast_client.runtimes.onnx_runtime.saturates_int8", lambda: True)
+def test_shared_zero_points_and_listed_integers(packed):
     b, h = Builder(), "x"
     grid, zero = (b.constant(0.05), b.constant(128, "uint8")), b.constant(0, "int8")
     for name, inputs in (("first", 3), ("second", 32)):

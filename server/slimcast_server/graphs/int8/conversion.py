@@ -17,7 +17,6 @@ from slimcast_server.graphs.half.emulation import computes_in_half
 from slimcast_server.graphs.index import is_quantised
 from slimcast_server.graphs.int8.operations import Operation
 from slimcast_server.graphs.layers import Layer
-from slimcast_server.graphs.metadata import mark_int8
 from slimcast_server.graphs.onnx_file import opset_of
 
 OPSET, IR_VERSION = 13, 7  # the first with a scale for each channel
@@ -74,7 +73,6 @@ def to_int8(
             steps[each.layer] = rewrite.round_weights(each.layer, node, scales[each.inputs[0]])
     result = rewrite.edit.result()
     del result.graph.value_info[:]
-    mark_int8(result)
     return result, steps
 
 
@@ -102,7 +100,7 @@ class _Rewrite:
         axis, weights = int(layer.role.inputs_first), self.values[layer.name]
         count, name = layer.shape[axis], self.edit.fresh(f"{layer.name}.steps")
         steps = self.edit.constant(np.ones(count, np.float32), name)
-        # Without VNNI, ONNX Runtime rewrites each layer's zeros, and fails if they are shared.
+        # Devices of version 0.2 set `session.x64quantprecision`, which fails on shared zeros.
         grid = (
             steps,
             self.edit.constant(np.zeros(count, np.int8), self.edit.fresh(f"z{self._count}")),

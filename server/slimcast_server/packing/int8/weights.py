@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from slimcast_codec.description import Int8Form
 from slimcast_codec.quantised import LARGEST_INT8, Quantised
-from slimcast_server.graphs import Floats, Layer, weight_units
+from slimcast_server.graphs import Floats, Layer, pair_peaks, weight_units
 from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
 from slimcast_server.packing.quantiser.rounding import Quantiser, coarsened, keep_bits
 
@@ -27,8 +27,16 @@ class IntegerLayer:
     steps_name: str = ""  # of the graph's tensor that holds each output's step
 
     def steps(self, weights: Floats, bias: Floats | None) -> Floats:
-        """Return each output's step, for weights as (rows, columns, taps) and their bias."""
-        largest = np.abs(weights).max((int(not self.quantiser.layer.role.inputs_first), 2))
+        """Return each output's step, for weights as (rows, columns, taps) and their bias.
+
+        The sum of each pair that x86 adds in 16 bits must fit in 127 steps too. Rounding both of
+        its weights adds at most one more, and 128 cannot overflow.
+        """
+        layer = self.quantiser.layer
+        kernels = weights.reshape(layer.shape)
+        kernels = kernels.T if layer.role.inputs_first else kernels
+        largest = np.abs(kernels).reshape(len(kernels), -1).max(1)
+        largest = np.maximum(largest, pair_peaks(kernels, layer.role.groups))
         steps = np.maximum(largest / LARGEST_INT8, SMALLEST_STEP)
         if bias is not None:
             steps = np.maximum(steps, np.abs(bias) / (self.input_step * LARGEST_BIAS))

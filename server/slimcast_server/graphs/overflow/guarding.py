@@ -1,0 +1,152 @@
+"""Keeping the sums exact in a graph whose int8 weights can overflow. See docs/int8.md.
+
+uint8 weights cannot overflow, but they are slow under VNNI, and TensorRT refuses them. So the file
+keeps its int8, and only a processor without VNNI changes how it runs them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from slimcast_codec.description import Int8Guard
+from slimcast_server.graphs.editing import Editor, array_of
+from slimcast_server.graphs.folding import inlined
+from slimcast_server.graphs.index import nested
+from slimcast_server.graphs.overflow.pairs import INTEGER_OPERATORS, Int8Operand, int8_operands
+
+NEW_QLINEAR_MATMUL = 21  # the opset from which `session.x64quantprecision` overlooks that operator
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What a device without VNNI must do to run a model, and the weights that need it."""
+
+    kind: Int8Guard
+    weights: tuple[str, ...] = ()
+
+
+def guard_for(model: onnx.ModelProto) -> Guard:
+    if not _has_integers(model):
+        return Guard("none")
+    graph = Editor(inlined(model)).graph
+    operands = list(int8_operands(graph))
+    if not (risky := [each for each in operands if each.can_overflow()]):
+        return Guard("none")
+    weights = tuple(dict.fromkeys(str(each.source.name) for each in risky))
+    reached = all(_option_converts(each, graph, model.ir_version) for each in risky)
+    if reached and not any(map(_breaks_option, operands)):
+        return Guard("unsigned", weights)
+    return Guard("unfused" if all(each.is_dequantised for each in risky) else "refuse", weights)
+
+
+def guardable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a model with the same outputs that every device can run exactly.
+
+    Its integers are plain bytes, and each weight has a zero point of its own. If that is not
+    enough, its weights become uint8 for good.
+    """
+    if not _has_integers(model):
+        return model
+    edit = Editor(model)
+    for value in edit.graph.initializers.values():
+        if value.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
+            value.const_value = ir.tensor(np.array(array_of(value)), name=value.name)
+    for each in int8_operands(edit.graph):
+        if each.source.is_initializer() and (zero := _new_zero(each)) is not None:
+            edit.feed(each.node, each.zero_slot, zero, f"{each.source.name}.zero")
+    model = edit.result()
+    return with_unsigned_weights(model) if guard_for(model).kind == "refuse" else model
+
+
+def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Add 128 to each weight that can overflow, and to its zero point, to make them uint8.
+
+    Nodes do that, and a runtime folds them as it loads. So it does not matter where the weights
+    come from, or what else reads them.
+    """
+    if not _has_integers(model):
+        return model
+    edit = Editor(inlined(model))
+    risky = [each for each in int8_operands(edit.graph) if each.can_overflow()]
+    for number, operand in enumerate(risky):
+        _make_unsigned(edit, operand, f"unsigned{number}")
+    return edit.result() if risky else model
+
+
+def _new_zero(operand: Int8Operand) -> NDArray[Any] | None:
+    """Return the values of a zero point that is shared or missing, if they are known."""
+    if operand.zero is not None:
+        return array_of(operand.zero) if _shares_zero(operand) else None
+    steps = array_of(operand.node.inputs[1]) if operand.is_dequantised else np.ones(())
+    return None if steps is None else np.zeros(steps.shape, np.int8)
+
+
+def _make_unsigned(edit: Editor, operand: Int8Operand, name: str) -> None:
+    node, zero = operand.node, operand.zero
+
+    def before(op: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:
+        node.prepend(new := edit.node(op, *inputs, named=name, **attributes))
+        return new.outputs[0]
+
+    def shifted(value: ir.Value) -> ir.Value:
+        offset = before("Constant", value=ir.tensor(np.array(128, np.int32)))
+        wide = before("Cast", value, to=ir.DataType.INT32)
+        return before("Cast", before("Add", wide, offset), to=ir.DataType.UINT8)
+
+    if zero is None:
+        zero = before("Constant", value=ir.tensor(np.array(0, np.int8)))
+        if operand.is_dequantised:  # which needs a zero point for each scale
+            zero = before("Expand", zero, before("Shape", node.inputs[1]))
+    node.resize_inputs(max(len(node.inputs), operand.zero_slot + 1))
+    node.replace_input_with(operand.slot, shifted(operand.value))
+    node.replace_input_with(operand.zero_slot, shifted(zero))
+
+
+def _has_integers(model: onnx.ModelProto) -> bool:
+    nodes = (node for body in (model.graph, *model.functions) for node in body.node)
+    return any(inner.op_type in INTEGER_OPERATORS for node in nodes for inner in nested(node))
+
+
+def _option_converts(operand: Int8Operand, graph: ir.Graph, ir_version: int) -> bool:
+    """Say whether `session.x64quantprecision` makes it uint8: a constant in its node's graph."""
+    node, quantiser = operand.node, operand.quantiser
+    if node.op_type == "QLinearMatMul" and graph.opset_imports.get("", 0) >= NEW_QLINEAR_MATMUL:
+        return False
+    if quantiser and not operand.is_dequantised:  # which older versions do not fold
+        return False
+    parts = [*(quantiser.inputs if quantiser else [operand.value]), operand.zero]
+    return all(
+        ir.convenience.get_const_tensor(value) is not None
+        and value.graph is node.graph
+        and not (value.is_graph_input() and ir_version >= 4)  # which a caller could then replace
+        for value in filter(None, parts)
+    )
+
+
+def _breaks_option(operand: Int8Operand) -> bool:
+    """Say whether `session.x64quantprecision` would make ONNX Runtime fail, or go wrong.
+
+    It names each uint8 tensor after the int8 one, so it cannot convert one twice. It mistakes a
+    missing zero point, and it has no kernels for int8 activations with uint8 weights.
+    """
+    if not (operand.source.is_initializer() or _is_passed_on(operand.source)):
+        return False
+    copies = len(operand.node.outputs[0].uses()) if operand.is_dequantised else 1
+    shared = copies > 1 or len(operand.value.uses()) > 1 or _shares_zero(operand)
+    return shared or operand.zero is None or operand.has_signed_activations
+
+
+def _is_passed_on(value: ir.Value) -> bool:
+    node = value.producer()
+    return node is not None and node.op_type in ("Constant", "Identity")
+
+
+def _shares_zero(operand: Int8Operand) -> bool:
+    readers = operand.zero.uses() if operand.zero else ()
+    return any(use.node not in (operand.node, operand.quantiser) for use in readers)
