@@ -75,7 +75,7 @@ def _learned(graph: Graph, node: onnx.NodeProto) -> Learned | None:
     if kind not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
         return None
     weight = graph.array(node.input[1])
-    if weight is None or _is_ramp(weight) or (kind == "MatMul" and weight.ndim != 2):
+    if weight is None or _only_decodes(weight) or (kind == "MatMul" and weight.ndim != 2):
         return None
     layer = Learned(node)
     if kind == "MatMul":
@@ -91,6 +91,8 @@ def _learned(graph: Graph, node: onnx.NodeProto) -> Learned | None:
     return None if scaled else layer
 
 
-def _is_ramp(weight: np.ndarray) -> bool:
-    """Say whether the weights are 0, 1, 2 and so on, which take a distribution's mean."""
+def _only_decodes(weight: np.ndarray) -> bool:
+    """Say whether the weights take a distribution's mean, or turn a box's sizes into corners."""
+    if weight.shape == (4, 4):
+        return bool(weight.any() and np.isin(np.abs(weight), (0, 0.5, 1)).all())
     return weight.size == max(weight.shape) and bool((weight.ravel() == range(weight.size)).all())

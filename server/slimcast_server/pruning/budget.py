@@ -63,17 +63,22 @@ def descend(
             break
         if widths[knob] == high and excess(_with(widths, knob, low)) >= -TOLERANCE:
             widths = _with(widths, knob, low)
-    at_least = widths == tuple(ladder[-1] for ladder in ladders)
-    widths = widths if at_least else _nearby(widths, ladders, excess)
-    if abs(excess(widths)) > TOLERANCE:
-        raise BudgetError(_refusal(knobs.channels, budget, excess(widths), at_least))
-    return list(widths)
+    least = tuple(ladder[-1] for ladder in ladders)
+    if excess(least) > TOLERANCE:
+        raise BudgetError(_refusal(knobs.channels, budget, excess(least)))
+    return list(_nearby(widths, ladders, excess, least))
 
 
 def _nearby(
-    start: Widths, ladders: Sequence[Sequence[int]], excess: Callable[[Widths], float]
+    start: Widths,
+    ladders: Sequence[Sequence[int]],
+    excess: Callable[[Widths], float],
+    least: Widths,
 ) -> Widths:
-    """Where the steps are coarse, trade some for others: the fewer, the better."""
+    """Where the steps are coarse, trade some for others: the fewer, the better.
+
+    If no choice is within the tolerance, return the largest that is under the budget.
+    """
     queue, seen = [(0.0, 0, start)], {start}
     while queue and len(seen) < MOST_TRIED:
         _, moves, widths = heapq.heappop(queue)
@@ -87,18 +92,17 @@ def _nearby(
                     heapq.heappush(
                         queue, (abs(excess(moved)) + moves * TOLERANCE, moves + 1, moved)
                     )
-    return min(seen, key=lambda widths: abs(excess(widths)))
+    return max((least, *(widths for widths in seen if excess(widths) < 0)), key=excess)
 
 
 def _with(widths: Widths, knob: int, width: int) -> Widths:
     return (*widths[:knob], width, *widths[knob + 1 :])
 
 
-def _refusal(channels: Channels, budget: Budget, over: float, at_least: bool) -> str:
-    advice = "" if at_least or budget.multiple == 1 else ", or for a smaller multiple"
+def _refusal(channels: Channels, budget: Budget, over: float) -> str:
     whole = next(iter(channels.left_whole.values()), None)
     cause = f" with the channels at {whole} left whole" if whole else ""
     return (
-        f"No widths keep {budget.macs:g} of the MACs within {TOLERANCE:.0%}{cause}; the nearest "
-        f"possible is {budget.macs * (1 + over):.3g}, so ask for that{advice}."
+        f"No widths keep as little as {budget.macs:g} of the MACs{cause}; the nearest possible is "
+        f"{budget.macs * (1 + over):.3g}, so ask for that."
     )

@@ -62,3 +62,18 @@ def test_a_last_layer_with_no_plain_bias_gets_one(kind, bias):
         run(m, FEED) for m in (model, narrowed_to((1, 2), model, task="classifier"))
     )
     np.testing.assert_allclose(after, np.where([0, 1, 1, 0], before, -1000), atol=1e-5)
+
+
+def test_a_matrix_that_turns_sizes_into_corners_does_not_hide_the_last_layer():
+    b, corners = Builder(), [[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]]
+    rows = b.Transpose(b.Conv("x", b.weight(7, 4, 1, 1)), perm=[0, 2, 3, 1])
+    sizes, scores = (
+        b.Gather(rows, b.constant(at, "int64"), axis=3) for at in (range(4), [4, 5, 6])
+    )
+    b.Concat(b.MatMul(sizes, b.constant(corners)), b.Sigmoid(scores), axis=3, out="y")
+    model = b.model({"x": [1, 4, 3, 3]}, {"y": None})
+    head = Head(kind="yolov8", boxes=Columns("y", 7, 0, 4), scores=Columns("y", 7, 4, 7))
+    (before,), (after,) = (
+        run(m, FEED) for m in (model, narrowed_to((0,), model, task="detector", head=head))
+    )
+    np.testing.assert_allclose(after, np.where(np.arange(7) < 5, before, 0), atol=1e-6)

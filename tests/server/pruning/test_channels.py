@@ -244,3 +244,10 @@ def test_a_cut_that_a_hook_would_spoil_is_refused():
     channels = analyse(model, IMAGES)
     with pytest.raises(PruningError, match="hook"):
         cut(model, channels, channels.without(channels.free[0].units[:3]), IMAGES)
+
+
+def test_a_layer_under_weight_norm_is_named():
+    model = nn.Sequential(
+        nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 8, 3)), nn.Conv2d(8, 2, 1)
+    )
+    assert analyse(model, torch.zeros(1, 3, 4, 4)).left_whole == {"0": "ParametrizedConv2d in 0"}

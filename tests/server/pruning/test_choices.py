@@ -98,7 +98,7 @@ def test_the_lowest_scores_are_the_ones_cut():
         assert scores[group.units[kept]].min() > scores[group.units[~kept]].max(initial=0)
 
 
-@pytest.mark.parametrize("share", [0.01, 0.2, 0.6, 0.9])
+@pytest.mark.parametrize("share", [0.01, 0.2])
 def test_a_refusal_names_a_budget_that_can_be_met(share):
     channels = analyse(Between(lambda _, x: x), IMAGES)
     scores = np.ones(channels.units)
@@ -141,3 +141,10 @@ def test_adjustment_keeps_under_its_cap_on_parameters():
     assert tight.macs == pytest.approx(free.knobs.channels.cost.macs / 2, rel=0.02)
     with pytest.raises(BudgetError, match="under 99 parameters"):
         hopeless.nearest(wanted)
+
+
+def test_widths_too_coarse_for_a_budget_go_under_it():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 32), torch.nn.Linear(32, 4))
+    channels = analyse(model, torch.zeros(1, 4))
+    copies = plan(channels, channels.free, np.ones(channels.units), Budget(0.6))
+    assert channels.cost_of(copies).macs / channels.cost.macs == 0.5

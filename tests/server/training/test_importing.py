@@ -105,6 +105,16 @@ CASES = {
     "uneven ConvTranspose": lambda b, h: b.ConvTranspose(
         h, b.weight(4, 2, 3, 3), group=2, pads=[0, 1, 1, 0]
     ),
+    **{
+        f"ConvTranspose with {value}": lambda b, h, more={key: value}: b.ConvTranspose(
+            h, b.weight(4, 2, 3, 3), strides=[2, 2], **more
+        )
+        for key, value in (
+            ("auto_pad", "SAME_UPPER"),
+            ("auto_pad", "SAME_LOWER"),
+            ("output_shape", [14, 11]),
+        )
+    },
     "Gemm": lambda b, h: b.Gemm(b.Flatten(h), b.weight(168, 5), vector(b, 5)),
     "a row of biases": lambda b, h: b.Gemm(b.Flatten(h), b.weight(168, 5), vector(b, 1, 5)),
     "a weight and its transpose": tied,

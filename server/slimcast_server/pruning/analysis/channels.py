@@ -48,6 +48,7 @@ class Channels:
     sums: tuple[Sum, ...]
     cost: Cost
     places: dict[str, float]  # how many times each layer's weights are applied to a sample
+    unknown_layers: dict[str, str]
 
     @property
     def units(self) -> int:
@@ -59,9 +60,10 @@ class Channels:
 
     @property
     def left_whole(self) -> dict[str, str]:
-        """The layers whose outputs reach something that is not understood, and what that is."""
+        """The layers that are or that reach something not understood, and what that is."""
         pinned = (g for g in self.groups if g.pinned_by not in (INPUT, OUTPUT, BROADCAST))
-        return {name: g.pinned_by for g in pinned if g.pinned_by for name in g.producers}
+        reaching = {name: g.pinned_by for g in pinned if g.pinned_by for name in g.producers}
+        return reaching | self.unknown_layers
 
     def without(self, units: Indices) -> Indices:
         """The plan that cuts `units`."""
@@ -103,6 +105,7 @@ def analyse(model: nn.Module, example: Tensor) -> Channels:
         sums=tuple(flow.strands.sums),
         cost=Cost(counter.get_total_flops() // 2 // len(pair), parameter_count(model)),
         places={name: count / len(pair) for name, count in places.items()},
+        unknown_layers=flow.unknown_layers,
     )
 
 

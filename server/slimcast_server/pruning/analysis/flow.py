@@ -38,6 +38,15 @@ class Flow:
                 self.strands.pin(side, self._misused[name])
         return observer.places
 
+    @property
+    def unknown_layers(self) -> dict[str, str]:
+        """The convolutions and linear layers that are not understood, such as under weight_norm."""
+        modules = dict(self.model.named_modules())
+        weighted = (
+            name for name in self._misused if isinstance(modules[name], Convolution | nn.Linear)
+        )
+        return {name: self._misused[name] for name in weighted if name not in self.layers}
+
     def fact_of(self, call: Call) -> Fact:
         node, where = call.node, call.where
         if node.op in ("placeholder", "output"):

@@ -1,7 +1,7 @@
 """The operators that slide a window over an image: convolutions, pooling and resizing."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,10 +40,8 @@ def convolution(site: Site) -> nn.Module:
 def transposed_convolution(site: Site) -> nn.Module:
     """torch trims both sides alike, so other trimming comes after."""
     inputs, outputs, *kernel = site.run[site.node.input[1]].shape
-    if site.get("auto_pad", b"NOTSET").startswith(b"SAME") or site.get("output_shape"):
-        raise Unsupported
     groups, ones, zeros = site.get("group", 1), [1] * len(kernel), [0] * len(kernel)
-    before, after = np.reshape(site.get("pads", 2 * zeros), (2, -1)).tolist()
+    before, after = _trims(site, kernel)
     layer = getattr(nn, f"ConvTranspose{len(kernel)}d")(
         inputs,
         outputs * groups,
@@ -57,6 +55,18 @@ def transposed_convolution(site: Site) -> nn.Module:
     )
     inside = (..., *(slice(a, -b or None) for a, b in zip(before, after, strict=True)))
     return layer if before == after else nn.Sequential(layer, Function(lambda x: x[inside]))
+
+
+def _trims(site: Site, kernel: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Return what a transposed convolution cuts off the start and the end of each axis."""
+    slide, mode = _sliding(site, kernel), site.get("auto_pad", b"")
+    whole = (slide.sizes - 1) * slide.strides + slide.reach + site.get("output_padding", 0)
+    total, before = whole - slide.grid, slide.before
+    if (total < 0).any():
+        raise Unsupported
+    if mode.startswith(b"SAME") or site.get("output_shape"):
+        before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+    return before.tolist(), (total - before).tolist()
 
 
 def max_pool(site: Site) -> Map:
@@ -90,17 +100,13 @@ def _sliding(site: Site, kernel: Any) -> Sliding:
     return Sliding.of(site.settings, kernel, site.before[2:], site.after[2:])
 
 
-def _reach(slide: Sliding) -> Any:
-    return (slide.kernel - 1) * slide.dilations + 1
-
-
 def _pads_evenly(slide: Sliding) -> bool:
-    grid = (slide.sizes + 2 * slide.before - _reach(slide)) // slide.strides + 1
+    grid = (slide.sizes + 2 * slide.before - slide.reach) // slide.strides + 1
     return bool((grid == slide.grid).all())
 
 
 def _padding(slide: Sliding, value: float) -> Map:
-    after = (slide.grid - 1) * slide.strides + _reach(slide) - slide.sizes - slide.before
+    after = (slide.grid - 1) * slide.strides + slide.reach - slide.sizes - slide.before
     pads = np.stack([slide.before, after], 1)[::-1].ravel().tolist()
     return lambda x: functional.pad(x, pads, value=value)
 
