@@ -8,6 +8,7 @@ import pytest
 from slimcast_client import Link, errors
 from slimcast_client.agent.config import load_config
 from slimcast_client.agent.loop import Agent
+from slimcast_client.stores import open_store
 from tests.support.repository import Repository
 from tests.support.web import Answer, certificate, web_server
 
@@ -114,3 +115,20 @@ def test_s3_credentials_come_from_a_process(repo, monkeypatch):
         keys.write_text(json.dumps({"Version": 1, "AccessKeyId": "thing", "SecretAccessKey": "x"}))
         repo.update("s3://store")
     assert "Credential=thing/" in server.log[-1].headers["Authorization"]
+
+
+@pytest.mark.parametrize(
+    ("address", "headers"),
+    [("me:hunter2@{}/a", {}), ("{}/a?t=hunter2", {}), ("{}/a", {"X-Key": "hunter2"})],
+)
+def test_credentials_cross_no_network_in_the_clear_unless_told(address, headers, monkeypatch):
+    def store(scheme, host):  # opening one sends nothing
+        return open_store(f"{scheme}://{address.format(host)}", Link(headers=headers))
+
+    with pytest.raises(errors.SettingError, match="use https://"):
+        store("http", "cdn.invalid")
+    assert str(store("https", "cdn.invalid")) == "https://cdn.invalid/a"
+    assert all(store("http", host) for host in ("localhost", "127.0.0.1:9", "[::1]"))
+    assert open_store("http://cdn.invalid/a", Link())
+    monkeypatch.setenv("SLIMCAST_ALLOW_HTTP", "1")
+    assert store("http", "cdn.invalid")

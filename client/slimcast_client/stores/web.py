@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import contextmanager
+from ipaddress import ip_address
 from typing import Dict, Iterator, Optional, Tuple
 from urllib.parse import unquote, urljoin, urlsplit
 
@@ -35,6 +37,12 @@ class WebStore:
         password = urllib3.make_headers(basic_auth=unquote(credentials) or None)
         given = (*password.items(), *link.headers.items())
         self._headers = {name.title(): value for name, value in given}
+        exposed = url.scheme == "http" and not _is_loopback(url.hostname or "")
+        if exposed and (given or url.query) and os.environ.get("SLIMCAST_ALLOW_HTTP") != "1":
+            raise SettingError(
+                "Over http://, anyone on the network could read the store's password, token or "
+                "headers; use https://, or set SLIMCAST_ALLOW_HTTP=1 on a network that you trust."
+            )
         self._routes, self._stall = Routes(Tls.of(link)), link.stall
 
     def __str__(self) -> str:
@@ -104,6 +112,13 @@ class WebStore:
             except ValueError:
                 break
         return response
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _close(response: urllib3.BaseHTTPResponse) -> None:
