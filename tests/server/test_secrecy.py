@@ -1,12 +1,17 @@
 """A secret release never goes out plain, or under a secret that has been replaced."""
 
+import os
+import signal
+import tempfile
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from msgspec.structs import replace
 
 from slimcast_server import publishing
-from slimcast_server.publishing import PlainError, SecretError, channel
+from slimcast_server.cli import main
+from slimcast_server.publishing import PlainError, SecretError, channel, labels
 from tests.support.site import NAME, Site
 
 pytestmark = pytest.mark.usefixtures("no_child")
@@ -161,6 +166,25 @@ def test_what_one_channel_keeps_encrypted_no_other_stores_plain(site, old):
     colleague = publishing.keygen(site.folder / "colleague")  # who cannot see into the bundle
     with pytest.raises(PlainError, match="may give away"):
         site.publish(part, channel="beta", key=colleague.private, trust=site.pair.public)
+
+
+def test_a_plain_copy_elsewhere_is_named_until_gc_removes_it(site, old, caplog):
+    release = site.publish(package := site.package(), channel="beta")
+    site.do(publishing.promote, source="beta", encrypt=old.secret)
+    assert "model/beta holds plain" in caplog.text
+    site.publish(package, channel="beta", encrypt=old.secret)
+    publishing.gc(site.store, NAME)
+    assert package.read_bytes() not in files(site).values()
+    assert site.update(secrets=old.secret).release == release
+
+
+def test_a_cancelled_publish_leaves_no_plain_copy_and_no_lease(site, old, monkeypatch):
+    (scratch := site.folder / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(labels, "claim", lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    words = [site.package(), site.store, NAME, "--key", site.pair.private, "--encrypt", old.secret]
+    assert CliRunner().invoke(main, ["publish", *map(str, words)]).exit_code == 143
+    assert not [*scratch.iterdir(), *Path(site.store).glob("*/*/leases/*")]
 
 
 @pytest.mark.parametrize("encrypted", [False, True])

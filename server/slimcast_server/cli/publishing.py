@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -55,13 +59,26 @@ def release_options(command: Command) -> Command:
         "secrets",
         multiple=True,
         metavar="FILE",
-        help="Opens earlier encrypted releases, to patch from them. May be repeated.",
+        help="Opens stored releases, to patch from them or encrypt them anew. May be repeated.",
     )
     encrypt = click.option("--encrypt", metavar="FILE", help="Encrypt it with this .secret file.")
     retired = click.option(
         "--allow-retired-secret", is_flag=True, help="Use a secret that has been replaced."
     )
     return share(meant(encrypt(secrets(plain_option(retired(signing_options(command)))))))
+
+
+@contextmanager
+def _tidy_if_stopped() -> Iterator[None]:
+    """Unwind on SIGTERM, which cancels a CI job, so that no lease or decrypted copy is left."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @click.command()
@@ -115,6 +132,7 @@ def keys(as_json: bool, **options: Any) -> None:
 @click.option("--label", help="Your own version for it, such as 1.4.2. It never names another.")
 @click.option("--note", metavar="TEXT", help="Signed with it, and never encrypted.")
 @release_options
+@_tidy_if_stopped()
 def publish(as_json: bool, **options: Any) -> None:
     """Sign PACKAGE, or a bundle, and release it as model NAME, to a folder or to s3://bucket/prefix."""
     from slimcast_server import publishing
@@ -128,6 +146,7 @@ def publish(as_json: bool, **options: Any) -> None:
 @click.option("--label", help="The release with this label or id, in any channel or in --from.")
 @click.option("--to", "channel", default=DEFAULT_CHANNEL, show_default=True, metavar="CHANNEL")
 @release_options
+@_tidy_if_stopped()
 def promote(as_json: bool, **options: Any) -> None:
     """Publish one channel's release to another."""
     from slimcast_server import publishing

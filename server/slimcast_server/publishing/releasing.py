@@ -300,10 +300,10 @@ def _offer(
     prepare: Callable[[History, Secrecy], _Goods],
 ) -> Published:
     store, name, own = editor.blobs.store, editor.blobs.name, editor.signer.key.own_secret()
-    ended = None
+    notices: list[str] = []  # of the try that wins
 
     def change(history: History) -> History:
-        nonlocal ended
+        notices.clear()
         secrecy = Secrecy(editor, library, terms.channel)
         goods, stable = prepare(history, secrecy), history.stable
         release, shipper, secret = goods.release, goods.shipper, goods.secret
@@ -327,13 +327,18 @@ def _offer(
         shipped = replace(shipped, label=release.label, note=release.note)
         ousted = history.rollout and history.rollout.release
         if ousted and ousted.id != release.id:
-            ended = f"The rollout of {ousted.title} has ended, and that release is withdrawn."
+            notices.append(f"The rollout of {ousted.title} has ended, and it is withdrawn.")
+        for channel in secrecy.plain_copies(release) if secret else ():
+            notices.append(
+                f"Anyone with the store can read release {release.title}, which {name}/{channel} "
+                "holds plain, until that channel no longer needs the copy and `gc` removes it."
+            )
         history = history.offering(shipped, terms.percent)
         return history.under(secret, reinstated=retired) if secret else history
 
     news = beginning(store, name, terms.channel)
     published = editor.edit(terms.channel, change)
-    for text in filter(None, (news, ended)):
+    for text in filter(None, (news, *notices)):
         log.warning("%s", text)
     return published
 

@@ -105,6 +105,15 @@ class Secrecy:
                     "store read it."
                 )
 
+    def plain_copies(self, release: Release) -> list[str]:
+        """Return the other channels whose plain copy of a release is still in the store."""
+        items = ((each.record.channel, each.history.find(release.id)) for each in self._others)
+        return [
+            channel
+            for channel, item in items
+            if item and not item.release.secret and self._is_stored(item.release)
+        ]
+
     def _may_hold(self, encrypted: Release, contents: set[str]) -> bool:
         """Whether it has one of the `contents`, or is a bundle that this key cannot see into."""
         if encrypted.id in contents:
