@@ -1,16 +1,10 @@
 """Why a model does not run, sorted by whose fault it is and whether it will pass."""
 
-import re
 from typing import Type
 
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.memory import OUT_OF_MEMORY
 
-# The runtimes tell of a failed allocation only in words.
-OUT_OF_MEMORY = re.compile(
-    r"bad_alloc|out ?of ?memory|(failed to|cannot) allocate|alloc_failed"
-    r"|insufficient.{0,12}memory|memory is insufficient",
-    re.IGNORECASE,
-)
 _DETAIL_CHARACTERS = 400  # the runtimes can write pages, and this ends up in a device's report
 
 

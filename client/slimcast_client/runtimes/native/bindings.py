@@ -7,8 +7,9 @@ import re
 from collections import deque
 from typing import Any, Type
 
-from slimcast_client.runtimes.errors import OUT_OF_MEMORY, RuntimeUnavailableError, brief, explain
+from slimcast_client.runtimes.errors import RuntimeUnavailableError, brief, explain
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.memory import OUT_OF_MEMORY
 
 __all__ = ["LOGGER", "VERSION", "cudart", "trt"]
 
