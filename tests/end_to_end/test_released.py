@@ -30,6 +30,12 @@ from tests.support.released import command, interface, interrupted, poll
 
 ROOT = Path(__file__).parents[2]
 COMMITS = {"0.1.0": "9e90595", "0.2.0": "3cdb0f0"}
+# What the releases' docs name and this version lacks, by the words of its step in the changelog.
+BREAKS = {
+    "give `--image-size`": {"slimcast train --size", "slimcast prune --size"},
+    "give `--no-mixed-precision`": {"slimcast train --fp32", "slimcast prune --fp32"},
+    "replaces `input=Input(": {"slimcast_server.training Settings input"},
+}
 # No doc named these fields of `pack --json`, and the changelog says where their values are now.
 MOVED = {".agreement", ".original_top1", ".rebuilt_top1"}
 
@@ -264,7 +270,7 @@ def test_its_interrupted_runs_resume_and_give_every_field(old):
     for line in filter(is_a_run, old.answers):
         code, _, log = old.call(interrupted, Path.cwd(), f"{line}-unfinished")
         assert code, log
-        code, answer, log = command(".", f"{line}-unfinished")
+        code, answer, log = command(".", f"{line}-unfinished".replace("--size", "--image-size"))
         assert code == 0 and "Resuming after epoch 1." in log, log
         assert set(fields(old.answers[line])) <= set(fields(answer))
 
@@ -306,7 +312,10 @@ def test_every_command_option_and_python_name_in_its_docs_is_still_there(old):
 
     before = {" ".join(words) for words in old.call(interface) if promised(words)}
     assert {"slimcast pack --ratio", "slimcast_client Device update trust="} <= before
-    assert not before - set(map(" ".join, interface()))
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    listed = [names for step, names in BREAKS.items() if step in changelog]
+    lost = before.difference(map(" ".join, interface()), *listed)
+    assert not lost
 
     for variable in filter(re.compile("SLIMCAST_[A-Z]").match, named):
         subprocess.run(["git", "grep", "-q", variable, "client", "server"], cwd=ROOT, check=True)
