@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -201,6 +202,18 @@ def test_tries_after_a_passing_failure_are_spread_out_and_end(repo, clock, monke
         running.poll()
         assert "Memory ran out" in report_of(repo).error
     assert tried_at == [0, 3, 12, 39, 120]
+
+
+def test_a_failing_on_switch_command_does_not_put_off_the_next_try(repo, clock):
+    running = agent(repo, interval=1, models=MODEL + 'on_switch = ["false"]')
+    repo.publish(1)
+    running.poll()
+    new = repo.publish(2)
+    with mock.patch.object(updater, "prepare", side_effect=MemoryError):
+        running.poll()
+    for clock.now in range(5):
+        running.poll()
+    assert repo.serves(new)
 
 
 def test_it_repairs_a_model_that_rots_while_it_runs(repo, clock):

@@ -16,7 +16,7 @@ from slimcast_client.agent.config import Config, ModelConfig, Window
 from slimcast_client.agent.report import Report
 from slimcast_client.device import Device
 from slimcast_client.disk import make_folder
-from slimcast_client.errors import LinkError, PortalError, SettingError
+from slimcast_client.errors import LinkError, OnSwitchError, PortalError, SettingError
 from slimcast_client.identity import device_identity
 from slimcast_client.install.channel import Subscription
 from slimcast_client.install.health import HealthCheck
@@ -122,7 +122,9 @@ class _Watch:
         except (SlimcastError, OSError) as error:
             if str(error) != self._error:
                 log.error("%s: %s", self._name, error)
-            self._error, self._failed_at = str(error), time.monotonic()
+            self._error = str(error)
+            if not isinstance(error, OnSwitchError):  # or it would put off the next try for ever
+                self._failed_at = time.monotonic()
             self._link_trouble = isinstance(error, (LinkError, PortalError))
             return
         self._error, self._link_trouble, self._in_rollout = None, False, update.in_rollout

@@ -53,16 +53,28 @@ dir_option = click.option(
     "--health",
     type=shlex.split,
     metavar="COMMAND",
-    help="Run this after the switch, and go back if it fails.",
+    help="Run this once a new release is in service, and go back if it fails.",
 )
-@click.option("--health-timeout", default=300.0, show_default=True, metavar="SECONDS")
+@click.option(
+    "--health-timeout",
+    default=300.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="After this long, the health command has failed.",
+)
 @click.option(
     "--on-switch",
     type=shlex.split,
     metavar="COMMAND",
     help="Run this after every switch, rollback and repair. Remembered; '' forgets it.",
 )
-@click.option("--on-switch-timeout", default=300.0, show_default=True, metavar="SECONDS")
+@click.option(
+    "--on-switch-timeout",
+    default=300.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="After this long, the on-switch command has failed.",
+)
 @click.option("--ca", metavar="PEM", help="A private certificate authority of the store.")
 @click.option("--client-cert", metavar="PEM", help="This device's TLS certificate.")
 @click.option("--client-key", metavar="PEM", help="Its key, if that is in another file.")
