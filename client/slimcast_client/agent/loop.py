@@ -108,6 +108,7 @@ class _Watch:
         )
         make_folder(agent.device.directory)
         self._error: Optional[str] = None
+        self._cause: type = Exception
         self._link_trouble = self._in_rollout = False
         self._sent: Optional[Report] = None
         self._verified_at = self._failed_at = self._sent_at = -math.inf
@@ -119,15 +120,17 @@ class _Watch:
             self._updater.subscription.forget()  # in case a server's tags ever miss a change
         try:
             update = self._updater.update(verify=verify)
-        except (SlimcastError, OSError) as error:
-            if str(error) != self._error:
-                log.error("%s: %s", self._name, error)
-            self._error = str(error)
+        except (SlimcastError, OSError, MemoryError) as error:
+            text = str(error) or "Memory ran out."
+            if text != self._error:
+                log.error("%s: %s", self._name, text)
+            self._error, self._cause = text, type(error)
             if not isinstance(error, OnSwitchError):  # or it would put off the next try for ever
                 self._failed_at = time.monotonic()
             self._link_trouble = isinstance(error, (LinkError, PortalError))
             return
-        self._error, self._link_trouble, self._in_rollout = None, False, update.in_rollout
+        self._error, self._cause = None, Exception
+        self._link_trouble, self._in_rollout = False, update.in_rollout
         if update.outcome == "installed":
             log.info("%s is now release %s.", self._name, title(update.release or "", update.label))
 
@@ -143,12 +146,14 @@ class _Watch:
             begun = self._updater.folder.path.is_dir()
             status = agent.device.status(self._name, verify=False) if begun else None
             report = Report.of(status, self._error, self._link_trouble)
+            if begun and (secret := self._updater.folder.state().secret):
+                report = report.concealed(self._cause, secret, agent.secrets)
             due = time.monotonic() - self._sent_at >= agent.config.report_interval
             if due or self._in_rollout or report != self._sent:
                 key = report_key(agent.id, self._name)
                 agent.report_store.write(key, msgspec.json.encode(report))
                 self._sent, self._sent_at = report, time.monotonic()
-        except (SlimcastError, OSError) as error:
+        except (SlimcastError, OSError, MemoryError) as error:
             log.warning("The report on %s was not sent. %s", self._name, error)
 
     def _allowed(self, failure: Optional[Failure], urgent: bool) -> bool:

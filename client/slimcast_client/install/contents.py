@@ -14,7 +14,7 @@ from slimcast_client.install.state import Installed, State
 from slimcast_client.release_files import FILES, PACKAGE_FILE, PARTS, model_file
 from slimcast_client.spare_manifest import read_manifest, write_spare
 from slimcast_codec.errors import ChecksumError, PackageError
-from slimcast_codec.files import atomic_write, file_sha256
+from slimcast_codec.files import atomic_write, has_contents
 from slimcast_codec.package import Package
 from slimcast_codec.rebuild import rebuild
 from slimcast_codec.records import SOLE, Blob, Member
@@ -46,9 +46,17 @@ class Slot:
         """The package or the plain file, from which repairs and patches start."""
         return self.place / PACKAGE_FILE if self.member.model else self.served
 
+    @property
+    def original_bytes(self) -> int:
+        """The size of what would be sent without Slimcast: the ONNX file that was packed."""
+        if self.member.model:
+            return read_manifest(self.place).description.original_bytes
+        return self.member.content.size
+
     def has_served(self) -> bool:
+        served = self.member.served
         try:
-            return file_sha256(self.served) == self.member.served.sha256
+            return has_contents(self.served, served.sha256, served.size)
         except PermissionError:
             raise
         except OSError:

@@ -25,7 +25,14 @@ from slimcast_codec.records import Blob, Member, Patch, Release
 
 SPARE_BYTES = 1_000_000  # left free for the state, so that a failure can still be recorded
 
-_PATCH_FAILURES = (AccessError, AlteredError, FileNotFoundError, MissingError, PackageError)
+_PATCH_FAILURES = (
+    AccessError,
+    AlteredError,
+    FileNotFoundError,
+    MemoryError,
+    MissingError,
+    PackageError,
+)
 
 log = logging.getLogger(__name__)
 

@@ -90,8 +90,9 @@ class State(Struct, frozen=True, kw_only=True):
     seen: Dict[str, Seen] = {}  # by channel
     endorsed: Optional[Endorsed] = None
     error: Optional[str] = None  # why the last update failed, if it did
-    saved_bytes: int = 0  # the installed models' sizes, less what was fetched for them
+    saved_bytes: int = 0  # the sizes of the files that were packed, less what was fetched for them
     wanted_label: Optional[str] = None
+    secret: Optional[str] = None  # the id of its channel's last one, which reports are concealed by
     switches: int = 0  # how often the served files have changed, repairs included
 
     @property
@@ -126,6 +127,7 @@ class State(Struct, frozen=True, kw_only=True):
         return replace(
             self,
             channel=record.channel,
+            secret=record.secret or self.secret,
             seen={**self.seen, record.channel: seen},
             withdrawn=tuple(sorted({r.id for r in self.kept if emptied or r.id in withdrawn})),
         )

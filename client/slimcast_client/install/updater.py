@@ -151,7 +151,8 @@ class Updater:
             installed = self._self_test(release, slots)
         require_allowed()
         was_here = not (fetcher.cost or fetcher.patched)  # an earlier update paid for it
-        self._switch(installed, release.package.size if was_here else fetcher.cost)
+        cost = release.package.size if was_here else fetcher.cost
+        self._switch(installed, max(0, sum(slot.original_bytes for slot in slots) - cost))
 
     def _follow_up(self, announcer: Announcer, judge: Judge) -> None:
         """Do what needs no store: leave a withdrawn release, end a trial, and tell applications."""
@@ -277,11 +278,10 @@ class Updater:
                 raise
             raise type(error)(f"Part {slot.member.name}: {error}") from error
 
-    def _switch(self, installed: Installed, cost: int) -> None:
+    def _switch(self, installed: Installed, saved: int) -> None:
         def switch(state: State) -> State:
             if state.held == installed.id and not state.damaged:  # rolled back a moment ago
                 raise _Postponed
-            saved = max(0, installed.model.size - cost)
             return state.switched_to(installed, on_trial=bool(self.health), saved_bytes=saved)
 
         self.folder.change(switch)
