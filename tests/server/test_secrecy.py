@@ -198,5 +198,6 @@ def test_a_rollback_after_gc_can_be_exported(site, old, encrypted):
             site.do(publishing.promote, source="stable", channel="lts", secrets=old.secret)
     publishing.gc(site.store, NAME, keep=1)
     site.do(publishing.rollback, to="1.1")
+    assert not publishing.releases(site.store, NAME, channel="stable")[2].patch_bytes
     site.store = publishing.export(site.store, NAME, site.folder / "stick").folder
     assert site.update(secrets=old.secret).release == ids[1]

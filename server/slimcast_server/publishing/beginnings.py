@@ -24,7 +24,7 @@ def beginning(store: WritableStore, name: str, channel: str) -> str | None:
 
 
 def new_store(store: WritableStore) -> str:
-    return f"A new store has begun at {store}; if you meant one that exists, check the address."
+    return f"A new store has begun at {store}, so no device has updated from it yet."
 
 
 def _beside(kind: str, new: str, owner: str, known: Sequence[str]) -> str:

@@ -37,7 +37,7 @@ def releases(store: str | Path, name: str, *, channel: str | None = None) -> lis
     opened = store_holding(store, name)
     with open_blobs(opened, name) as blobs:
         snapshots = [read_channel(blobs, channel)] if channel else read_channels(blobs)
-    stored = {entry.key for entry in opened.entries(blobs_prefix(name))}
+    stored = {entry.key.rpartition("/")[2] for entry in opened.entries(blobs_prefix(name))}
     listing = []
     for snapshot in snapshots:
         record = snapshot.record
@@ -53,8 +53,8 @@ def releases(store: str | Path, name: str, *, channel: str | None = None) -> lis
                 published=item.published,
                 package_bytes=item.release.package.size,
                 model_sha256=None if item.release.shipment else item.release.model.sha256,
-                patch_bytes=item.release.patch_bytes,
-                stored=blobs_prefix(name) + _first_blob(item.release).sha256 in stored,
+                patch_bytes=_patch_bytes(item.release, stored),
+                stored=_first_blob(item.release).sha256 in stored,
                 label=item.release.label,
                 note=item.release.note,
                 bundle=bool(item.release.shipment and item.release.shipment.bundle),
@@ -63,6 +63,12 @@ def releases(store: str | Path, name: str, *, channel: str | None = None) -> lis
             for item in snapshot.history.items
         ]
     return listing
+
+
+def _patch_bytes(release: Release, stored: set[str]) -> dict[str, int]:
+    """Leave out a plain package's patches that `gc` took while another channel kept the package."""
+    lost = {patch.base for patch in release.patches if patch.blob.sha256 not in stored}
+    return {base: size for base, size in release.patch_bytes.items() if base not in lost}
 
 
 def _first_blob(release: Release) -> Blob:
