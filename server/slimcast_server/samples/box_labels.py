@@ -21,8 +21,8 @@ def read_boxes(
 ) -> dict[str, TrueBoxes]:
     """Return the boxes of each image that has labels. `extra` counts a pose's further columns."""
     sizes = {origin.name: origin.size for origin in origins if origin.size}
-    texts = label_files(files.root, files.names, files.labels, ".txt")
-    jsons = coco_files(files) if files.are_images else []
+    texts = label_files(files.root, files.names, files.labels, ".txt") if sizes else {}
+    jsons = coco_files(files) if sizes else []
     if texts and jsons:
         log.warning("Using YOLO's text files. To use %s instead, give it as --labels.", jsons[0])
     if texts:

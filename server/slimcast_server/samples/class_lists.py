@@ -82,11 +82,15 @@ def _mask_list(path: Path) -> ClassList | None:
         return None
     lines = [line.strip() for line in read_text(path).splitlines() if not line.startswith("#")]
     if name == "_classes.csv":
-        rows = filter(None, map(_PIXEL_VALUE.fullmatch, lines))
-        return ClassList(path, {int(row[1]) * GREY: row[2].strip(' ",;') for row in rows})
+        rows, example = filter(None, map(_PIXEL_VALUE.fullmatch, lines)), "1, road"
+        pairs = [(int(row[1]) * GREY, row[2].strip(' ",;')) for row in rows]
+    else:
+        rows, example = filter(None, map(_LABEL_COLOUR.fullmatch, lines)), "road:128,64,128"
+        pairs = [(int(row[2]) << 16 | int(row[3]) << 8 | int(row[4]), row[1]) for row in rows]
+    if not pairs:
+        raise SamplesError(f'{path} names no class; give it lines such as "{example}".')
     names: dict[int, str] = {}
-    for row in filter(None, map(_LABEL_COLOUR.fullmatch, lines)):
-        colour = int(row[2]) << 16 | int(row[3]) << 8 | int(row[4])
-        if names.setdefault(colour, row[1]) != row[1]:
-            raise SamplesError(f"{path} gives {names[colour]!r} and {row[1]!r} the same colour.")
+    for colour, label in pairs:
+        if names.setdefault(colour, label) != label:
+            raise SamplesError(f"{path} gives {names[colour]!r} and {label!r} the same colour.")
     return ClassList(path, names)

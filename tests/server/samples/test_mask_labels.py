@@ -71,6 +71,9 @@ def test_masks_that_cannot_be_right(read, tmp_path):
         read([[0, 1]], 3)
     with pytest.raises(SamplesError, match="transparency"):
         read([[(0, 0, 0, 0), (0, 0, 0, 255), (0, 0, 0, 0)]], 2, "RGBA")
+    (tmp_path / "_classes.csv").write_text("Class, Pixel Value\nroad, 1")
+    with pytest.raises(SamplesError, match="names no class"):
+        read([[0, 1, 2]], 3)
 
 
 def lay_out(folder, names):
