@@ -20,7 +20,7 @@ from slimcast_codec.description import (
     Preprocessing,
     TaskName,
 )
-from slimcast_codec.files import atomic_write, file_sha256
+from slimcast_codec.files import atomic_write, has_contents
 from slimcast_codec.manifest import Tensor
 from slimcast_codec.package import Package
 from slimcast_codec.rebuild import rebuild
@@ -81,7 +81,8 @@ def unpack(package: str | Path, output: str | Path, *, force: bool = False) -> U
     package, output = local_path(package), local_path(output)
     spare(output, [package])
     with Package(package) as opened:
-        check_destination(output, lambda path: file_sha256(path) == opened.model_sha256, force)
+        contents = opened.model_sha256, opened.model_bytes
+        check_destination(output, lambda path: has_contents(path, *contents), force)
         with atomic_write(output) as out:
             rebuild(opened, out)
     return Unpacked(output, opened.model_bytes, opened.model_sha256)

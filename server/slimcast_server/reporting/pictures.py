@@ -17,7 +17,7 @@ from slimcast_client.images import read_image
 from slimcast_codec.description import Description
 from slimcast_codec.package import Package
 from slimcast_codec.quantised import Quantised
-from slimcast_server.graphs import Runner, as_meant
+from slimcast_server.graphs import Runner, emulate_half
 from slimcast_server.reporting.subjects import Subject
 
 MOST_LAYERS, MOST_BASES = 12, 9
@@ -59,7 +59,7 @@ def side_by_side(
     """
     names = [port.name for port in described.outputs if port.dtype != "other"]
     drawn = subjects if paths and (described.head or described.maps) else ()
-    runs = [(s, Runner(as_meant(s.model), [s.aliases.get(n, n) for n in names])) for s in drawn]
+    runs = [(s, Runner(emulate_half(s.model), [s.aliases.get(n, n) for n in names])) for s in drawn]
     found = {}
     for name, path in paths.items():
         image = read_image(path)

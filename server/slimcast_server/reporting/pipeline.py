@@ -27,7 +27,7 @@ from slimcast_server.fidelity import Evaluator, Gate, Stated, narrowed, record, 
 from slimcast_server.graphs import OnnxFile, output_ports, read_notes, read_onnx
 from slimcast_server.packing import LayerSummary
 from slimcast_server.progress import Progress, silent
-from slimcast_server.publishing import PATCH_PAYS
+from slimcast_server.publishing import PATCH_PAYS, lost_classes
 from slimcast_server.reporting import alternatives, pictures
 from slimcast_server.reporting.delivery import deliveries
 from slimcast_server.reporting.errors import ReportError
@@ -83,9 +83,10 @@ def report(
         spool = stack.enter_context(tempfile.TemporaryFile())
         opened = stack.enter_context(Package(package))
         is_release = opening(original).startswith(MAGIC["package"])
-        new, live = packing.inspect(package), packing.inspect(original) if is_release else None
+        live = stack.enter_context(Package(original)) if is_release else None
+        new = packing.inspect(package)
         if live:
-            _require_comparable(live, new)
+            _require_comparable(live.description, opened.description)
         source = read_onnx(packing.unpack(original, scratch / "a").path if live else original)
         files = find_samples(local_path(data), labels)
         if page:
@@ -105,7 +106,7 @@ def report(
 
         recording = record(judged, feeds, spool, progress, parts)
         # A release answers for all the classes of the live one, whichever it has given up.
-        kept, ports = (live or new).kept_classes, output_ports(source.model)
+        kept, ports = (live or opened).description.kept_classes, output_ports(source.model)
         described = structs.replace(opened.description, outputs=ports, kept_classes=kept)
         task, described = settle_task(
             replace(Stated.by(described), judging=True), described, recording, files
@@ -116,10 +117,10 @@ def report(
             raise ReportError("The package's model gives NaN or infinity here; check the samples.")
         ours = Download("Slimcast", opened.size, before.bytes / opened.size, fidelity.drift.value)
         if live:
-            others = [Download("Live release", live.bytes, live.ratio, 0.0)]
+            others = [Download("Live release", live.size, packing.inspect(original).ratio, 0.0)]
         else:
             others = list(_other_downloads(replace(before, model=judged), evaluator))
-        lost = _lost_classes(live, new) if live else ()
+        lost = lost_classes(live.description, opened.description) if live else None
         gate = None if max_drop is None else Gate.of(fidelity, max_drop)
         log.info("Timing the update and the inference.")
         result = Report(
@@ -160,24 +161,13 @@ def report(
         return result
 
 
-def _require_comparable(live: packing.Inspection, new: packing.Inspection) -> None:
+def _require_comparable(live: Description, new: Description) -> None:
     """Both get the new release's inputs, and are read by its class numbers."""
     old, how = live.preprocessing, new.preprocessing
     if old and how and structs.replace(old, interpolation=how.interpolation) != how:
         raise ReportError("The two packages prepare images differently; report on each by itself.")
     if live.class_names and new.class_names and live.class_names != new.class_names:
         raise ReportError("The two packages have different classes; report on each by itself.")
-
-
-def _lost_classes(live: packing.Inspection, new: packing.Inspection) -> tuple[str, ...]:
-    """Name the classes that `prune --classes` has silenced since the live release."""
-    if not new.kept_classes:
-        return ()
-    names = new.class_names or live.class_names
-    if not names and not live.kept_classes:
-        return (f"all but {', '.join(map(str, new.kept_classes))}",)
-    lost = sorted(set(live.kept_classes or range(len(names))).difference(new.kept_classes))
-    return tuple(names[index] if index < len(names) else str(index) for index in lost)
 
 
 def _feeds(

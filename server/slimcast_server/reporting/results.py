@@ -39,7 +39,7 @@ class Report:
     changes: tuple[Change, ...]  # what `prune` and `train` cost the model before it was packed
     earlier_changes: tuple[Change, ...]  # those that the original has too, which no figure shows
     kept_classes: tuple[int, ...]  # if any, both models are judged on these alone
-    lost_classes: tuple[str, ...]  # that the live release has, and this one never reports
+    lost_classes: str | None  # that the live release has, and this one never reports
     against_release: bool  # the original is another package's model
     task: TaskName
     gate: Gate | None

@@ -7,7 +7,6 @@ from slimcast_server.fidelity import Fidelity
 from slimcast_server.reporting.results import Report
 
 SURPRISING = 5  # times the drift that `pack` measured
-NAMED = 5  # of the lost classes
 ROUNDING = 1e-4  # a drift that the order of a sum can cause
 
 
@@ -78,10 +77,9 @@ def points(change: float) -> str:
 
 
 def _lost(report: Report) -> str:
-    if not (lost := report.lost_classes):
+    if not report.lost_classes:
         return ""
-    more = f" and {len(lost) - NAMED} more" if len(lost) > NAMED else ""
-    return f" It has lost classes that the live release has: {', '.join(lost[:NAMED])}{more}."
+    return f" Of the live release's classes, it has lost {report.lost_classes}."
 
 
 def _times(ratio: float, better: str, worse: str) -> str:

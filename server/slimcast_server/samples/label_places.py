@@ -36,7 +36,7 @@ def label_files(
             raise SamplesError(
                 f"Both {path} and {rivals[0]} label {name}; name the right folder with --labels."
             )
-        if PurePosixPath(owner := owners.setdefault(path, name)).parent != Path(name).parent:
+        if Path(owner := owners.setdefault(path, name)).parent != Path(name).parent:
             raise SamplesError(
                 f"{path} could label {owner} or {name}; give the labels the images' subfolders."
             )

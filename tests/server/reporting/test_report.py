@@ -233,7 +233,7 @@ def test_a_release_that_lost_classes_fails_the_gate(given, tmp_path):
 
     found = report(given.package, new, tmp_path / "r.html", data=given.data, max_drop=100)
     (lost,) = set(range(10)).difference(kept)
-    assert found.lost_classes == (NAMES[lost],) and NAMES[lost] in verdict(found)
+    assert found.lost_classes == NAMES[lost] and NAMES[lost] in verdict(found)
     assert not found.gate.passed and found.gate.drop > 10
     assert found.fidelity.accuracy[0].samples == 80
     assert "script" not in Page(tmp_path / "r.html").tags
