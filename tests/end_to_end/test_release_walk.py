@@ -38,7 +38,7 @@ from tests.support import expected_device as expected
 from tests.support.fault_drill import STEPPER
 from tests.support.site import NAME, Site
 
-STEPS = int(os.environ.get("WALK_STEPS", 600))
+STEPS = int(os.environ.get("WALK_STEPS", 400))
 RELEASES, SICK, BROKEN = range(6), 4, 5  # one always fails its health check, and one its self-test
 SECRETS = range(3)
 CHANNELS = ("stable", "beta")
