@@ -152,6 +152,7 @@ class Updater:
         require_allowed()
         was_here = not (fetcher.cost or fetcher.patched)  # an earlier update paid for it
         cost = release.package.size if was_here else fetcher.cost
+        cost += release.shipment.index.size if release.shipment else 0
         self._switch(installed, max(0, sum(slot.original_bytes for slot in slots) - cost))
 
     def _follow_up(self, announcer: Announcer, judge: Judge) -> None:
