@@ -55,7 +55,7 @@ def deliveries(
     scratch: Path,
 ) -> Deliveries:
     keys, store = publishing.keygen(scratch / "key"), scratch / "store"
-    publishing.publish(package, store, NAME, key=keys.private)
+    _publish_quietly(package, store, keys.private)
 
     def update(address: str | Path) -> float:
         with TemporaryDirectory(dir=scratch) as folder:
@@ -88,6 +88,20 @@ def deliveries(
         )
     saved_megabits = 8 * max(0, original.bytes - size) / 1e6
     return Deliveries(tuple(results), saved_megabits / (local - plain) if local > plain else None)
+
+
+def _publish_quietly(package: Path, store: Path, key: Path) -> None:
+    """The store is only scratch, so the news that it has begun would puzzle the user."""
+
+    def is_of_another(record: logging.LogRecord) -> bool:
+        return str(store) not in record.getMessage()
+
+    publisher = logging.getLogger(publishing.publish.__module__)
+    publisher.addFilter(is_of_another)
+    try:
+        publishing.publish(package, store, NAME, key=key)
+    finally:
+        publisher.removeFilter(is_of_another)
 
 
 def _wait(download: float, rebuild: float, load: float) -> Wait:

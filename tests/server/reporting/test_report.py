@@ -143,7 +143,7 @@ def test_a_larger_original_with_other_names_and_a_devices_benches(given, tmp_pat
         report(given.original, given.package, data=given.data, benches=benches)
 
 
-def test_a_lossless_model_that_is_no_classifier(tmp_path):
+def test_a_lossless_model_that_is_no_classifier(tmp_path, caplog):
     b = Builder()
     b.Relu(b.Conv("x", b.weight(8, 3, 3, 3)), out="y")
     onnx.save(b.model({"x": [2, 3, 6, 6]}, {"y": [2, 8, 4, 4]}), tmp_path / "a.onnx")
@@ -152,6 +152,7 @@ def test_a_lossless_model_that_is_no_classifier(tmp_path):
     found = report(*(tmp_path / n for n in ("a.onnx", "a.slim", "r.html")), data=tmp_path / "x.npy")
     assert (found.fidelity.drift.value, found.fidelity.most_changed) == (0, ())
     assert "nothing changed" in Page(tmp_path / "r.html").text
+    assert "store" not in caplog.text
 
 
 def test_other_weights_are_pointed_out_and_a_useless_patch_is_not_offered(given, tmp_path):
