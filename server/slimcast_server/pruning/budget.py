@@ -26,6 +26,10 @@ class Budget:
         if not (0 < self.macs <= 1 and self.multiple >= 1):
             raise BudgetError("Keep a fraction of the MACs from 0 to 1, in multiples of 1 or more.")
 
+    def is_used(self, macs: float) -> bool:
+        """Say whether this share of the MACs is not far under the budget."""
+        return macs >= (1 - TOLERANCE) * self.macs
+
 
 def cut_lowest(
     channels: Channels, groups: Sequence[Group], scores: Scores, budget: Budget, floor: float = 0.0

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from slimcast_server.pruning.analysis.channels import Channels, analyse
 from slimcast_server.pruning.analysis.strands import Indices
-from slimcast_server.pruning.budget import TOLERANCE, Budget
+from slimcast_server.pruning.budget import Budget
 from slimcast_server.pruning.errors import BudgetError
 from slimcast_server.pruning.importance.redundancy import in_turn
 from slimcast_server.pruning.importance.scoring import Scoring, score_channels
@@ -104,9 +104,10 @@ def channel_scores(
     return scores
 
 
-def check_reach(channels: Channels, budget: Budget) -> int:
-    """Return the MACs that a budget leaves, or refuse it, before any scores are measured."""
-    return channels.cost_of(plan(channels, channels.free, np.ones(channels.units), budget)).macs
+def check_reach(channels: Channels, budget: Budget) -> float:
+    """Return the share of the MACs that a budget leaves, or refuse it, before any scoring."""
+    copies = plan(channels, channels.free, np.ones(channels.units), budget)
+    return channels.cost_of(copies).macs / channels.cost.macs
 
 
 def _next_cut(
@@ -121,10 +122,9 @@ def _next_cut(
             step = Budget(rest.macs ** (1.5 / (cuts + 0.5)), rest.multiple)
             copies = plan(channels, channels.free, scores, step)
             after = analyse(resized(trunk, channels, copies), example)
-            wanted = rest.macs * channels.cost.macs
-            if (
-                check_reach(after, Budget(wanted / after.cost.macs, rest.multiple))
-                >= (1 - TOLERANCE) * wanted
+            then = Budget(rest.macs * channels.cost.macs / after.cost.macs, rest.multiple)
+            if step.is_used(after.cost.macs / channels.cost.macs) and then.is_used(
+                check_reach(after, then)
             ):
                 return copies, False
     return plan(channels, channels.free, scores, rest), True
