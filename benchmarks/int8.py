@@ -79,7 +79,7 @@ def main():
         )
         for name, model, size, took in entries:
             found, pair = judge.fidelity(model), (session(original), session(model))
-            with patch("slimcast_server.graphs.runner.saturates_int8", return_value=False):
+            with patch("slimcast_server.graphs.runner.as_written", lambda model, unsigned: model):
                 plain = judge.fidelity(model)
             turns = (seconds(pair[0], feeds[0]) / seconds(pair[1], feeds[0]) for _ in range(TURNS))
             faster = "" if "tensorrt" in name else f"{statistics.median(turns):.2f}"

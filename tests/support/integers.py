@@ -1,7 +1,10 @@
 """Models that arrive quantised, and the sums that x86 without VNNI makes of weights."""
 
+from collections import Counter
+
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -41,7 +44,7 @@ def quantised(op, *quirks, opset=13, largest=127):
         if op.startswith("QLinear"):
             y = getattr(b, op)(x, *fine, w, *grid, *coarse)
         else:
-            w = b.DequantizeLinear(w, *grid, axis=axis)
+            w = stored if has("left in floats") else b.DequantizeLinear(w, *grid, axis=axis)
             w = b.Transpose(w) if has("transposed") else w
             y = b.QuantizeLinear(getattr(b, op)(b.DequantizeLinear(x, *fine), w), *coarse)
         results.append(b.DequantizeLinear(y, *coarse))
@@ -80,3 +83,11 @@ def error_from_exact(model, x, y):
     copy.opset_import[0].version = 21
     (exact,) = ReferenceEvaluator(copy).run(None, {"x": x})
     return np.linalg.norm(y - exact) / np.linalg.norm(exact)
+
+
+def fused(model, folder):
+    """Count the operators that ONNX Runtime really runs."""
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return Counter(node.op_type for node in onnx.load(folder / "fused.onnx").graph.node)

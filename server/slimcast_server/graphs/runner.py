@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from slimcast_client.hardware import saturates_int8
 from slimcast_codec.parallel import cores
 from slimcast_server.errors import ModelError, UnloadableError
-from slimcast_server.graphs.overflow.guarding import with_unsigned_weights
+from slimcast_server.graphs.overflow.guarding import as_written
 from slimcast_server.graphs.serialising import TensorEdit, save
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -45,8 +45,7 @@ class Runner:
         change: TensorEdit | None = None,
     ) -> None:
         self._names = list(dict.fromkeys(names))
-        if saturates_int8():
-            model = with_unsigned_weights(model)
+        model = as_written(model, unsigned=saturates_int8())
         listed = {value.name for value in model.graph.output}
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = save(model, [n for n in self._names if n not in listed], Path(folder), change)

@@ -1,7 +1,5 @@
 """`pack --int8`, judged by what ONNX Runtime makes of the rebuilt file."""
 
-from collections import Counter
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -15,10 +13,14 @@ from slimcast_codec.errors import SelfTestError
 from slimcast_codec.package import Package
 from slimcast_server import graphs, packing
 from slimcast_server.graphs.index import Graph, attributes
+from slimcast_server.packing.int8.weights import IntegerLayer
+from slimcast_server.packing.quantiser.model import calibrate
+from slimcast_server.progress import silent
 from slimcast_server.reporting import delivery, headlines, report
 from tests.support import nvidia, reference
 from tests.support.detectors import detector
 from tests.support.graphs import Builder, classifier, run, smooth_noise
+from tests.support.integers import fused
 
 SAMPLES, UNSEEN = {"x": smooth_noise(96, 3, 16, 16)}, smooth_noise(64, 3, 16, 16, seed=1)
 
@@ -52,13 +54,6 @@ def int8(packed):
         )
 
     return int8
-
-
-def fused(model, folder):
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(folder / "fused.onnx"), 3
-    onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return Counter(node.op_type for node in onnx.load(folder / "fused.onnx").graph.node)
 
 
 @pytest.mark.parametrize("opset", [11, 17])
@@ -126,6 +121,18 @@ def test_uneven_channels_are_evened_out(int8, form):
     outcome = int8(residual(uneven=1 / 60), form)
     assert outcome.layers["depthwise"].precision == outcome.layers["wide"].precision == "int8"
     assert outcome.error(x=UNSEEN) < 0.05
+
+
+def test_a_small_kernel_gets_the_step_that_suits_it(monkeypatch):
+    """The inputs all move together, so only the sum of a kernel's errors counts."""
+    b = Builder()
+    b.Conv("x", b.weight(64, 32, 3, 3, name="w"), out="y")
+    model = b.model({"x": ["n", 32, 6, 6]}, {"y": None})
+    x = smooth_noise(96, 1, 1, 1) + 0.05 * smooth_noise(96, 32, 6, 6)
+    (quantiser,) = calibrate(model, None, (), [{"x": each[None]} for each in x], None, silent).new
+    chosen = IntegerLayer(quantiser, 1).error({})
+    monkeypatch.setattr("slimcast_server.packing.int8.weights.STEPS_TRIED", 1)
+    assert chosen < 0.7 * IntegerLayer(quantiser, 1).error({})
 
 
 def test_a_layer_that_int8_would_ruin_stays_in_floats(int8):

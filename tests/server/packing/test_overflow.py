@@ -16,10 +16,10 @@ from slimcast_client.model import Model
 from slimcast_client.runtimes import ReleaseRejectedError, onnx_runtime
 from slimcast_codec.package import Package
 from slimcast_server import graphs, packing
-from slimcast_server.graphs.overflow.guarding import with_unsigned_weights
+from slimcast_server.graphs.overflow.guarding import as_written
 from tests.support.golden import GOLDEN
 from tests.support.graphs import Builder, run, smooth_noise
-from tests.support.integers import SHAPE, error_from_exact, largest_pair, quantised
+from tests.support.integers import SHAPE, error_from_exact, fused, largest_pair, quantised
 
 X = np.random.default_rng(0).uniform(-1, 1, SHAPE).astype(np.float32)
 ROUNDING = 0.005  # a few results round the other way, where overflow is off by 0.05 or more
@@ -111,6 +111,20 @@ def test_nor_can_weights_on_trained_grids(packed, caplog):
     assert all(120 < largest_pair(integers_of(outcome.rebuilt, n)) <= 128 for n in outcome.layers)
 
 
+@pytest.mark.parametrize("after", ["Identity", "Relu"])
+def test_a_layer_left_in_floats_between_integers_is_not_quantised_by_the_runtime(tmp_path, after):
+    b, h = Builder(), "x"
+    for name in ("first", "floats", "last"):
+        h = b.Conv(h, b.weight(16, 16, 1, 1, name=name), out="y" if name == "last" else None)
+        h = getattr(b, after)(h) if name == "floats" else h
+    model = b.model({"x": ["n", *SHAPE[1:]]}, {"y": None})
+    shapes = graphs.activation_shapes(model, {"x": X})
+    layers = [layer for layer in graphs.find_layers(model) if layer.name != "floats"]
+    chosen = graphs.find_operations(model, layers, shapes, "cpu")
+    model, _ = graphs.to_int8(model, "cpu", chosen, dict.fromkeys(shapes, graphs.Scale(0.02)))
+    assert fused(model, tmp_path)["QLinearConv"] == 2 and graphs.guard_for(model).kind == "none"
+
+
 @pytest.mark.parametrize(
     ("shape", "groups"),
     [
@@ -153,6 +167,7 @@ ARRIVALS = [  # the model, and its guard with and without --lossless
     (quantised("Conv", "signed", "floats", "shared zero"), "unfused", "unsigned"),
     (quantised("Conv", "no zero", "by channel"), "unfused", "unsigned"),
     (quantised("Conv", "replaceable"), "unfused", "unfused"),
+    (quantised("Conv", "floats", "left in floats"), "unfused", "none"),
     (quantised("MatMul", "transposed"), "unsigned", "unsigned"),
     (quantised("MatMul", "shared weights"), "unfused", "unfused"),
     (quantised("QLinearConv"), "unsigned", "unsigned"),
@@ -183,7 +198,7 @@ def test_a_lossless_package_keeps_its_bytes_and_is_guarded(
 @pytest.mark.parametrize(("model", "_", "guard"), ARRIVALS)
 def test_by_default_every_device_runs_it_exactly(packed, without_vnni, model, _, guard):
     samples = {"x": smooth_noise(96, *SHAPE[1:]).clip(-1, 1)}
-    outcome = packed(model, samples, task="other")
+    outcome = packed(model, samples, task="other", max_drift=ROUNDING / 10)
     assert outcome.result.drift.value < ROUNDING
     assert_exact(model, *without_vnni(outcome.result.path), guard)
 
@@ -195,7 +210,7 @@ def assert_exact(model, loaded, options, guard):
 
 @pytest.mark.parametrize(("model", "_", "__"), ARRIVALS)
 def test_the_server_measures_with_exact_sums(model, _, __):
-    unsigned = with_unsigned_weights(model)
+    unsigned = as_written(model, unsigned=True)
     assert graphs.guard_for(unsigned).kind == "none"
     for y in (run(unsigned, {"x": X})[0], graphs.Runner(model, ["y"])({"x": X})["y"]):
         assert error_from_exact(model, X, y) < ROUNDING

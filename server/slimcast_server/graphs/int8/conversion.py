@@ -18,6 +18,7 @@ from slimcast_server.graphs.index import is_quantised
 from slimcast_server.graphs.int8.operations import Operation
 from slimcast_server.graphs.layers import Layer
 from slimcast_server.graphs.onnx_file import opset_of
+from slimcast_server.graphs.overflow.floats import shield
 
 OPSET, IR_VERSION = 13, 7  # the first with a scale for each channel
 
@@ -71,6 +72,7 @@ def to_int8(
                 node.replace_input_with(position, rounded[name])
         if each.layer:
             steps[each.layer] = rewrite.round_weights(each.layer, node, scales[each.inputs[0]])
+    shield(rewrite.edit)
     result = rewrite.edit.result()
     del result.graph.value_info[:]
     return result, steps

@@ -18,6 +18,7 @@ from slimcast_codec.description import Int8Guard
 from slimcast_server.graphs.editing import Editor, array_of
 from slimcast_server.graphs.folding import inlined
 from slimcast_server.graphs.index import nested
+from slimcast_server.graphs.overflow.floats import exposed_layers, shield
 from slimcast_server.graphs.overflow.pairs import INTEGER_OPERATORS, Int8Operand, int8_operands
 
 NEW_QLINEAR_MATMUL = 21  # the opset from which `session.x64quantprecision` overlooks that operator
@@ -36,20 +37,23 @@ def guard_for(model: onnx.ModelProto) -> Guard:
         return Guard("none")
     graph = Editor(inlined(model)).graph
     operands = list(int8_operands(graph))
-    if not (risky := [each for each in operands if each.can_overflow()]):
+    risky = [each for each in operands if each.can_overflow()]
+    exposed = [node.inputs[1] for node in exposed_layers(graph)]
+    if not (weights := [*(each.source for each in risky), *filter(None, exposed)]):
         return Guard("none")
-    weights = tuple(dict.fromkeys(str(each.source.name) for each in risky))
+    names = tuple(dict.fromkeys(str(value.name) for value in weights))
     reached = all(_option_converts(each, graph, model.ir_version) for each in risky)
-    if reached and not any(map(_breaks_option, operands)):
-        return Guard("unsigned", weights)
-    return Guard("unfused" if all(each.is_dequantised for each in risky) else "refuse", weights)
+    option_works = reached and not any(map(_breaks_option, operands))
+    if all(each.is_dequantised for each in risky) and (exposed or not option_works):
+        return Guard("unfused", names)
+    return Guard("unsigned" if option_works else "refuse", names)
 
 
 def guardable(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return a model with the same outputs that every device can run exactly.
 
-    Its integers are plain bytes, and each weight has a zero point of its own. If that is not
-    enough, its weights become uint8 for good.
+    Its integers are plain bytes, each weight has a zero point of its own, and its float layers stay
+    in floats. If that is not enough, its weights become uint8 for good.
     """
     if not _has_integers(model):
         return model
@@ -60,23 +64,25 @@ def guardable(model: onnx.ModelProto) -> onnx.ModelProto:
     for each in int8_operands(edit.graph):
         if each.source.is_initializer() and (zero := _new_zero(each)) is not None:
             edit.feed(each.node, each.zero_slot, zero, f"{each.source.name}.zero")
+    shield(edit)
     model = edit.result()
-    return with_unsigned_weights(model) if guard_for(model).kind == "refuse" else model
+    return as_written(model, unsigned=True) if guard_for(model).kind == "refuse" else model
 
 
-def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Add 128 to each weight that can overflow, and to its zero point, to make them uint8.
+def as_written(model: onnx.ModelProto, unsigned: bool) -> onnx.ModelProto:
+    """Return a model that ONNX Runtime computes as ONNX defines this one.
 
-    Nodes do that, and a runtime folds them as it loads. So it does not matter where the weights
-    come from, or what else reads them.
+    Its float layers stay in floats. With `unsigned`, which a processor without VNNI needs, the
+    weights that can overflow become uint8.
     """
     if not _has_integers(model):
         return model
     edit = Editor(inlined(model))
-    risky = [each for each in int8_operands(edit.graph) if each.can_overflow()]
+    shielded = shield(edit)
+    risky = [each for each in int8_operands(edit.graph) if unsigned and each.can_overflow()]
     for number, operand in enumerate(risky):
         _make_unsigned(edit, operand, f"unsigned{number}")
-    return edit.result() if risky else model
+    return edit.result() if shielded or risky else model
 
 
 def _new_zero(operand: Int8Operand) -> NDArray[Any] | None:
@@ -88,6 +94,10 @@ def _new_zero(operand: Int8Operand) -> NDArray[Any] | None:
 
 
 def _make_unsigned(edit: Editor, operand: Int8Operand, name: str) -> None:
+    """Add 128 to the weights and their zero point, with nodes that a runtime folds as it loads.
+
+    So it does not matter where the weights come from, or what else reads them.
+    """
     node, zero = operand.node, operand.zero
 
     def before(op: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:

@@ -30,7 +30,7 @@ _WEIGHTS = {
 INTEGER_OPERATORS = frozenset({*_WEIGHTS, "DequantizeLinear"})
 _FUSING = ("Conv", "Gemm", "MatMul")  # with the DQs before them, into such an operator
 # ONNX Runtime moves a DQ past these, which may give its weights other neighbours.
-_MOVING = ("Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+MOVING = ("Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def pair_peaks(weights: NDArray[Any], groups: int = 1) -> NDArray[Any]:
@@ -140,7 +140,7 @@ def _is_int8(*alike: ir.Value | None) -> bool:
             return True
         if maker and maker.op_type == "QuantizeLinear" and _is_int8(_input(maker, 2)):
             return True
-        if maker and maker.op_type in _MOVING and _is_int8(maker.inputs[0]):
+        if maker and maker.op_type in MOVING and _is_int8(maker.inputs[0]):
             return True
     return False
 
@@ -149,11 +149,12 @@ def _is_shifted(operand: Int8Operand) -> bool:
     """ONNX Runtime makes an activation uint8 if its Q and its DQ have one reader each."""
     alone = len(operand.value.uses()) == len(operand.node.outputs[0].uses()) == 1
     paired = operand.is_dequantised and operand.quantiser is not None
-    return paired and alone and _depends_on_input(operand.source)
+    return paired and alone and depends_on_input(operand.source)
 
 
-def _depends_on_input(value: ir.Value) -> bool:
-    seen, left = {value}, [value]
+def depends_on_input(value: ir.Value | None) -> bool:
+    left = [value] if value else []
+    seen = set(left)
     while left:
         if node := (value := left.pop()).producer():
             left += (new := set(filter(None, node.inputs)) - seen)
@@ -168,5 +169,5 @@ def _products(value: ir.Value, moved: bool = False) -> Iterator[tuple[ir.Node, b
     for node, slot in value.uses():
         if node.op_type in _FUSING and slot == 1:
             yield node, moved
-        elif node.op_type in _MOVING and slot == 0:
+        elif node.op_type in MOVING and slot == 0:
             yield from _products(node.outputs[0], moved=True)

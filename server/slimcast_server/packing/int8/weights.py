@@ -18,6 +18,8 @@ from slimcast_server.packing.quantiser.rounding import Quantiser, coarsened, kee
 STEP_BITS = 4  # of mantissa: a step is stored in under a byte, and is 3% too large on average
 LARGEST_BIAS = 2**30  # in steps, which leaves int32 room for the products
 SMALLEST_STEP = 2.0**-30
+# An output with more weights than this has much the same error at any step.
+SMALL_KERNEL, STEPS_TRIED = 600, 4
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,28 @@ class IntegerLayer:
     input_step: float
     steps_name: str = ""  # of the graph's tensor that holds each output's step
 
-    def steps(self, weights: Floats, bias: Floats | None) -> Floats:
+    def steps(self, weights: Floats, units: tuple[Floats, Floats], bias: Floats | None) -> Floats:
         """Return each output's step, for weights as (rows, columns, taps) and their bias.
 
-        The sum of each pair that x86 adds in 16 bits must fit in 127 steps too. Rounding both of
-        its weights adds at most one more, and 128 cannot overflow.
+        A small kernel's error lies in few directions, so it varies widely from one step to the
+        next. It gets the best of the finest few.
+        """
+        layer, tried = self.quantiser.layer, [self._finest_steps(weights / _outer(units), bias)]
+        if weights.size > SMALL_KERNEL * len(tried[0]):
+            return tried[0]
+        while len(tried) < STEPS_TRIED:
+            tried.append(keep_bits(tried[-1] * (1 + 0.75 * 2.0**-STEP_BITS), STEP_BITS))
+        errors = []
+        for steps in tried:
+            grid = _outer(self.in_steps(units, steps))
+            missed = layer.canonical(weights - np.rint(weights / grid) * grid)
+            errors.append(self.quantiser.output_errors(missed).ravel())
+        return np.asarray(np.choose(np.argmin(errors, 0), tried))
+
+    def _finest_steps(self, weights: Floats, bias: Floats | None) -> Floats:
+        """Each weight must fit in 127 steps, and so must each pair that x86 adds in 16 bits.
+
+        Rounding both weights of a pair adds at most one step, and 128 cannot overflow.
         """
         layer = self.quantiser.layer
         kernels = weights.reshape(layer.shape)
@@ -54,7 +73,7 @@ class IntegerLayer:
         """Return the quantiser's `error` for the layer's own weights in int8."""
         layer = self.quantiser.layer
         weights, units = _stored(layer), _units(layer, gains)
-        units = self.in_steps(units, self.steps(weights / _outer(units), None))
+        units = self.in_steps(units, self.steps(weights, units, None))
         integers = np.rint(weights / _outer(units)).astype(np.int16)
         return self.quantiser.error(Quantised(np.eye(layer.taps, dtype=np.int16), *units, integers))
 
@@ -84,7 +103,7 @@ class Int8Shipped(Shipped):
             gain = self.gains.get(layer.nodes[0].output[0], 1)
             integer, stored = self.layers.get(layer), weights / _outer(units)
             if integer:
-                steps = integer.steps(stored, None if bias is None else bias * gain)
+                steps = integer.steps(weights, units, None if bias is None else bias * gain)
                 arrays[integer.steps_name], stepped = steps, integer.in_steps(units, steps)
                 integers = np.rint(weights / _outer(stepped))
                 if bias is not None:  # it takes up the shift in each output's mean

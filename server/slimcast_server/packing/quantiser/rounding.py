@@ -113,9 +113,12 @@ class Quantiser:
 
     def error(self, quantised: Quantised) -> float:
         """Return the variance of the outputs' errors, summed in units of the outputs' scales."""
-        missed = coefficients(self._missed(quantised), self.bases)
-        missed /= self.output_scales[:, None, None]
-        return float(output_covariance(self.ldls, missed).sum())
+        return float(self.output_errors(self._missed(quantised)).sum())
+
+    def output_errors(self, missed: Floats) -> Floats:
+        """Return each output's part of that, (groups, outputs), for errors like the weights."""
+        values = coefficients(missed, self.bases) / self.output_scales[:, None, None]
+        return output_covariance(self.ldls, values)
 
     @cached_property
     def _weighted(self) -> Floats:
