@@ -44,7 +44,7 @@ def write_weights(model: nn.Module, path: Path) -> None:
 
 def read_weights(path: Path) -> Weights:
     try:
-        return safetensors.torch.load(path.read_bytes())
+        return safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:
         raise ModelError(
             f"{path} is not a safetensors file, and pickles such as .pt are never opened; "
