@@ -1,12 +1,7 @@
 """What a model is for, and how far another model is from it. Start reading at `task.Task`."""
 
 from slimcast_server.fidelity.chances import LEAST_CHANCE
-from slimcast_server.fidelity.classifier import (
-    classifier_of,
-    fidelity_of_logits,
-    kind_of_scores,
-    true_classes,
-)
+from slimcast_server.fidelity.classifier import classifier_of, kind_of_scores, true_classes
 from slimcast_server.fidelity.describing import Told, describe
 from slimcast_server.fidelity.detector import Detector
 from slimcast_server.fidelity.evaluator import Evaluator
@@ -15,7 +10,13 @@ from slimcast_server.fidelity.figures import Fidelity
 from slimcast_server.fidelity.gate import Gate
 from slimcast_server.fidelity.measures import Measure, Odds, UserMeasure
 from slimcast_server.fidelity.narrowing import chosen_classes, narrowed
-from slimcast_server.fidelity.recording import NotFiniteError, Recording, record, require_finite
+from slimcast_server.fidelity.recording import (
+    NotFiniteError,
+    Recording,
+    floored,
+    record,
+    require_finite,
+)
 from slimcast_server.fidelity.settling import Stated, settle_task
 from slimcast_server.fidelity.spread import Spread
 from slimcast_server.fidelity.task import Task
@@ -38,7 +39,7 @@ __all__ = [
     "chosen_classes",
     "classifier_of",
     "describe",
-    "fidelity_of_logits",
+    "floored",
     "kind_of_scores",
     "load_feeds",
     "narrowed",

@@ -12,7 +12,7 @@ from slimcast_codec.description import Scores
 from slimcast_server.errors import SamplesError
 from slimcast_server.fidelity.chances import categorical_kl, doubt, log_softmax, sums_to_one
 from slimcast_server.fidelity.figures import Accuracy, Fidelity
-from slimcast_server.fidelity.intervals import Estimate, Z, change, share
+from slimcast_server.fidelity.intervals import change, share
 from slimcast_server.fidelity.measures import Array, Errors, Measure, Odds
 from slimcast_server.fidelity.task import Task, class_name
 from slimcast_server.graphs import Tensors
@@ -28,6 +28,7 @@ LEAST_INFORMATION = 0.1
 # embedding's is about 0. A shorter row cannot show that.
 LEAST_SKEW, LEAST_SCORES = 0.3, 10
 TEMPERATURES, LEAST_DOUBT = (2.0, 4.0, 8.0, 16.0), 0.05
+VANISHED = -80.0  # a log-probability so low may be a mask's
 TOPS = (1, 5)
 # Labels show a model to be at chance only if there are so many, and no class has this share.
 TELLING_LABELS, LARGEST_CLASS = 16, 0.8
@@ -93,21 +94,6 @@ def kl(name: str, scores: Scores, temperature: float = 1.0) -> Measure:
     return Measure("kl", errors, [name], DEFAULT_KL, weights=weights, odds=odds)
 
 
-def fidelity_of_logits(before: Array, after: Array, labels: Array | None = None) -> Fidelity:
-    """Judge a classifier that has been run already, from both models' (samples, classes) logits."""
-    measure, origins = kl("y", "logits"), [Origin(str(index)) for index in range(len(before))]
-    truth = {} if labels is None else {str(i): label for i, label in enumerate(labels.tolist())}
-    errors = categorical_kl(*(log_probabilities(each, "logits") for each in (before, after)), 1)
-    drift = Estimate(*(measure.drift(errors, margin) for margin in (0, -Z, Z)))
-    fidelity, task = (
-        Fidelity("kl", len(before), drift, ()),
-        Classifier(measure, measure, "y", (), truth),
-    )
-    if not np.isfinite(errors).all():
-        return fidelity
-    return task.summarise(fidelity, task.compare({"y": before}, {"y": after}, origins))
-
-
 def rows_of(output: Array) -> Array:
     return output.reshape(len(output), -1)
 
@@ -122,10 +108,20 @@ def log_probabilities(output: Array, scores: Scores, temperature: float = 1.0) -
     return log_softmax(np.maximum(rows_of(output), tiniest).astype(float), scores, 1, temperature)
 
 
-def is_informative(logs: Errors) -> bool:
-    """Say whether the class probabilities differ enough between samples for KL to see damage."""
-    average = np.log(np.exp(logs).mean(0) + 1e-300)
-    return bool(categorical_kl(logs, average, 1).mean() >= LEAST_INFORMATION)
+def is_informative(logs: Errors, baseline: Errors | None = None) -> bool:
+    """Say whether the class probabilities differ enough for KL to see damage.
+
+    That is, from each sample's `baseline`, or else from the average of the samples.
+    """
+    if baseline is None:
+        baseline = np.log(np.exp(logs).mean(0) + 1e-300)
+    return bool(categorical_kl(logs, baseline, 1).mean() >= LEAST_INFORMATION)
+
+
+def may_be_masked(logs: Errors) -> bool:
+    """Say whether any probability vanishes, or any sample's lowest score is repeated."""
+    lowest = logs.min(1, keepdims=True)
+    return bool(lowest.min() < VANISHED or (logs == lowest).sum(1).max() > 1)
 
 
 def few_stand_out(logs: Errors) -> bool:

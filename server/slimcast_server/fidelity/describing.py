@@ -82,7 +82,11 @@ def describe(
     alike = before if before and _answers_alike(before.described, inputs, outputs) else None
 
     stated = _noted_task(notes)
-    if alike and (inherited := Stated.by(alike.described)).task:
+    if alike:
+        # No measure has borne out a lossless package's task, which 0.1.0 took from the graph alone.
+        inherited = Stated.by(alike.described)
+        unproven = inherited.doubted or alike.described.drift is None
+        inherited = replace(inherited, doubted=unproven and stated.task != "classifier")
         old_note, new_note = (
             each if each.task else None for each in (_noted_task(alike.notes), stated)
         )
@@ -92,7 +96,9 @@ def describe(
         head = told.head or (stated.head if task == "detector" else None)
         known = stated.known_head if head == stated.head else None
         points = stated.keypoint_values or notes.keypoint_values
-        stated = replace(stated, task=task, head=head, keypoint_values=points, known_head=known)
+        stated = replace(
+            stated, task=task, head=head, keypoint_values=points, known_head=known, doubted=False
+        )
 
     names = notes.class_names
     if alike:

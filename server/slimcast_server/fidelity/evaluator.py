@@ -12,7 +12,7 @@ import onnx
 from slimcast_server.fidelity.figures import Changed, Fidelity
 from slimcast_server.fidelity.intervals import Estimate, Z
 from slimcast_server.fidelity.measures import Errors, Measure
-from slimcast_server.fidelity.recording import Recording
+from slimcast_server.fidelity.recording import Recording, floored
 from slimcast_server.fidelity.task import Task
 from slimcast_server.graphs import Runner, Tensors, as_meant
 from slimcast_server.progress import Counted, Progress, silent
@@ -74,7 +74,7 @@ class Evaluator:
         run = Runner(as_meant(model), list(own.values()))
         for feed, original in zip(self.original.feeds, self.original.outputs, strict=True):
             tensors = run({aliases.get(name, name): array for name, array in feed.items()})
-            yield original, {name: tensors[alias] for name, alias in own.items()}
+            yield original, floored({name: tensors[alias] for name, alias in own.items()})
 
     def _most_changed(self, errors: Errors, compared: Sequence[Sequence[Any]]) -> Iterator[Changed]:
         drifts = errors.max(1).clip(min=0) ** (1 / self.task.measure.power)

@@ -28,7 +28,7 @@ class Logits:
     def fitted(self, samples: Iterable[tuple[Array, Array | float]]) -> Logits:
         """Measure the typical doubt, on samples with their gates."""
         means = [np.mean(gate * doubt(self.chances(each))) for each, gate in samples if each.size]
-        return replace(self, typical=float(np.mean(means)) if means else 1.0)
+        return replace(self, typical=float(np.mean(means)) if any(means) else 1.0)
 
     @property
     def odds(self) -> list[Odds]:

@@ -10,17 +10,21 @@ import numpy as np
 import onnx
 
 from slimcast_server.errors import ModelError
+from slimcast_server.fidelity.measures import Array
 from slimcast_server.graphs import Part, Runner, Tensors, as_meant, output_parts, output_ports
 from slimcast_server.progress import Progress
 from slimcast_server.samples import Feeds, Origin, Spool
 
+LOWEST = -1e30  # leaves float32 room for differences
+
 
 class NotFiniteError(ModelError):
-    """The original model gives NaN or infinity."""
+    """The original model gives NaN or plus infinity."""
 
 
 @dataclass(frozen=True)
 class Recording:
+    model: onnx.ModelProto
     feeds: Feeds
     outputs: Spool  # for each batch, the model's outputs and their parts
     parts: Sequence[Part]  # those of floats
@@ -44,6 +48,17 @@ class Recording:
         return [each for batch in range(len(self)) for each in self.feeds.origins_of(batch)]
 
 
+def lowest(array: Array) -> float:
+    """Return the number that stands for minus infinity, with which models mask their outputs."""
+    return max(LOWEST, float(np.finfo(array.dtype).min))
+
+
+def floored(tensors: Tensors) -> dict[str, Array]:
+    """Replace minus infinity, so that a place that two models both mask has no error."""
+    masked = (n for n, a in tensors.items() if a.dtype.kind == "f" and a.min(initial=0) < lowest(a))
+    return {**tensors, **{n: np.maximum(tensors[n], lowest(tensors[n])) for n in masked}}
+
+
 def require_finite(outputs: Tensors) -> None:
     if not all(np.isfinite(array).all() for array in outputs.values()):
         raise NotFiniteError(
@@ -64,6 +79,7 @@ def record(
     numeric = [port.name for port in output_ports(model) if port.dtype != "other"]
     run = Runner(as_meant(model), [*numeric, *(part.name for part in parts)])
     for feed in progress(feeds, "Running the original"):
-        require_finite(tensors := run(feed))
+        require_finite(tensors := floored(run(feed)))
         outputs.append(tensors)
-    return Recording(feeds, outputs, [p for p in parts if tensors[p.name].dtype.kind == "f"])
+    floats = [part for part in parts if tensors[part.name].dtype.kind == "f"]
+    return Recording(model, feeds, outputs, floats)

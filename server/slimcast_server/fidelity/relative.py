@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, product
 
 import numpy as np
 
 from slimcast_codec.description import Scores
+from slimcast_server.fidelity.baseline import BASELINE_BATCHES, decided
 from slimcast_server.fidelity.chances import LEAST_CHANCE, clipped, doubt, log_softmax, sums_to_one
 from slimcast_server.fidelity.logits import Logits
 from slimcast_server.fidelity.measures import Array, Errors, Measure
@@ -25,7 +26,7 @@ SURE = 0.04
 DETECTOR_SLACK = 2.5
 # Where scores are low, whatever lies beside them, such as a box, still has this much weight.
 GATE_FLOOR = 0.1
-SAMPLES = 64  # enough to measure a spread
+MASKED = -1000.0  # a lower log-probability is a mask's
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,12 @@ class _Gate:
         return np.asarray(np.prod(best, 0) / self.typical * (1 - GATE_FLOOR) + GATE_FLOOR)
 
 
-def relative(parts: Sequence[Part], originals: Sequence[Tensors]) -> Measure:
-    """Measure each part against its own scale, which the original's outputs show."""
-    seen = _Samples(originals)
-    scores = [p.name for p in parts if p.kind == "chances" and _mean_doubt(seen.of(p.name)) < SURE]
+def relative(
+    parts: Sequence[Part], originals: Sequence[Tensors], baselines: Sequence[Tensors] = ()
+) -> Measure:
+    """Measure each part against its own scale, in those of its values that the weights decide."""
+    seen = _Samples(originals, baselines)
+    scores = [p.name for p in parts if p.kind == "chances" and _mean_doubt(p.name, seen) < SURE]
     if not any((each > 0.5).any() for name in scores for each in seen.of(name)):
         scores = []  # nothing is ever found, so the small values themselves may be what is used
     gates = {part.name: _gate(part, scores, seen) for part in parts}
@@ -77,32 +80,65 @@ def relative(parts: Sequence[Part], originals: Sequence[Tensors]) -> Measure:
 @dataclass(frozen=True)
 class _Samples:
     originals: Sequence[Tensors]
+    baselines: Sequence[Tensors]
 
     def __iter__(self) -> Iterator[Tensors]:
-        return islice(self.originals, SAMPLES)
+        return islice(self.originals, BASELINE_BATCHES)
 
     def of(self, name: str) -> Iterator[Array]:
         return (tensors[name] for tensors in self)
+
+    def decided(self, name: str) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield each sample, its baseline, and the places that the weights decide.
+
+        If they seem to decide none, as where the layers are in integers, all places count.
+        """
+        if any(places.any() for _, _, places in self._beside(name, self.baselines)):
+            return self._beside(name, self.baselines)
+        return self._beside(name, ())
+
+    def _beside(
+        self, name: str, baselines: Sequence[Tensors]
+    ) -> Iterator[tuple[Array, Array, Array]]:
+        for index, sample in enumerate(self.of(name)):
+            baseline = baselines[index][name] if baselines else None
+            places = decided(sample, baseline)
+            if baseline is None or baseline.shape != sample.shape:
+                baseline = np.zeros_like(sample)
+            yield sample, np.where(np.isfinite(baseline), baseline, 0), places
 
 
 def _scale(
     part: Part, are_scores: bool, slack: float, gate: _Gate, seen: _Samples
 ) -> Logits | Spread:
-    name, first = part.name, seen.originals[0][part.name]
-    gated = ((tensors[name], gate(name, tensors)) for tensors in seen)
+    name = part.name
+    gated = (
+        (sample, gate(name, tensors) * places)
+        for tensors, (sample, _, places) in zip(seen, seen.decided(name), strict=True)
+    )
     if are_scores:
         return Logits("probabilities", None, (slack * LOGIT_SPREAD) ** 2).fitted(gated)
-    if part.kind == "softmax" and part.axis is not None and first.size:
-        holds: Scores = "probabilities" if first.min() >= 0 else "logits"
-        logs = log_softmax(first, holds, part.axis)
-        if holds == "logits" or sums_to_one(first, part.axis):
-            unit = float(np.clip(logs.var(), 1e-12, LOGIT_SPREAD**2))
-            return Logits(holds, part.axis, unit).fitted(gated)
-    spread = Spread.of(seen.of(name), part.axis)
+    if part.kind == "softmax" and (softmax := _softmax(part, seen)):
+        return softmax.fitted(gated)
+    spread = Spread.decided(seen.decided(name), part.axis)
     return replace(spread, variances=slack**2 * spread.variances)
 
 
-def _mean_doubt(samples: Iterable[Array]) -> float:
+def _softmax(part: Part, seen: _Samples) -> Logits | None:
+    """Count errors against the logits' spread. Values show an axis that the graph does not."""
+    first, _, places = next(seen.decided(part.name))
+    holds: Scores = "probabilities" if first.min(initial=0) >= 0 else "logits"
+    for axis in reversed(range(first.ndim)) if part.axis is None else [part.axis]:
+        if first.size and (holds == "logits" or sums_to_one(first, axis)):
+            logs = log_softmax(first, holds, axis)
+            live = logs[places & (logs > MASKED)]
+            variance = live.var() if live.size > 1 else 1.0
+            return Logits(holds, axis, float(np.clip(variance, 1e-12, LOGIT_SPREAD**2)))
+    return None
+
+
+def _mean_doubt(name: str, seen: _Samples) -> float:
+    samples = (sample[places] for sample, _, places in seen.decided(name))
     return float(np.mean([doubt(each).mean() for each in samples if each.size] or [1]))
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import structs
 
-from slimcast_codec.description import Description, Head, HeadName, Layout, Maps, TaskName
+from slimcast_codec.description import Description, Head, HeadName, Layout, Maps, Scores, TaskName
 from slimcast_server.errors import ModelError, OptionError, SamplesError
+from slimcast_server.fidelity.baseline import baselines_of, decided
 from slimcast_server.fidelity.classifier import (
     Classifier,
     few_stand_out,
@@ -18,6 +19,7 @@ from slimcast_server.fidelity.classifier import (
     kind_of_scores,
     kl,
     log_probabilities,
+    may_be_masked,
     softening,
     true_classes,
 )
@@ -30,13 +32,13 @@ from slimcast_server.fidelity.heads import (
     possible_heads,
     sensible_head,
 )
-from slimcast_server.fidelity.measures import Measure, UserMeasure, custom
+from slimcast_server.fidelity.measures import Array, Measure, UserMeasure, custom
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.relative import relative
 from slimcast_server.fidelity.segmenter import Segmenter, find_maps, segmentation
 from slimcast_server.fidelity.task import Task
 from slimcast_server.graphs import Part
-from slimcast_server.samples import SampleFiles, class_labels, label_files, read_boxes
+from slimcast_server.samples import SampleFiles, class_labels, find_masks, read_boxes
 
 log = logging.getLogger(__name__)
 
@@ -58,27 +60,22 @@ class Stated:
     known_maps: Maps | None = None
     usual_rows: bool = False  # finished boxes are in Ultralytics' order, going by the metadata
     judging: bool = False  # a package that exists, whose samples need not show any object
+    # The task is "classifier", which stands. But that may have been a guess about an embedding, so
+    # the samples decide whether KL can judge it.
+    doubted: bool = False
 
     @staticmethod
     def by(described: Description) -> Stated:
-        """Return what a package says.
-
-        If a classifier was packed with the relative measure, its task is left open, so that the
-        samples decide again whether KL can judge it.
-        """
-        doubted = (
-            described.task == "classifier"
-            and described.drift
-            and described.drift.measure == "relative"
-        )
-        head = described.head
+        """Return what a package says."""
+        head, drift = described.head, described.drift
         return Stated(
-            None if doubted else described.task,
+            described.task,
             head.kind if head else None,
             head.keypoint_values if head else 0,
             described.task == "classifier",
             head,
             described.maps,
+            doubted=drift is not None and drift.measure == "relative",
         )
 
 
@@ -102,6 +99,10 @@ def settle_task(
     if stated.task is None and not settled and files and files.are_images:
         settled = settler.unnamed_detector()
     task, described = settled or (Task(*[settler.relative()] * 2), plain_numbers)
+    if files and files.labels and type(task) is Task:
+        raise OptionError(
+            "--labels needs a classifier, a detector or a segmenter; give --task, or leave it out."
+        )
     if user_measure:
         outputs = [port.name for port in described.outputs if port.dtype != "other"]
         task = replace(task, measure=custom(user_measure, outputs))
@@ -123,16 +124,18 @@ class _Settler:
             parts = [Part(n) for n in names if n not in without and first[n].dtype.kind == "f"]
         elif not parts:
             raise ModelError("The model has no floating-point result to measure; use --lossless.")
-        return relative(parts, self.seen.outputs)
+        baselines = baselines_of(self.seen, [part.name for part in parts]) if parts else ()
+        return relative(parts, self.seen.outputs, baselines)
 
     def classifier(self) -> Settled | None:
-        name, trusted = self.described.outputs[0].name, self.stated.task == "classifier"
+        name, stated = self.described.outputs[0].name, self.stated.task == "classifier"
+        trusted = stated and not self.stated.doubted
         outputs = [tensors.get(name, np.zeros(0)) for tensors in self.seen.outputs]
         classes = outputs[0].shape[1] if outputs[0].ndim > 1 else 0
         rows = all(
             o.shape[1:2] == (classes,)
             and o[0].size == classes
-            and (trusted or len(o) == self.seen.batch)
+            and (stated or len(o) == self.seen.batch)
             for o in outputs
         )
         if (
@@ -152,13 +155,14 @@ class _Settler:
         named = (
             trusted or names or scores == "probabilities" or len(set(labels.values())) == classes
         )
-        informative = is_informative(logs)
-        if not named and not (few_stand_out(logs) and (informative or not self.files)):
+        informative, peaked = self._evidence(np.concatenate(outputs), scores, trusted)
+        described = structs.replace(self.described, task="classifier", scores=scores)
+        if not named and not (peaked and (informative or not self.files)):
             log.info(
                 "The outputs could be an embedding or a regression, so they are taken as plain "
                 "numbers; if they are class scores, give --task classifier."
             )
-            return None
+            return (Task(*[self.relative()] * 2), described) if stated else None
         self._require_names(classes)
         answers = dict(
             zip((o.name for o in self.seen.origins), logs.argmax(1).tolist(), strict=False)
@@ -171,8 +175,22 @@ class _Settler:
                 "The class probabilities hardly differ between samples, so KL would miss damage."
             )
             measures = (spread := self.relative()), spread
-        described = structs.replace(self.described, task="classifier", scores=scores)
         return Classifier(*measures, name, names, truth), described
+
+    def _evidence(self, outputs: Array, scores: Scores, trusted: bool) -> tuple[bool, bool]:
+        """Say whether the scores are informative, and whether a few stand out, masks aside."""
+        name, logs = self.described.outputs[0].name, log_probabilities(outputs, scores)
+        informative = is_informative(logs)
+        if trusted or not may_be_masked(logs) or not (found := baselines_of(self.seen, [name])):
+            return informative, few_stand_out(logs)
+        baseline = np.concatenate([each[name] for each in found])
+        outputs, logs = outputs[: len(baseline)], logs[: len(baseline)]
+        live = decided(outputs, baseline).reshape(logs.shape)
+        if not live.any() or not np.isfinite(baseline).all():
+            return informative, few_stand_out(logs)
+        given = log_probabilities(baseline, scores)
+        added = np.ma.array(logs - given, mask=~live)
+        return informative and is_informative(logs, given), few_stand_out(added)
 
     def sighting(self) -> Sighting:
         names, first = [port.name for port in self.described.outputs], self.seen.outputs[0]
@@ -215,7 +233,7 @@ class _Settler:
             self._require_names(classes := head.scores.count - (head.activation == "softmax"))
         truth = {}
         if self.files:
-            extra = head.extra.count if head.extra else 0
+            extra = head.extra.count if head.extra and head.keypoint_values else 0
             truth = read_boxes(self.files, self.seen.feeds.origins, names, classes, extra)
         if kept := self.described.kept_classes:
             truth = {name: boxes.only(kept) for name, boxes in truth.items()}
@@ -243,10 +261,7 @@ class _Settler:
         if maps.count == 1 and maps.values != "classes" and len(names) == 1:
             names = ("background", *names)
         described = structs.replace(self.described, task="segmenter", maps=maps, class_names=names)
-        files = self.files
-        truth = label_files(files.root, files.names, files.labels, ".png") if files else {}
-        if files and files.labels and not truth:
-            raise SamplesError(f"{files.labels} has a mask for none of the images; check --labels.")
+        truth = find_masks(self.files) if self.files else {}
         task = Segmenter(
             measure, measure, maps, described.preprocessing, names, truth, described.kept_classes
         )

@@ -51,7 +51,22 @@ def ends_as_classifier(model: onnx.ModelProto) -> bool:
     while node is not None and node.op_type in _TRANSPARENT:
         node = _main_source(graph, node)
     kinds = {*_LINEAR, *_SOFTMAXES, "QLinearSoftmax"}
-    return len(model.graph.output) == 1 and node is not None and node.op_type in kinds
+    if node is None or len(model.graph.output) > 1:
+        return False
+    return node.op_type in kinds or softmax_exponential(graph, node) is not None
+
+
+def softmax_exponential(graph: Graph, node: onnx.NodeProto | None) -> onnx.NodeProto | None:
+    """If the node ends a softmax that is spelled out, as JAX exports one, return its Exp."""
+    if node is None or operator(node) != "Div":
+        return None
+    exponential, total = (graph.producers.get(name) for name in node.input)
+    while total is not None and operator(total) in _MOVING | {"Expand"}:
+        total = graph.producers.get(total.input[0])
+    sums_it = (
+        total is not None and operator(total) == "ReduceSum" and total.input[0] == node.input[0]
+    )
+    return exponential if sums_it and operator(exponential) == "Exp" else None
 
 
 def output_parts(model: onnx.ModelProto) -> list[Part]:
@@ -121,6 +136,8 @@ def _part(graph: Graph, name: str) -> Part:
     node = graph.producers.get(name)
     if node is not None and operator(node) in _SOFTMAXES:
         return Part(name, "softmax", attributes(node).get("axis", -1))
+    if softmax_exponential(graph, node):
+        return Part(name, "softmax")
     kind: Literal["chances", "values"] = "chances" if _are_chances(graph, node) else "values"
     while node is not None and operator(node) not in _LINEAR | _REARRANGING:
         node = _main_source(graph, node)

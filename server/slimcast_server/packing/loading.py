@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import IO
 
 import onnx
@@ -38,7 +39,7 @@ def lossless_task(
         if stated.task is None:
             return described
         raise
-    return settle_task(stated, described, seen, files)[1]
+    return settle_task(replace(stated, doubted=False), described, seen, files)[1]
 
 
 def _synthetic(model: onnx.ModelProto, described: Description, scratch: IO[bytes]) -> Feeds:

@@ -3,9 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from slimcast_server.fidelity import Fidelity, Gate, fidelity_of_logits
+from slimcast_server.fidelity import Fidelity, Gate
+from slimcast_server.fidelity.classifier import Classifier, kl
 from slimcast_server.fidelity.figures import BoxCounts, Score
 from slimcast_server.fidelity.intervals import Estimate
+from slimcast_server.samples import Origin
 
 
 def classified(samples, right, lost, gained=0, other=0, labelled=True):
@@ -13,8 +15,11 @@ def classified(samples, right, lost, gained=0, other=0, labelled=True):
     before = np.where(np.arange(samples) < right, 0, 1)
     after = before.copy()
     after[:lost], after[right : right + gained], after[samples - other :] = 1, 0, 2
-    labels = np.zeros(samples, int) if labelled else None
-    return fidelity_of_logits(np.eye(3)[before], np.eye(3)[after], labels)
+    origins = [Origin(str(index)) for index in range(samples)]
+    truth = {each.name: 0 for each in origins} if labelled else {}
+    task = Classifier(kl("y", "logits"), kl("y", "logits"), "y", (), truth)
+    compared = task.compare({"y": np.eye(3)[before]}, {"y": np.eye(3)[after]}, origins)
+    return task.summarise(Fidelity("kl", samples, near(10), ()), compared)
 
 
 def near(points):
@@ -63,7 +68,7 @@ def test_other_answers_pass_if_the_labels_show_them_to_be_as_good():
         (segmented(30), False),
         (Fidelity("relative", 16, near(8), ()), True),
         (Fidelity("relative", 16, near(40), ()), False),
-        (fidelity_of_logits(np.eye(3), np.full((3, 3), np.nan)), False),
+        (Fidelity("kl", 16, near(np.inf), ()), False),
     ],
 )
 def test_each_task_has_its_limit(fidelity, passed):

@@ -178,3 +178,21 @@ def test_scores_of_which_one_stands_out_are_a_classifiers():
 @pytest.mark.parametrize("margin, temperature", [(3, 2), (20, 8), (500, 16)])
 def test_a_surer_classifier_is_softened_more_to_weigh_its_layers(margin, temperature):
     assert softening(np.array([[0, -margin], [-margin, 0], [0, -0.1]])) == temperature
+
+
+@pytest.mark.parametrize("task", [None, "other"])
+def test_a_softmax_that_is_spelled_out_packs_as_the_operator_does(packed, task):
+    def spelled_out(b, h):
+        exponential = b.Exp(b.Sub(h, b.ReduceMax(h, axes=[1])))
+        total = b.Expand(b.ReduceSum(exponential, b.constant([1], "int64")), b.Shape(h))
+        return b.Div(exponential, total)
+
+    samples, results = {"x": np.random.default_rng(0).normal(size=(200, 64)).astype("f")}, []
+    for softmax in (spelled_out, lambda b, h: b.Softmax(h)):
+        b = Builder()
+        h = b.MatMul(b.Relu(b.MatMul("x", b.weight(64, 128))), b.weight(128, 100, gain=12))
+        b.Identity(softmax(b, h), out="y")
+        results.append(packed(b.model({"x": ["n", 64]}, {"y": None}), samples, task=task).result)
+    spelled, plain = results
+    assert (spelled.task, spelled.drift.measure) == (plain.task, plain.drift.measure)
+    assert spelled.bytes == pytest.approx(plain.bytes, rel=0.05)

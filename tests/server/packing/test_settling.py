@@ -3,11 +3,14 @@
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 from onnx import TensorProto
 from PIL import Image
 
+from slimcast_codec.description import Drift
 from slimcast_server import packing
 from slimcast_server.graphs.metadata import Notes, read_notes, write_notes
+from slimcast_server.packing import pipeline
 from tests.support.graphs import Builder, classifier
 from tests.support.photos import photo_folder
 
@@ -54,6 +57,29 @@ def test_an_embedding_is_not_taken_for_a_classifier(packed, tmp_path):
     photos = photo_folder(tmp_path / "photos")
     result = packed(model, data=photos, preprocess="unit").result
     assert (result.task, result.drift.measure) == ("other", "relative")
+
+
+@pytest.mark.parametrize("drift", [None, Drift(0.015, "relative", 24)])
+@pytest.mark.parametrize("lossless", [False, True])
+def test_an_embedding_that_0_1_0_called_a_classifier_keeps_its_task(
+    packed, monkeypatch, drift, lossless
+):
+    model, write = classifier(classes=64, named=False), pipeline.lossless_package
+    as_then = {"task": "classifier", "scores": "logits", "drift": drift}
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            pipeline, "lossless_package", lambda m, d, f: write(m, replace(d, **as_then), f)
+        )
+        base = packed(model, name="base", lossless=True).result.path
+    result = packed(model, base=base, lossless=lossless).result
+    assert result.task == "classifier"
+    assert lossless or (result.drift.measure, result.fidelity.agreement) == ("relative", None)
+
+
+def test_labels_that_no_task_reads_are_refused(packed, tmp_path):
+    (labels := tmp_path / "labels.csv").write_text("samples.npz[0],1")
+    with pytest.raises(packing.OptionError, match="--labels needs"):
+        packed(classifier(), task="other", labels=labels)
 
 
 def test_a_budget_in_nats_is_not_applied_to_another_measure(packed):

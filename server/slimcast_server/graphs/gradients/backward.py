@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from slimcast_server.graphs.endings import softmax_exponential
 from slimcast_server.graphs.gradients.call import Call
 from slimcast_server.graphs.gradients.rules import RESHAPING, RULES
 from slimcast_server.graphs.index import Graph, attributes, operator, reads
@@ -36,12 +37,12 @@ class Backward:
     def __init__(self, model: onnx.ModelProto, starts: Collection[str], ends: Sequence[str]):
         self._starts, self._opset = starts, opset_of(model)
         self._nodes, self._varying, self.unknown = _between(model.graph.node, starts, ends)
+        graph = Graph(model)
         # A measure weighs a softmax's logits, so that a class that the samples lack can count.
-        self._skipped = _last_softmaxes(self._nodes, ends)
+        self._skipped = _last_softmaxes(graph, self._nodes, ends)
         self._settings = [attributes(node) for node in self._nodes]
         self._memories: list[dict[Any, Any]] = [{} for _ in self._nodes]
         used = {name for node in self._nodes for name in (*node.input, *node.output) if name}
-        graph = Graph(model)
         self._constants = _widened({n: a for n in used if (a := graph.array(n)) is not None})
         self.reads = [*ends, *sorted(used - self._constants.keys())]  # of the forward pass
 
@@ -54,12 +55,14 @@ class Backward:
             if n in self._varying
         }
         for node, settings, memory in zip(self._nodes, self._settings, self._memories, strict=True):
-            rule = RULES["Identity" if node.output[0] in self._skipped else node.op_type]
+            skipped = node.output[0] in self._skipped
+            rule = RULES["Identity" if skipped else node.op_type]
+            sources = node.input[:1] if skipped else node.input
             inputs = [tensors[name] if name else np.zeros(0) for name in node.input]
             for name in (name for name in node.output if name in flowing):
                 gradient = flowing[name] if name in self._starts else flowing.pop(name)
                 call = Call(node, settings, self._opset, inputs, name, tensors[name], memory)
-                for index, (source, x) in enumerate(zip(node.input, inputs, strict=True)):
+                for index, (source, x) in enumerate(zip(sources, inputs, strict=False)):
                     if source in self._varying and x.dtype.kind == "f" and gradient.size:
                         part = _summed_to(x.shape, rule(call, gradient, index))
                         flowing[source] = flowing[source] + part if source in flowing else part
@@ -93,12 +96,14 @@ def _between(
     return path, needed - lost, unknown
 
 
-def _last_softmaxes(path: Sequence[onnx.NodeProto], ends: Sequence[str]) -> set[str]:
+def _last_softmaxes(graph: Graph, path: Sequence[onnx.NodeProto], ends: Sequence[str]) -> set[str]:
     """Name the outputs of the softmaxes that are `ends`, but for their shape."""
     last, reached = set(), set(ends)
     for node in path:
         if node.output[0] in reached and node.op_type in ("Softmax", "LogSoftmax"):
             last.add(node.output[0])
+        elif node.output[0] in reached and (exponential := softmax_exponential(graph, node)):
+            last |= {node.output[0], exponential.output[0]}
         elif node.output[0] in reached and node.op_type in (*RESHAPING, "Transpose"):
             reached.add(node.input[0])
     return last

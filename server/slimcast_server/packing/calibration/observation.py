@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from slimcast_server.fidelity import Measure, require_finite
+from slimcast_server.fidelity import Measure, floored, require_finite
 from slimcast_server.graphs import Floats, Layer, Tensors
 from slimcast_server.packing.calibration.tracing import Trace
 from slimcast_server.packing.calibration.windows import Windows
@@ -51,7 +51,7 @@ def observe(
     def sample(
         tensors: Tensors, gradients: dict[str, Floats], rng: np.random.Generator
     ) -> list[Observation]:
-        require_finite({name: tensors[name] for name in results})
+        require_finite(floored({name: tensors[name] for name in results}))
         found = []
         for layer, node, source in uses:
             if (x := tensors[node.input[0]]).size:

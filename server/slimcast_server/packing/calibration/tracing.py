@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from slimcast_server.errors import ModelError
-from slimcast_server.fidelity import Measure
+from slimcast_server.fidelity import Measure, floored
 from slimcast_server.graphs import Backward, Floats, Runner, Tensors
 from slimcast_server.packing.cores import on_every_core
 from slimcast_server.progress import Counted
@@ -59,6 +59,7 @@ class Trace:
             return self._run(feed), {}
         try:
             tensors = self._run(feed)
+            tensors |= floored({name: tensors[name] for name in self._measure.reads})
             seeds = {
                 name: np.sqrt(weight, dtype=np.float32) * _signs(tensors[name].shape, rng)
                 for name, weight in self._measure.weights(tensors).items()

@@ -1,0 +1,72 @@
+"""What a model gives with no help from its weights, which shows the values that they decide.
+
+Masked places, padding, constants and inputs that are passed through are the same in the baseline
+as in the original. They must not widen the scale that an error is measured against.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from slimcast_server.errors import ModelError
+from slimcast_server.fidelity.measures import Array
+from slimcast_server.fidelity.recording import Recording, floored, lowest
+from slimcast_server.graphs import FLOAT_TYPES, Runner, Tensors, emulate_half, operator
+from slimcast_server.graphs.index import scoped
+
+log = logging.getLogger(__name__)
+
+BASELINE_BATCHES = 64  # as many as a scale is measured on
+ROUNDING = 1e-5  # of a value: a smaller difference may be the runtime's own
+_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"}
+
+
+def baselines_of(seen: Recording, names: Sequence[str]) -> Sequence[Tensors]:
+    """Run the first batches with every layer silenced. If the graph cannot run so, return none."""
+    found = seen.outputs[:0]  # an empty spool in the same file
+    try:
+        run = Runner(emulate_half(_silenced(seen.model)), names)
+        for feed in seen.feeds[:BASELINE_BATCHES]:
+            found.append(floored(run(feed)))
+    except ModelError as error:
+        log.debug("The model has no baseline: %s", error)
+        return ()
+    return found
+
+
+def decided(original: Array, baseline: Array | None) -> Array:
+    """Say which of the original's values its weights decide."""
+    finite = original > lowest(original)
+    if baseline is None or baseline.shape != original.shape:
+        return np.asarray(finite)
+    with np.errstate(all="ignore"):
+        return np.asarray(finite & ~(np.abs(original - baseline) <= ROUNDING * np.abs(original)))
+
+
+def _silenced(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Make each layer give 0.5 everywhere. Zero would not tell a ReLU's zeros from padding."""
+    silent = onnx.ModelProto()
+    silent.CopyFrom(model)
+    graphs = [graph for graph, _ in scoped(silent.graph)]
+    constants = (tensor for graph in graphs for tensor in graph.initializer)
+    tables = {each.name for each in constants if each.data_type in FLOAT_TYPES and each.dims[1:]}
+    for body in (*reversed(graphs), *silent.functions):  # inner graphs first, as nodes are copied
+        nodes = []
+        for node in body.node:
+            nodes.append(node)
+            if operator(node) in _LAYERS or (
+                operator(node) == "Gather" and node.input[0] in tables
+            ):
+                for place, name in enumerate(node.output):
+                    if name:
+                        node.output[place] = unused = f"{name}.unused"
+                        nodes.append(helper.make_node("Sub", [unused, unused], [f"{name}.zero"]))
+                        nodes.append(helper.make_node("Sigmoid", [f"{name}.zero"], [name]))
+        del body.node[:]
+        body.node.extend(nodes)
+    return silent
