@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import time
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -30,6 +30,7 @@ from slimcast_server.cli import bundles
 from slimcast_server.cli.model_options import PATH, choice, model_options, pop_image_options
 
 if TYPE_CHECKING:
+    from slimcast_server.fidelity import Fidelity
     from slimcast_server.packing import Inspection, Packed
 
 LOG_SECONDS = 5  # between the lines that tell a log of progress
@@ -152,33 +153,34 @@ def echo_packed(packed: Packed) -> None:
         more = f" and {len(left.tensors) - 1} more" * (len(left.tensors) > 1)
         names = f"{left.tensors[0]}{more}"
         rows.append(("exact", f"{left.share:.1%} of the weights, {left.reason}: {names}"))
-    if packed.int8:
-        rows.append(("INT8", f"{len(packed.int8_layers)} layers, for {packed.int8}"))
-    found = packed.fidelity
-    if found and (boxes := found.boxes):
-        rows.append(("boxes", f"{boxes.kept} kept, {boxes.lost} lost, {boxes.added} added"))
-    if found and found.same_pixels:
-        rows.append(("pixels", f"{found.same_pixels.value:.1%} unchanged"))
-    if packed.agreement is not None and packed.task == "classifier":
-        rows.append(("answers", f"{packed.agreement:.1%} unchanged"))
-    elif packed.agreement is not None:
-        figure = "mAP50-95" if packed.task == "detector" else "mIoU"
-        rows.append(("agreement", f"{100 * packed.agreement:.1f} ({figure} against the original)"))
-    if found and (score := found.score):
-        now, was = (f"{100 * each.value:.1f}" for each in (score.rebuilt, score.original))
-        rows.append((score.name, f"{now}, from {was}"))
-    if packed.rebuilt_top1 is not None:
-        rows.append(("top-1", f"{packed.rebuilt_top1:.1%}, from {packed.original_top1:.1%}"))
+    layers = f": {len(packed.int8_layers)} layers in INT8" if packed.int8 else ""
+    rows.append(("runs in", packed.runs_in + layers))
+    if packed.fidelity:
+        rows += _figure_rows(packed.fidelity, packed.task)
     if packed.patch_bytes is not None:
         share = packed.patch_bytes / packed.bytes
         rows.append(("patch", f"{human_bytes(packed.patch_bytes)}, {share:.1%} of the package"))
     echo_table(rows)
 
 
+def _figure_rows(found: Fidelity, task: str) -> Iterator[tuple[str, str]]:
+    if boxes := found.boxes:
+        yield "boxes", f"{boxes.kept} kept, {boxes.lost} lost, {boxes.added} added"
+    if found.same_pixels:
+        yield "pixels", f"{found.same_pixels.value:.1%} unchanged"
+    if found.agreement and task == "classifier":
+        yield "answers", f"{found.agreement.value:.1%} unchanged"
+    elif found.agreement:
+        figure = "mAP50-95" if task == "detector" else "mIoU"
+        yield "agreement", f"{100 * found.agreement.value:.1f} ({figure} against the original)"
+    if score := found.score:
+        yield score.name, f"{100 * score.rebuilt.value:.1f}, from {100 * score.original.value:.1f}"
+    for top1 in found.accuracy[:1]:
+        yield "top-1", f"{top1.rebuilt.value:.1%}, from {top1.original.value:.1%}"
+
+
 def echo_inspection(found: Inspection) -> None:
     head = f" ({found.head.kind})" if found.head else ""
-    int8 = " and INT8" * any(layer.precision == "int8" for layer in found.layers)
-    int8 += f" for {found.int8}" if found.int8 else ""
     names = f", {len(found.class_names)} class names" if found.class_names else ""
     names += f", {len(found.kept_classes)} of the classes kept" if found.kept_classes else ""
     echo_table(
@@ -186,7 +188,7 @@ def echo_inspection(found: Inspection) -> None:
             ("size", _savings(found)),
             *change_rows(found.changes),
             ("drift", _drift(found.drift)),
-            ("model", f"{human_bytes(found.model_bytes)}, {found.precision}{int8}"),
+            ("model", f"{human_bytes(found.model_bytes)}, {found.runs_in}"),
             ("SHA-256", found.model_sha256),
             ("task", f"{found.task}{head}{names}"),
             *(("input", _port(port)) for port in found.inputs),
@@ -200,9 +202,8 @@ def echo_inspection(found: Inspection) -> None:
         bases = f"{layer.bases} of {layer.taps}" if layer.bases else "exact" if layer.exact else "-"
         cost = (f"{layer.bits_per_weight:.2f}", human_bytes(layer.bytes), f"{layer.share:.1%}")
         width = "{1} of {0}".format(*layer.widths) if layer.widths else "-"
-        rows.append(
-            (layer.name, "x".join(map(str, layer.shape)), width, layer.precision, bases, *cost)
-        )
+        shape = "x".join(map(str, layer.shape))
+        rows.append((layer.name, shape, width, layer.precision.upper(), bases, *cost))
     rest = (human_bytes(found.other_bytes), f"{found.other_bytes / found.bytes:.1%}")
     rows.append(("(graph, biases, description)", "", "", "", "", "", *rest))
     pruned = any(layer.widths for layer in found.layers)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from slimcast_client.output_files import check_destination, opening, spare
 from slimcast_client.paths import local_path
+from slimcast_client.precisions import precision_name
 from slimcast_codec.container import MAGIC
 from slimcast_codec.description import Change, Drift, HeadName, Int8Form, Preprocessing, TaskName
 from slimcast_codec.files import atomic_write
@@ -46,12 +47,22 @@ from slimcast_server.packing.quantiser.model import Grids, calibrate
 from slimcast_server.packing.search.allocation import allocate
 from slimcast_server.packing.search.goals import SIZE_TOLERANCE, Searcher
 from slimcast_server.packing.self_test.probes import shape_ranges
-from slimcast_server.packing.splits import TURNS, record_held_out, require_enough, split
+from slimcast_server.packing.splits import (
+    TURNS,
+    record_held_out,
+    require_enough,
+    split,
+    split_again,
+)
 from slimcast_server.packing.verification import Verified, Verifier, lossless_package
 from slimcast_server.progress import Progress, silent
-from slimcast_server.samples import ImageOptions, SampleFiles, find_samples
+from slimcast_server.samples import ImageOptions, find_samples
 
 log = logging.getLogger(__name__)
+
+# After each quarter has had its turn, the last one checks ever finer steps, and then none at all.
+ATTEMPTS = TURNS + 3
+LOWERING = (0.1, 0.7)  # the aim is multiplied by a factor between these
 
 
 @dataclass(frozen=True)
@@ -62,14 +73,12 @@ class Packed:
     ratio: float
     model_sha256: str
     task: TaskName
+    runs_in: str  # the precision, in words
     int8: Int8Form | None
     int8_layers: tuple[str, ...]
     preprocessing: Preprocessing | None
     drift: Drift | None  # None when lossless
     fidelity: Fidelity | None  # every figure, on the same samples as the drift
-    agreement: float | None  # these three are among them
-    original_top1: float | None
-    rebuilt_top1: float | None
     patch_bytes: int | None  # from the base
     changes: tuple[Change, ...]  # what the model had lost before it was packed
     exact: tuple[LeftExact, ...] = ()  # the weights that a lossy package did not round
@@ -114,14 +123,17 @@ def pack(
         measure,
     )
     model, output = local_path(model), local_path(output)
+    base = None if base is None else local_path(base)
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryFile())
-        previous = None if base is None else stack.enter_context(Package(local_path(base)))
+        previous = None if base is None else stack.enter_context(Package(base))
 
         # 1. Settle the options.
         source = read_onnx(model)
         files = find_samples(options.data, options.labels) if options.data else None
-        _check_output(output, force, model, source, files, options)
+        inputs = [model, *source.data_files, base, options.told.names_file]
+        spare(output, chain(inputs, files.paths() if files else ()))
+        check_destination(output, lambda path: opening(path).startswith(MAGIC["package"]), force)
         described, stated = describe(source, options.told, previous)
         if described.preprocessing:
             log.info("Images: %s.", described.preprocessing)
@@ -145,8 +157,8 @@ def pack(
         aim = budget = _budget(options.goal, job, source)
 
         drift_before, trained = before.drift if before else None, read_notes(source.model).grids
-        for turn in range(TURNS):
-            splits = split(feeds, held, by_drift, turn, run_original)
+        splits = split(feeds, held, by_drift)
+        for attempt in range(1, ATTEMPTS + 1):
             folded, samples = precisions.folded, splits.calibration
 
             # 3. Calibrate the layers.
@@ -160,39 +172,29 @@ def pack(
             shipped = precisions.shipped(aim, weigh, samples, steering, progress)
 
             # 5. Search.
-            searcher = Searcher(shipped, grids, weigh, steering, progress, turn > 0, trellis)
+            searcher = Searcher(shipped, grids, weigh, steering, progress, attempt > 1, trellis)
             verifier = Verifier(shipped, described, Evaluator(job, splits.check), feeds, progress)
-            if most_bytes is None:
-                rounding = searcher.within_drift(aim)
-            else:
+            if most_bytes:
                 rounding = searcher.within_size(most_bytes, verifier.size_of, drift_before)
+            else:
+                rounding = searcher.within_drift(aim) if attempt < ATTEMPTS else {}
 
-            # 6. Verify, on samples that steered nothing. If they disagree, others must check again.
+            # 6. Verify, on samples that steered nothing. If they refuse, they steer the next try.
             verified = verifier.verify(rounding)
             lossy = bool(rounding or shipped.int8)
-            if most_bytes or not lossy or verified.drift <= budget or turn == TURNS - 1:
+            if most_bytes or not lossy or verified.drift <= budget:
                 break
             log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
-            aim *= max(budget / verified.drift, 0.1)
-        _require_goal(verified, options.goal, budget, most_bytes, lossy)
+            if attempt < TURNS:
+                splits = split_again(feeds, splits, attempt, run_original)
+            if attempt > 1:
+                aim *= min(max(budget / verified.drift, LOWERING[0]), LOWERING[1])
+        _require_goal(verified, options.goal, budget, most_bytes)
         if most_bytes and max_drift is None:
             _require_unruined(verifier, rounding)
 
         # 7. Write.
         return _write(verified, output, previous, left_exact(folded, shipped, rounding, weigh))
-
-
-def _check_output(
-    output: Path,
-    force: bool,
-    model: Path,
-    source: OnnxFile,
-    files: SampleFiles | None,
-    options: Options,
-) -> None:
-    names = options.told.names_file
-    spare(output, chain([model, names, *source.data_files], files.paths() if files else ()))
-    check_destination(output, lambda path: opening(path).startswith(MAGIC["package"]), force)
 
 
 def _budget(goal: Goal, task: Task, source: OnnxFile) -> float:
@@ -203,9 +205,7 @@ def _budget(goal: Goal, task: Task, source: OnnxFile) -> float:
     return goal.max_drift or own or task.measure.default_budget
 
 
-def _require_goal(
-    verified: Verified, goal: Goal, budget: float, most_bytes: int | None, rounded: bool
-) -> None:
+def _require_goal(verified: Verified, goal: Goal, budget: float, most_bytes: int | None) -> None:
     size, drift = verified.size, verified.drift
     if most_bytes and size > most_bytes:
         raise TargetError(
@@ -216,11 +216,8 @@ def _require_goal(
         if size < (1 - SIZE_TOLERANCE) * most_bytes:
             log.info("The package is smaller than asked for, as finer steps gain nothing.")
     elif drift > budget:
-        cause = "On each set of held-out samples" if rounded else "Even with its weights unrounded"
-        cause = "At this size" if most_bytes else cause
-        advice = (
-            "ask for a larger package" if most_bytes else "give more samples, or use --lossless"
-        )
+        cause = "At this size" if most_bytes else "Even with its weights unrounded"
+        advice = "ask for a larger package" if most_bytes else "use --lossless"
         raise TargetError(
             f"{cause} the model drifts by {drift:.3g}, over the budget of {budget:g}; "
             f"raise --max-drift, or {advice}."
@@ -253,8 +250,7 @@ def _write(
             rebuild(package, nowhere)
             if previous:
                 make_patch(previous, package, patch)
-    described, fidelity = verified.description, verified.fidelity
-    top1 = fidelity.accuracy[0] if fidelity and fidelity.accuracy else None
+    described = verified.description
     return Packed(
         path=output,
         bytes=verified.size,
@@ -262,14 +258,12 @@ def _write(
         ratio=described.original_bytes / verified.size,
         model_sha256=package.model_sha256,
         task=described.task,
+        runs_in=precision_name(package.manifest),
         int8=described.int8,
         int8_layers=described.int8_layers,
         preprocessing=described.preprocessing,
         drift=described.drift,
-        fidelity=fidelity,
-        agreement=fidelity.agreement.value if fidelity and fidelity.agreement else None,
-        original_top1=top1.original.value if top1 else None,
-        rebuilt_top1=top1.rebuilt.value if top1 else None,
+        fidelity=verified.fidelity,
         patch_bytes=patch.tell() if previous else None,
         changes=described.changes,
         exact=exact,

@@ -46,14 +46,30 @@ def record_held_out(feeds: Feeds, searching: bool, record: Recorder) -> Recordin
     return record(feeds[: size + max(size * searching, SETTLING_BATCHES)])
 
 
-def split(feeds: Feeds, held: Recording, searching: bool, turn: int, record: Recorder) -> Splits:
-    """Check on another quarter in each turn. Unless `searching` for a drift, more calibrate."""
+def split(feeds: Feeds, held: Recording, searching: bool) -> Splits:
+    """Check on the first quarter, and steer by the second. Unless `searching`, more calibrate."""
     size = len(feeds) // 4
     search = held[size : 2 * size]
-    weighing = search[: -(-WEIGHING_SAMPLES // held.batch)]
-    others, start = feeds.batches[:size] + feeds.batches[2 * size :], turn * size
-    calibration = others[:start] + others[start + size :]
-    if not searching:
-        calibration = feeds.batches[size + len(weighing) : 2 * size] + calibration
-    check = record(replace(feeds, batches=others[start : start + size])) if turn else held[:size]
-    return Splits(replace(feeds, batches=calibration), weighing, search, check)
+    weighing = _weighing(search)
+    steering = len(search if searching else weighing)
+    return Splits(feeds[size + steering :], weighing, search, held[:size])
+
+
+def split_again(feeds: Feeds, refused: Splits, turn: int, record: Recorder) -> Splits:
+    """Check on the next quarter, and steer by all before it.
+
+    The quarter that refused holds what the search had missed, so it comes first, and is kept out of
+    the calibration, where its errors would look too small.
+    """
+    size = len(feeds) // 4
+    starts = [0, 2 * size, 3 * size]  # of each turn's check
+    first, second = starts[turn - 1 : turn + 1]
+    batches = feeds.batches
+    calibration = batches[:first] + batches[first + size : second] + batches[second + size :]
+    search = refused.check + refused.search
+    check = record(feeds[second : second + size])
+    return Splits(replace(feeds, batches=calibration), _weighing(search), search, check)
+
+
+def _weighing(search: Recording) -> Recording:
+    return search[: -(-WEIGHING_SAMPLES // search.batch)]

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -54,18 +55,57 @@ def test_the_three_splits_share_no_sample(packed, monkeypatch, goal, sizes):
     assert [len(part) for part in seen] == sizes and len(set.union(*seen)) == 160
 
 
-def test_samples_that_refused_a_package_never_give_the_reported_drift(packed, monkeypatch):
-    checked, verify = [], pipeline.Verifier.verify
+@pytest.fixture
+def refused(packed, monkeypatch):
+    """Pack with a check that refuses so many times. Return each attempt's samples, by their use."""
 
-    def strict_at_first(verifier, rounding):
-        checked.append({feed["x"].tobytes() for feed in verifier.checking.original.feeds})
-        verified = verify(verifier, rounding)
-        over = replace(verified.fidelity, drift=replace(verified.fidelity.drift, value=0.03))
-        return verified if len(checked) > 1 else replace(verified, fidelity=over)
+    def pack(times):
+        attempts, verify = [], pipeline.Verifier.verify
+        calibrate, search = pipeline.calibrate, pipeline.Searcher.within_drift
 
-    monkeypatch.setattr(pipeline.Verifier, "verify", strict_at_first)
-    packed(classifier(), SAMPLES)
-    assert len(checked) == 2 and not checked[0] & checked[1]
+        def note(use, feeds):
+            attempts[-1][use] = {feed["x"].tobytes() for feed in feeds}
+
+        def calibrating(*arguments):
+            attempts.append({})
+            note("calibration", arguments[3])
+            return calibrate(*arguments)
+
+        def searching(searcher, aim):
+            note("search", searcher.steering.original.feeds)
+            return search(searcher, aim)
+
+        def checking(verifier, rounding):
+            note("check", verifier.checking.original.feeds)
+            verified = verify(verifier, rounding)
+            over = replace(verified.fidelity, drift=replace(verified.fidelity.drift, value=0.06))
+            return verified if len(attempts) > times else replace(verified, fidelity=over)
+
+        monkeypatch.setattr(pipeline, "calibrate", calibrating)
+        monkeypatch.setattr(pipeline.Searcher, "within_drift", searching)
+        monkeypatch.setattr(pipeline.Verifier, "verify", checking)
+        return packed(classifier(), SAMPLES), attempts
+
+    return pack
+
+
+def test_samples_that_refuse_steer_the_next_try_and_new_ones_check_it(refused):
+    _, attempts = refused(2)
+    assert len(set.union(*(each["check"] for each in attempts))) == 300
+    for before, after in pairwise(attempts):
+        assert after["search"] == before["search"] | before["check"]
+        assert len(after["calibration"]) == 200 and not after["calibration"] & before["check"]
+        assert not after["check"] & (after["search"] | after["calibration"])
+
+
+def test_one_unlucky_check_does_not_waste_the_budget(refused):
+    assert 0.4 * 0.02 < refused(1)[0].kl(x=UNSEEN) < 1.1 * 0.02
+
+
+@pytest.mark.parametrize("times, rounded", [(3, True), (pipeline.ATTEMPTS - 1, False)])
+def test_a_default_pack_never_gives_up(refused, times, rounded):
+    outcome, _ = refused(times)
+    assert outcome.compressed("body") == rounded and outcome.kl(x=UNSEEN) < 0.005
 
 
 @pytest.mark.parametrize("ratio", [3, 8, 16])
@@ -232,7 +272,7 @@ class TestBase:
         outcome, patches = first, []
         for seed in range(10):
             new = retrained(outcome.original, 0.01, seed=seed)
-            outcome = packed(new, SAMPLES, base=outcome.result.path)
+            outcome = packed(new, SAMPLES, name=f"v{seed}", base=outcome.result.path)
             patches.append(outcome.result.patch_bytes / outcome.result.bytes)
             assert outcome.kl(x=UNSEEN) < 0.025
         assert np.mean(patches) < 0.15
@@ -291,8 +331,21 @@ def test_a_tiny_budget_still_rounds(packed):
     assert 0 < outcome.result.drift.value < 0.0005 and outcome.result.ratio > 1.6
 
 
-def test_the_samples_are_never_overwritten(tmp_path):
-    np.save(tmp_path / "x.npy", SAMPLES["x"])
-    onnx.save(classifier(), tmp_path / "model.onnx")
-    with pytest.raises(SlimcastError, match="would be lost"):
-        packing.pack(tmp_path / "model.onnx", tmp_path / "x.npy", data=tmp_path / "x.npy")
+@pytest.mark.parametrize("name", ["model.onnx", "x.npy", "base.slim", "names.txt", "labels.csv"])
+def test_no_input_is_ever_replaced(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", SAMPLES["x"])
+    onnx.save(classifier(), "model.onnx")
+    packing.pack("model.onnx", "base.slim", lossless=True)
+    (tmp_path / "names.txt").write_text("\n".join("abcdefghij"))
+    (tmp_path / "labels.csv").write_text("x.npy[0],a")
+    inputs = {
+        "data": "x.npy",
+        "base": "base.slim",
+        "class_names": "names.txt",
+        "labels": "labels.csv",
+    }
+    before = (tmp_path / name).read_bytes()
+    with pytest.raises(SlimcastError, match="is an input"):
+        packing.pack("model.onnx", tmp_path / name, force=True, **inputs)
+    assert (tmp_path / name).read_bytes() == before

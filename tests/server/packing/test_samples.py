@@ -81,14 +81,15 @@ def test_labels_give_top_1(packed, tmp_path):
     (tmp_path / "folders" / "class 1").mkdir()
     photo_folder(tmp_path / "folders" / "class 1" / "camera 2")
     assert (
-        packed(
-            model, data=tmp_path / "folders", class_names=names, preprocess="unit"
-        ).result.rebuilt_top1
+        packed(model, data=tmp_path / "folders", class_names=names, preprocess="unit")
+        .result.fidelity.accuracy[0]
+        .rebuilt.value
         == 1
     )
     flat = photo_folder(tmp_path / "flat")
     (flat / "Labels.CSV").write_text("".join(f"{p.name},2\n" for p in flat.iterdir()))
-    assert packed(model, data=flat, preprocess="unit").result.original_top1 == 0
+    top1 = packed(model, data=flat, preprocess="unit").result.fidelity.accuracy[0]
+    assert top1.original.value == 0
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 # The search aims this many standard errors under the budget, so that new samples meet it too.
 MARGIN = 1.0
-# New grids use this share of the budget, so that later releases can stay on them.
+# New grids use this share of the budget, so that later releases can stay on them. Samples that
+# have refused a package are harder than most, so a search that they steer has that room already.
 HEADROOM = 0.8
 # Over so many weights, the drift follows the layers' errors, and a trial shows by what factor.
 # That holds only near the trial, so its loss must be within this factor of the one wanted.
@@ -58,7 +59,7 @@ class Searcher:
         """Find the smallest patch within `budget` or, if there is none, the smallest package."""
         if patch := self._quick_patch(budget) or self._patch(budget):
             return patch
-        found = self._coarsest(budget * HEADROOM)
+        found = self._coarsest(budget)
         if self.grids.trained:
             trained = {**found, **self.grids.trained}
             smaller = not found or _bytes(trained) < _bytes(found)
@@ -122,7 +123,7 @@ class Searcher:
             return None
         patches = on_half_steps(old, self.weigh(), self.progress)
         if len(old) < len(self.grids.new):
-            others = dict(self._coarsest(budget * HEADROOM))
+            others = dict(self._coarsest(budget))
             patches = chain(on_old_steps(old, self.progress), patches)
         return self._first_within(budget, ({**others, **patch} for patch in patches))
 
@@ -133,6 +134,7 @@ class Searcher:
     def _coarsest(self, budget: float) -> Rounding:
         """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""
         allocation = self.weigh()
+        budget *= 1.0 if self.refused else HEADROOM
 
         def attempt(level: float) -> Trial:
             rounding = allocation.at(level, self.progress, self.trellis)
