@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 
 from slimcast_client.hardware import saturates_int8
 from slimcast_client.model import Model
@@ -214,6 +215,18 @@ def test_the_server_measures_with_exact_sums(model, _, __):
     assert graphs.guard_for(unsigned).kind == "none"
     for y in (run(unsigned, {"x": X})[0], graphs.Runner(model, ["y"])({"x": X})["y"]):
         assert error_from_exact(model, X, y) < ROUNDING
+
+
+def test_both_weights_of_a_dynamically_quantised_lstm_are_guarded(tmp_path):
+    b = Builder()
+    weights = (b.constant(b.rng.uniform(-0.3, 0.3, (1, 64, 16)), name=name) for name in "wr")
+    b.LSTM("x", *weights, hidden_size=16, out="y")
+    floats, feed = b.model({"x": [3, 2, 16]}, {"y": [3, 1, 2, 16]}), {"x": X[:, 0].swapaxes(0, 1)}
+    quantize_dynamic(floats, tmp_path / "q.onnx")
+    guard = graphs.guard_for(model := onnx.load(tmp_path / "q.onnx"))
+    assert (guard.kind, guard.weights) == ("unsigned", ("w_quantized", "r_quantized"))
+    y = graphs.Runner(model, ["y"])(feed)["y"]
+    np.testing.assert_allclose(y, run(floats, feed)[0], atol=0.01)
 
 
 def test_a_package_of_version_0_2_can_overflow_so_it_is_still_guarded(without_vnni, tmp_path):

@@ -83,7 +83,9 @@ class Int8Operand:
     @property
     def has_signed_activations(self) -> bool:
         """Only a Q and a DQ are shifted to uint8. Other int8 activations have exact kernels."""
-        return not self.is_dequantised and _is_int8(self.node.inputs[0], _input(self.node, 2))
+        if self.is_dequantised or self.node.op_type.startswith("DynamicQuantize"):
+            return False
+        return _is_int8(self.node.inputs[0], _input(self.node, 2))  # which may be their zero point
 
     def can_overflow(self) -> bool:
         """Integers that cannot be worked out here are taken to be able to."""
