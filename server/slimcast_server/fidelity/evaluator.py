@@ -14,7 +14,7 @@ from slimcast_server.fidelity.intervals import Estimate, Z
 from slimcast_server.fidelity.measures import Errors, Measure
 from slimcast_server.fidelity.recording import Recording, floored
 from slimcast_server.fidelity.task import Task
-from slimcast_server.graphs import Runner, Tensors, as_meant
+from slimcast_server.graphs import Runner, Tensors, emulate_half
 from slimcast_server.progress import Counted, Progress, silent
 
 MOST_CHANGED = 8
@@ -71,7 +71,7 @@ class Evaluator:
         self, model: onnx.ModelProto, names: Sequence[str], aliases: Mapping[str, str]
     ) -> Iterator[tuple[Tensors, Tensors]]:
         own = {name: aliases.get(name, name) for name in names}
-        run = Runner(as_meant(model), list(own.values()))
+        run = Runner(emulate_half(model), list(own.values()))
         for feed, original in zip(self.original.feeds, self.original.outputs, strict=True):
             tensors = run({aliases.get(name, name): array for name, array in feed.items()})
             yield original, floored({name: tensors[alias] for name, alias in own.items()})

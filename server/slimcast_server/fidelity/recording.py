@@ -11,7 +11,7 @@ import onnx
 
 from slimcast_server.errors import ModelError
 from slimcast_server.fidelity.measures import Array
-from slimcast_server.graphs import Part, Runner, Tensors, as_meant, output_parts, output_ports
+from slimcast_server.graphs import Part, Runner, Tensors, emulate_half, output_parts, output_ports
 from slimcast_server.progress import Progress
 from slimcast_server.samples import Feeds, Origin, Spool
 
@@ -77,7 +77,7 @@ def record(
     """Run the original, and keep its outputs in `file`, with their `parts` or else the graph's."""
     parts, outputs = output_parts(model) if parts is None else parts, Spool(file)
     numeric = [port.name for port in output_ports(model) if port.dtype != "other"]
-    run = Runner(as_meant(model), [*numeric, *(part.name for part in parts)])
+    run = Runner(emulate_half(model), [*numeric, *(part.name for part in parts)])
     for feed in progress(feeds, "Running the original"):
         require_finite(tensors := floored(run(feed)))
         outputs.append(tensors)
