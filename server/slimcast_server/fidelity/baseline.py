@@ -13,6 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from slimcast_client.masks import planes_of
+from slimcast_codec.description import Maps
 from slimcast_server.errors import ModelError
 from slimcast_server.fidelity.measures import Array
 from slimcast_server.fidelity.recording import Recording, floored, lowest
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 BASELINE_BATCHES = 64  # as many as a scale is measured on
 ROUNDING = 1e-5  # of a value: a smaller difference may be the runtime's own
+SURE_LOGIT = 100.0
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"}
 
 
@@ -46,6 +49,22 @@ def decided(original: Array, baseline: Array | None) -> Array:
         return np.asarray(finite)
     with np.errstate(all="ignore"):
         return np.asarray(finite & ~(np.abs(original - baseline) <= ROUNDING * np.abs(original)))
+
+
+def with_sure_padding(seen: Recording, maps: Maps) -> Sequence[Tensors]:
+    """Return the first maps, with no doubt left in the pixels that the weights do not decide."""
+    name, originals, found = maps.output, seen.outputs[:BASELINE_BATCHES], seen.outputs[:0]
+    any_decided = False
+    for original, baseline in zip(originals, baselines_of(seen, [name]), strict=False):
+        live = planes_of(maps, decided(original[name], baseline[name])).any(1, keepdims=True)
+        planes = planes_of(maps, output := original[name].copy())
+        first_class = np.arange(maps.count).reshape(-1, 1, 1) == 0
+        planes[:] = np.where(
+            live, planes, first_class * (SURE_LOGIT if maps.values == "logits" else 1)
+        )
+        found.append({name: output})
+        any_decided |= live.any()
+    return found if any_decided else originals
 
 
 def _silenced(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from slimcast_codec.description import Description, Head, HeadName, Layout, Maps, Scores, TaskName
 from slimcast_server.errors import ModelError, OptionError, SamplesError
-from slimcast_server.fidelity.baseline import baselines_of, decided
+from slimcast_server.fidelity.baseline import baselines_of, decided, with_sure_padding
 from slimcast_server.fidelity.classifier import (
     Classifier,
     few_stand_out,
@@ -257,7 +257,7 @@ class _Settler:
         if maps.values == "classes":
             measure = self.relative()
         else:
-            measure = self._guarded(segmentation(maps, self.seen.outputs[:HEAD_BATCHES]))
+            measure = self._guarded(segmentation(maps, with_sure_padding(self.seen, maps)))
         if maps.count == 1 and maps.values != "classes" and len(names) == 1:
             names = ("background", *names)
         described = structs.replace(self.described, task="segmenter", maps=maps, class_names=names)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.support.graphs import Builder, run
+from tests.support.graphs import Builder, run, smooth_noise
 
 RNG = np.random.default_rng(0)
 X, MASK = RNG.normal(size=(400, 64)).astype("f"), RNG.random((400, 32)) > 0.7
@@ -90,3 +90,17 @@ def test_a_mask_does_not_make_faint_scores_look_telling(packed, softmax, mask):
     before, after = answers(outcome)
     assert outcome.result.drift.measure == "relative"
     assert np.mean(before.argmax(1) == after.argmax(1)) > 0.95
+
+
+@pytest.mark.parametrize("classes", [1, 4])
+def test_a_segmenters_padding_is_not_taken_for_doubt(packed, classes):
+    def error(live_rows):
+        b, region = Builder(), np.arange(24).reshape(-1, 1) < live_rows
+        h = b.Relu(b.Conv("x", b.weight(32, 3, 3, 3), pads=[1] * 4))
+        b.Mul(b.Conv(h, b.weight(classes, 32, 1, 1, gain=30)), b.constant(region), out="y")
+        outcome = packed(b.model({"x": [1, 3, 24, 24]}, {"y": None}), task="segmenter")
+        feeds = [{"x": each[None]} for each in smooth_noise(20, 3, 24, 24, seed=1)]
+        misses = [run(outcome.original, x)[0] - run(outcome.rebuilt, x)[0] for x in feeds]
+        return np.array(misses)[..., :live_rows, :].std()
+
+    assert error(live_rows=4) < 1.5 * error(live_rows=24)
