@@ -63,7 +63,7 @@ def with_sure_padding(seen: Recording, maps: Maps) -> Sequence[Tensors]:
             live, planes, first_class * (SURE_LOGIT if maps.values == "logits" else 1)
         )
         found.append({name: output})
-        any_decided |= live.any()
+        any_decided |= bool(live.any())
     return found if any_decided else originals
 
 
