@@ -13,7 +13,6 @@ from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.half.conversion import to_half
 from slimcast_server.graphs.half.emulation import computes_in_half, emulate_half
-from slimcast_server.graphs.half.emulation import emulate_half as as_meant
 from slimcast_server.graphs.index import (
     FLOAT_TYPES,
     Graph,
@@ -21,6 +20,7 @@ from slimcast_server.graphs.index import (
     is_quantised,
     operator,
     reads,
+    scoped,
 )
 from slimcast_server.graphs.int8.conversion import Scale, ready_for_int8, to_int8
 from slimcast_server.graphs.int8.equalising import channel_gains, weight_units
@@ -96,7 +96,6 @@ __all__ = [
     "all_tensors",
     "ancestors",
     "array_of",
-    "as_meant",
     "attributes",
     "channel_gains",
     "computes_in_half",
@@ -129,6 +128,7 @@ __all__ = [
     "reads",
     "ready_for_int8",
     "scale_groups",
+    "scoped",
     "selected_tensors",
     "serialised",
     "set_data",
