@@ -18,8 +18,7 @@ from slimcast_codec.description import Maps
 from slimcast_server.errors import ModelError
 from slimcast_server.fidelity.measures import Array
 from slimcast_server.fidelity.recording import Recording, floored, lowest
-from slimcast_server.graphs import FLOAT_TYPES, Runner, Tensors, emulate_half, operator
-from slimcast_server.graphs.index import scoped
+from slimcast_server.graphs import FLOAT_TYPES, Runner, Tensors, all_tensors, emulate_half, operator
 
 log = logging.getLogger(__name__)
 
@@ -71,21 +70,23 @@ def _silenced(model: onnx.ModelProto) -> onnx.ModelProto:
     """Make each layer give 0.5 everywhere. Zero would not tell a ReLU's zeros from padding."""
     silent = onnx.ModelProto()
     silent.CopyFrom(model)
-    graphs = [graph for graph, _ in scoped(silent.graph)]
-    constants = (tensor for graph in graphs for tensor in graph.initializer)
-    tables = {each.name for each in constants if each.data_type in FLOAT_TYPES and each.dims[1:]}
-    for body in (*reversed(graphs), *silent.functions):  # inner graphs first, as nodes are copied
-        nodes = []
-        for node in body.node:
-            nodes.append(node)
-            if operator(node) in _LAYERS or (
-                operator(node) == "Gather" and node.input[0] in tables
-            ):
-                for place, name in enumerate(node.output):
-                    if name:
-                        node.output[place] = unused = f"{name}.unused"
-                        nodes.append(helper.make_node("Sub", [unused, unused], [f"{name}.zero"]))
-                        nodes.append(helper.make_node("Sigmoid", [f"{name}.zero"], [name]))
-        del body.node[:]
-        body.node.extend(nodes)
+    tables = {t.name for t in all_tensors(model) if t.data_type in FLOAT_TYPES and len(t.dims) > 1}
+    for body in (silent.graph, *silent.functions):
+        _silence(body, tables)
     return silent
+
+
+def _silence(body: onnx.GraphProto | onnx.FunctionProto, tables: set[str]) -> None:
+    nodes = []
+    for node in body.node:
+        nodes.append(node)
+        for attribute in (each for each in node.attribute if each.HasField("g")):
+            _silence(attribute.g, tables)
+        if operator(node) in _LAYERS or (operator(node) == "Gather" and node.input[0] in tables):
+            for place, name in enumerate(node.output):
+                if name:
+                    node.output[place] = unused = f"{name}.unused"
+                    nodes.append(helper.make_node("Sub", [unused, unused], [f"{name}.zero"]))
+                    nodes.append(helper.make_node("Sigmoid", [f"{name}.zero"], [name]))
+    del body.node[:]
+    body.node.extend(nodes)
