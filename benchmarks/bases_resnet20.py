@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from slimcast_client import Device
-from slimcast_client.terminal import echo_json, echo_table, json_option
+from slimcast_client.system.terminal import echo_json, echo_table, json_option
 from slimcast_server import packing, publishing, training
 from slimcast_server.training import Bases, Images, Parts, Settings
 from slimcast_server.training.run_folder import ONNX, WEIGHTS, read_card

@@ -12,7 +12,7 @@ import time
 import click
 import torch
 
-from slimcast_client.terminal import echo_json, echo_table, json_option
+from slimcast_client.system.terminal import echo_json, echo_table, json_option
 from slimcast_server import training
 from slimcast_server.training.hardware import World, joined_world
 from slimcast_server.training.loop.losses import classification

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from PIL import Image, ImageDraw
 from skimage.data import chelsea  # a cat, by Stefan van der Walt, CC0
 
-from slimcast_client.preprocessing import preprocess
-from slimcast_client.terminal import echo_json, echo_table, json_option
+from slimcast_client.system.terminal import echo_json, echo_table, json_option
+from slimcast_client.vision.preprocessing import preprocess
 from slimcast_server import training
 from slimcast_server.training import Bases, Images, Parts, Recipe
 from slimcast_server.training.hardware import World

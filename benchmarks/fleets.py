@@ -24,13 +24,13 @@ import onnx
 from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.updates import RESNET_WIDTH, new_site
-from slimcast_client.agent.report import Report
+from slimcast_client.agent.report import DeviceReport
 from slimcast_client.stores.layout import report_key
-from slimcast_client.terminal import echo_table, human_bytes
-from slimcast_codec.records import Blob, Release
+from slimcast_client.system.terminal import echo_table, human_bytes
+from slimcast_codec.releases.records import Blob, Release
 from slimcast_server import packing, publishing
-from slimcast_server.publishing.channel import Signer, editing
-from slimcast_server.publishing.stores import open_writable
+from slimcast_server.publishing.channels.channel import Signer, editing
+from slimcast_server.publishing.store.writable import open_writable
 from tests.support.site import NAME
 
 SERVER_COMMAND = [Path(sys.executable).with_name("slimcast")]
@@ -194,7 +194,7 @@ def scale(devices, releases):
         def write_report(number):
             said = {"channel": "stable", "sequence": channel["sequence"], "saved_bytes": number}
             release = channel["candidate"]["release"]["package"]["sha256"]
-            report = Report(client="0.1.0", standing="current", release=release, **said)
+            report = DeviceReport(client="0.1.0", standing="current", release=release, **said)
             store.write(report_key(f"unit-{number}", NAME), msgspec.json.encode(report))
 
         with ThreadPoolExecutor(8) as pool:

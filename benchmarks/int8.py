@@ -16,7 +16,7 @@ import zstandard
 from onnxruntime import quantization
 
 from benchmarks.int8_rule import seconds, session
-from slimcast_codec.package import Package
+from slimcast_codec.packages.package import Package
 from slimcast_server import packing
 from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
 from slimcast_server.graphs import fold, ready_for_int8

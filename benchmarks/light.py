@@ -15,11 +15,11 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from slimcast_client.hardware import this_machine
-from slimcast_client.model import Model
-from slimcast_codec import selftest
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
+from slimcast_client.serving.model import Model
+from slimcast_client.system.hardware import this_machine
+from slimcast_codec.packages import selftest
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import rebuild
 
 
 @click.command()

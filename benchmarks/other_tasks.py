@@ -23,8 +23,8 @@ from scipy.signal import resample_poly
 from skimage.measure import label, regionprops
 from tokenizers import Tokenizer
 
-from slimcast_client.images import read_image
-from slimcast_client.preprocessing import preprocess
+from slimcast_client.vision.images import read_image
+from slimcast_client.vision.preprocessing import preprocess
 from slimcast_server.graphs import open_session
 from slimcast_server.packing import ImageOptions, inspect, pack
 
@@ -205,10 +205,10 @@ def vad(args):
         np.savez(folder / f"{index}.npz", **feed)
     packed = pack(model, args.work / "vad.slim", data=folder, max_drift=args.max_drift)
 
-    def chances(session, sound):
+    def probabilities(session, sound):
         return [chance for _, chance in listen(session, *sound)]
 
-    report("silero-vad", model, packed, sounds[32:], same_speech, chances)
+    report("silero-vad", model, packed, sounds[32:], same_speech, probabilities)
 
 
 def main():

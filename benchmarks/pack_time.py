@@ -16,7 +16,7 @@ from pathlib import Path
 import onnx
 
 from benchmarks.pretrained import rebuilt
-from slimcast_codec.package import Package
+from slimcast_codec.packages.package import Package
 from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
 from slimcast_server.progress import silent
 from slimcast_server.samples import find_samples, load_samples

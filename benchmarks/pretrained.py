@@ -13,9 +13,9 @@ import numpy as np
 import onnxruntime
 from PIL import Image
 
-from slimcast_client.images import SUFFIXES
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
+from slimcast_client.vision.images import SUFFIXES
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import rebuild
 
 MODELS = {
     "resnet18": "resnet18.a1_in1k",

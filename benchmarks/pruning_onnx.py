@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.int8_rule import seconds, session
 from slimcast_server import packing, pruning, training
 from slimcast_server.fidelity import Evaluator, Told, describe, narrowed, record, settle_task
-from slimcast_server.graphs import macs, read_onnx
+from slimcast_server.graphs import count_macs, read_onnx
 from slimcast_server.progress import silent
 from slimcast_server.pruning.importance.criteria import weight_sums
 from slimcast_server.pruning.methods import gradual
@@ -63,7 +63,7 @@ def compare(original, results, validation):
             if score:
                 figure = f"{100 * score.rebuilt.value:.2f}, from {100 * score.original.value:.2f}"
             print(
-                f"| {name} | {macs(changed, feed) / macs(source.model, feed):.3f} | "
+                f"| {name} | {count_macs(changed, feed) / count_macs(source.model, feed):.3f} | "
                 f"{source.size / size:.1f} | {faster:.2f} | "
                 f"{100 * found.agreement.value:.1f} | {figure} |"
             )

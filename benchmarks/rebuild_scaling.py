@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from slimcast_codec.description import Description, SelfTest
-from slimcast_codec.package import Hole, encode_package
-from slimcast_codec.quantised import Quantised
+from slimcast_codec.packages.description import Description, SelfTest
+from slimcast_codec.packages.package import Hole, encode_package
+from slimcast_codec.weights.quantised import Quantised
 
 COLUMNS, TAPS = 1024, 9
 MEGABYTES = (50, 150, 500)
 # A process of its own, whose peak is the rebuild's alone. The peak includes Python and numpy.
 CHILD = """
 import os, pathlib, re, sys, time
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import rebuild
 started = time.perf_counter()
 with Package(sys.argv[1]) as package, open(os.devnull, "wb") as out:
     rebuild(package, out)

@@ -15,7 +15,7 @@ from PIL import Image
 from ultralytics import YOLO
 
 from slimcast_client import Device
-from slimcast_client.answers import detections_in
+from slimcast_client.serving.answers import detections_in
 from slimcast_server import packing, publishing
 
 FRAME = (1920, 1080)

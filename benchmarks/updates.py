@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from slimcast_client.terminal import echo_table, human_bytes
+from slimcast_client.system.terminal import echo_table, human_bytes
 from tests.support import drills, fault_drill
 from tests.support.relay import relay_to
 from tests.support.s3 import SAFE_AWS, s3_server

@@ -17,8 +17,8 @@ from onnxruntime import quantization
 from zipnn import ZipNN
 
 from benchmarks.pretrained import Validation, images, rebuilt, tensor
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import pieces, rebuild
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import pieces, rebuild
 
 # No option is the default goal.
 GOALS = {

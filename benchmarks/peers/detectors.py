@@ -17,8 +17,8 @@ from nncodec import nnc
 from onnx import numpy_helper
 
 from benchmarks.peers.standard import ALWAYS, FOLDED_QP
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import rebuild
 from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
 from slimcast_server.graphs import find_layers, fold, set_data
 from slimcast_server.packing import pack, unpack

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Literal, Mapping, Optional, Sequence
 from slimcast_client.errors import DamagedError, NotInstalledError
 from slimcast_client.install.folder import CACHE, ModelFolder
 from slimcast_client.install.state import Failure, Installed, State
-from slimcast_client.paths import local_path
 from slimcast_client.runtimes import Prepared, Skipped
 from slimcast_client.stores import Link, open_store
-from slimcast_codec.records import check_name
+from slimcast_client.system.paths import local_path
 from slimcast_codec.redaction import refuse_secret
+from slimcast_codec.releases.records import check_name
 
 if TYPE_CHECKING:
     from slimcast_client.install.health import HealthCheck
     from slimcast_client.install.on_switch import OnSwitch
     from slimcast_client.install.updater import Update
-    from slimcast_client.keyfiles import KeyFiles
-    from slimcast_client.live import LiveBundle, LiveModel
-    from slimcast_client.stores.download import Progress
+    from slimcast_client.serving.live import LiveBundle, LiveModel
+    from slimcast_client.stores.download import OnBytes
+    from slimcast_client.system.keyfiles import KeyFiles
 
 Standing = Literal["current", "pending", "held", "failed", "damaged"]
 
@@ -62,7 +62,7 @@ class Device:
 
         NAME/PART is one model of a bundle. A program that uses several calls `load_bundle`.
         """
-        from slimcast_client.live import LiveModel
+        from slimcast_client.serving.live import LiveModel
 
         refuse_secret(runtime)
         folder, part = self._folder_and_part(name)
@@ -72,7 +72,7 @@ class Device:
         self, name: str, runtime: str = "auto", *, parts: Optional[Sequence[str]] = None
     ) -> LiveBundle:
         """Load the active bundle's files, and its models or just these `parts`."""
-        from slimcast_client.live import LiveBundle
+        from slimcast_client.serving.live import LiveBundle
 
         refuse_secret(runtime)
         return LiveBundle(self.folder(name), runtime, parts)
@@ -130,7 +130,7 @@ class Device:
         health: Optional[HealthCheck] = None,
         link: Optional[Link] = None,
         retry: bool = False,
-        progress: Optional[Progress] = None,
+        progress: Optional[OnBytes] = None,
         secrets: KeyFiles = (),
         on_switch: Optional[OnSwitch] = None,
     ) -> Update:
@@ -144,7 +144,7 @@ class Device:
         """
         from slimcast_client.install.channel import Subscription
         from slimcast_client.install.updater import Updater
-        from slimcast_client.keyfiles import read_secrets
+        from slimcast_client.system.keyfiles import read_secrets
 
         refuse_secret(runtime)
         if device_id is not None:

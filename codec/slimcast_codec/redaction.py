@@ -23,7 +23,7 @@ _USER = re.compile(_SCHEME + r"(?:[^\s/@]*:\S*|[^\s/]*)@")
 _QUERY = re.compile(_SCHEME + r"([^\s?]*\?)[^\s'\")]+")
 
 
-class SecretError(SlimcastError):
+class MisplacedSecretError(SlimcastError):
     """A secret was given where a path or a name belongs."""
 
 
@@ -39,7 +39,7 @@ def has_private_key(text: str) -> bool:
 
 def refuse_private_key(text: str) -> None:
     if has_private_key(text):
-        raise SecretError(
+        raise MisplacedSecretError(
             "The text of a private key was given in place of a path or a name; save the key in a "
             "file, and give that file's path."
         )
@@ -49,7 +49,7 @@ def refuse_secret(text: str) -> None:
     """Stop at a path or a name that holds a secret, since later errors would quote it."""
     refuse_private_key(text)
     if redacted(text) != text:
-        raise SecretError(
+        raise MisplacedSecretError(
             "A URL with credentials or a query was given in place of a path or a name; check the "
             "order of the arguments."
         )

@@ -8,14 +8,14 @@ from typing import Iterator
 
 import click
 
-from slimcast_client.bench import Benchmark, bench
 from slimcast_client.cli.checking import echo_benchmark, echo_findings
-from slimcast_client.doctor import RUNS, examine
+from slimcast_client.diagnosis.bench import Benchmark, bench
+from slimcast_client.diagnosis.doctor import RUNS, examine
 from slimcast_client.runtimes.names import FASTEST_FIRST
-from slimcast_client.terminal import printable
+from slimcast_client.system.terminal import printable
 from slimcast_codec.errors import SlimcastError
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import rebuild
 
 GOLDEN = Path(__file__).resolve().parents[2] / "tests" / "golden"
 # Twice what FP16's rounding, which is also TF32's, does to the touchiest model tried on a CPU.

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 from slimcast_client.cli import main as device_command
-from slimcast_client.drawing import is_drawing
+from slimcast_client.vision.drawing import is_drawing
 from slimcast_server import packing
 from slimcast_server.cli import main
 from slimcast_server.reporting import delivery, report

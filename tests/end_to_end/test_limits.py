@@ -9,10 +9,12 @@ import pytest
 import zstandard
 from click.testing import CliRunner
 
-from slimcast_client.terminal import Commands
-from slimcast_codec import file_patch, frames, limits
+from slimcast_client.system.terminal import Commands
+from slimcast_codec import limits
 from slimcast_codec.errors import SlimcastError
-from slimcast_codec.package import Package
+from slimcast_codec.packages import file_patch
+from slimcast_codec.packages.package import Package
+from slimcast_codec.weights import frames
 from slimcast_server import packing, publishing
 from tests.support.site import NAME, Site
 

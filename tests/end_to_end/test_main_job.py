@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import pytest
 
-from slimcast_client.images import read_image
-from slimcast_client.preprocessing import preprocess
+from slimcast_client.vision.images import read_image
+from slimcast_client.vision.preprocessing import preprocess
 from slimcast_server import packing
 from tests.support import graphs
 from tests.support.photos import photo_folder

@@ -29,10 +29,10 @@ from hypothesis.stateful import (
 from slimcast_client import Device, HealthCheck, Link, OnSwitch, SlimcastError
 from slimcast_client.agent.config import Config, ModelConfig
 from slimcast_client.agent.loop import Agent
-from slimcast_client.keyfiles import read_secrets
 from slimcast_client.runtimes import Prepared, ReleaseRejectedError
+from slimcast_client.system.keyfiles import read_secrets
 from slimcast_codec.files import file_sha256
-from slimcast_codec.patch import make_patch
+from slimcast_codec.packages.patch import make_patch
 from slimcast_server import packing, publishing
 from tests.support import expected_device as expected
 from tests.support.fault_drill import STEPPER
@@ -431,7 +431,9 @@ class Walk(RuleBasedStateMachine):
 
     def _refresh(self, world):
         if not world.loads_at_once:
-            with mock.patch("slimcast_client.live.Model", side_effect=OSError(24, "Too many")):
+            with mock.patch(
+                "slimcast_client.serving.live.Model", side_effect=OSError(24, "Too many")
+            ):
                 assert not self.application.refresh()
         self.application.refresh()
         serving = self._serving()
@@ -478,7 +480,9 @@ def test_a_device_serves_what_it_should_after_any_order_of_events(tmp_path, monk
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     caplog.set_level("CRITICAL")
     stock, tally = Stock(tmp_path), Counter()
-    monkeypatch.setattr("slimcast_server.publishing.shipping.make_patch", stock.make_patch)
+    monkeypatch.setattr(
+        "slimcast_server.publishing.shipping.uploading.make_patch", stock.make_patch
+    )
     batch = settings(
         max_examples=10 if STEPS < 10_000 else 100,
         stateful_step_count=40,

@@ -13,10 +13,10 @@ from contextlib import ExitStack
 
 from slimcast_client import cli
 from slimcast_codec.files import file_sha256
-from slimcast_codec.package import Package
+from slimcast_codec.packages.package import Package
 from slimcast_server import publishing
-from slimcast_server.publishing.channel import read_record
-from slimcast_server.publishing.stores import open_writable
+from slimcast_server.publishing.channels.channel import read_record
+from slimcast_server.publishing.store.writable import open_writable
 from tests.support.forks import forks_with
 from tests.support.relay import relay_to
 from tests.support.s3 import wait_for

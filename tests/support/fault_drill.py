@@ -21,12 +21,12 @@ from unittest import mock
 from slimcast_client import Device, Link, OnSwitch, SlimcastError
 from slimcast_client.install import updater
 from slimcast_client.install.channel import Subscription
-from slimcast_client.keyfiles import read_secrets
-from slimcast_client.model import Model
-from slimcast_client.release_files import model_file
 from slimcast_client.runtimes import Prepared
-from slimcast_client.spare_manifest import read_manifest
+from slimcast_client.runtimes.manifest_copy import read_manifest
+from slimcast_client.runtimes.release_files import model_file
+from slimcast_client.serving.model import Model
 from slimcast_client.stores import open_store
+from slimcast_client.system.keyfiles import read_secrets
 from slimcast_codec.files import file_sha256
 from slimcast_server import packing, publishing
 from tests.support.site import NAME

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from slimcast_codec.encryption import Secret
-from slimcast_codec.records import Blob, KeyList, Patch, Record, Release, Rollout
-from slimcast_codec.signing import SigningKey
+from slimcast_codec.releases.encryption import Secret
+from slimcast_codec.releases.records import Blob, KeyList, Patch, Record, Release, Rollout
+from slimcast_codec.releases.signing import SigningKey
 
 GOLDEN = Path(__file__).parent.parent / "golden"
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from slimcast_codec import selftest
-from slimcast_codec.description import (
+from slimcast_codec.packages import selftest
+from slimcast_codec.packages.description import (
     Description,
     Port,
     Preprocessing,
@@ -14,8 +14,8 @@ from slimcast_codec.description import (
     ShapeRange,
     Sketch,
 )
-from slimcast_codec.package import Hole, encode_package
-from slimcast_codec.quantised import Quantised
+from slimcast_codec.packages.package import Hole, encode_package
+from slimcast_codec.weights.quantised import Quantised
 
 SIDE = 16
 DYNAMIC_SIDE = 8

@@ -4,8 +4,8 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import rebuild
 from tests.support.nvidia.graphs import cpu_session
 from tests.support.packages import package_of, tiny_package
 

@@ -8,10 +8,10 @@ import msgspec
 from slimcast_client import Device, Link
 from slimcast_client.stores.layout import blobs_prefix, channel_key
 from slimcast_codec.files import file_sha256
-from slimcast_codec.package import Package
-from slimcast_codec.patch import make_patch
-from slimcast_codec.records import Blob, Patch, Record, Release
-from slimcast_codec.signing import ChannelFile, SigningKey
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.patch import make_patch
+from slimcast_codec.releases.records import Blob, Patch, Record, Release
+from slimcast_codec.releases.signing import ChannelFile, SigningKey
 from tests.support.packages import tiny_package
 
 IMPATIENT = Link(patience=0)

@@ -12,9 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from slimcast_client.errors import SettingError
-from slimcast_client.paths import local_path
 from slimcast_client.runtimes import RUNTIME_NAMES
 from slimcast_client.stores import Link, scheme_of
+from slimcast_client.system.paths import local_path
 from slimcast_codec.redaction import redacted, refuse_private_key
 
 MAX_CONFIG_BYTES = 1_000_000

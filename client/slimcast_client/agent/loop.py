@@ -13,21 +13,21 @@ from typing import NoReturn, Optional
 import msgspec
 
 from slimcast_client.agent.config import Config, ModelConfig, Window
-from slimcast_client.agent.report import Report
+from slimcast_client.agent.report import DeviceReport
 from slimcast_client.device import Device
-from slimcast_client.disk import make_folder
 from slimcast_client.errors import LinkError, OnSwitchError, PortalError, SettingError
-from slimcast_client.identity import device_identity
 from slimcast_client.install.channel import Subscription
 from slimcast_client.install.health import HealthCheck
 from slimcast_client.install.on_switch import OnSwitch
 from slimcast_client.install.state import Failure
 from slimcast_client.install.updater import Updater
-from slimcast_client.keyfiles import read_secrets
 from slimcast_client.stores import Link, open_store
 from slimcast_client.stores.layout import report_key
+from slimcast_client.system.disk import make_folder
+from slimcast_client.system.identity import device_identity
+from slimcast_client.system.keyfiles import read_secrets
 from slimcast_codec.errors import SlimcastError
-from slimcast_codec.records import title
+from slimcast_codec.releases.records import title
 
 JITTER = 0.25  # of the interval, either way
 MAX_START_DELAY = 30  # seconds over which a site that regains power spreads its first polls
@@ -110,7 +110,7 @@ class _Watch:
         self._error: Optional[str] = None
         self._cause: type = Exception
         self._link_trouble = self._in_rollout = False
-        self._sent: Optional[Report] = None
+        self._sent: Optional[DeviceReport] = None
         self._verified_at = self._failed_at = self._sent_at = -math.inf
 
     def update(self) -> None:
@@ -145,7 +145,7 @@ class _Watch:
         try:
             begun = self._updater.folder.path.is_dir()
             status = agent.device.status(self._name, verify=False) if begun else None
-            report = Report.of(status, self._error, self._link_trouble)
+            report = DeviceReport.of(status, self._error, self._link_trouble)
             if begun and (secret := self._updater.folder.state().secret):
                 report = report.concealed(self._cause, secret, agent.secrets)
             due = time.monotonic() - self._sent_at >= agent.config.report_interval

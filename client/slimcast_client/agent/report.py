@@ -17,13 +17,13 @@ from slimcast_client.errors import (
     UnhealthyError,
 )
 from slimcast_client.runtimes import ReleaseRejectedError, ResourcesError, RuntimeUnavailableError
-from slimcast_codec.documents import Document
-from slimcast_codec.encryption import Secret
 from slimcast_codec.errors import ChecksumError, PackageError, UnsupportedVersionError
-from slimcast_codec.parcels import MissingSecretError
-from slimcast_codec.records import MAX_LABEL
-from slimcast_codec.signing import SignatureError
-from slimcast_codec.trust import TrustError
+from slimcast_codec.packages.parcels import MissingSecretError
+from slimcast_codec.releases.documents import Document
+from slimcast_codec.releases.encryption import Secret
+from slimcast_codec.releases.records import MAX_LABEL
+from slimcast_codec.releases.signing import SignatureError
+from slimcast_codec.releases.trust import TrustError
 
 MAX_REPORT_BYTES = 8_000
 MAX_SAVED_BYTES = 2**53 - 1  # what any JSON reader holds exactly
@@ -51,7 +51,7 @@ _SUMMARIES = {
 }
 
 
-class Report(Document, frozen=True, kw_only=True):
+class DeviceReport(Document, frozen=True, kw_only=True):
     """The device, the model and the time are not in it: the store's key and clock give those."""
 
     client: str
@@ -73,7 +73,7 @@ class Report(Document, frozen=True, kw_only=True):
     @classmethod
     def of(
         cls, status: Optional[Status], error: Optional[str], link_trouble: bool = False
-    ) -> Report:
+    ) -> DeviceReport:
         """Describe a model, which has no `status` until the store has been seen to hold it.
 
         `error` is the agent's own, which a full or read-only disk keeps out of the state.
@@ -95,7 +95,7 @@ class Report(Document, frozen=True, kw_only=True):
             link_trouble=link_trouble,
         )
 
-    def concealed(self, cause: type, secret: str, secrets: Sequence[Secret]) -> Report:
+    def concealed(self, cause: type, secret: str, secrets: Sequence[Secret]) -> DeviceReport:
         """Return the report for a model that is encrypted under the secret with this id.
 
         `cause` is the class of the agent's own error, or `Exception` if it has none.

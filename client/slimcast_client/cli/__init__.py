@@ -3,7 +3,7 @@
 import click
 
 from slimcast_client.cli import checking, running, updating
-from slimcast_client.terminal import Commands
+from slimcast_client.system.terminal import Commands
 
 
 @click.group(cls=Commands, commands=[*updating.COMMANDS, *running.COMMANDS, *checking.COMMANDS])

@@ -11,11 +11,17 @@ from slimcast_client.cli.updating import dir_option
 from slimcast_client.device import Device
 from slimcast_client.runtimes import RuntimeUnavailableError
 from slimcast_client.runtimes.names import FASTEST_FIRST
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_client.system.terminal import (
+    echo_json,
+    echo_table,
+    human_bytes,
+    json_option,
+    printable,
+)
 
 if TYPE_CHECKING:
-    from slimcast_client.bench import Benchmark
-    from slimcast_client.doctor import Finding
+    from slimcast_client.diagnosis.bench import Benchmark
+    from slimcast_client.diagnosis.doctor import Finding
 
 
 @click.command()
@@ -36,7 +42,7 @@ def bench(
     name: Optional[str], directory: Path, runtimes: tuple[str, ...], runs: int, as_json: bool
 ) -> None:
     """Time model NAME, a bundle's NAME/PART, or the only model, on each runtime that works."""
-    from slimcast_client.bench import bench
+    from slimcast_client.diagnosis.bench import bench
 
     device = Device(directory)
     if name is None:
@@ -85,7 +91,7 @@ def echo_benchmark(result: Benchmark) -> None:
 @json_option
 def doctor(directory: Path, as_json: bool) -> None:
     """Check this device's set-up, and say how to repair it. Exits with 1 if it needs repair."""
-    from slimcast_client.doctor import examine
+    from slimcast_client.diagnosis.doctor import examine
 
     findings = examine(directory)
     healthy = not any(finding.repair for finding in findings)

@@ -12,17 +12,23 @@ import click
 
 from slimcast_client.cli.updating import dir_option
 from slimcast_client.device import Device
-from slimcast_client.output_files import OutputError, check_destination
 from slimcast_client.runtimes import RUNTIME_NAMES
-from slimcast_client.terminal import echo_json, echo_table, force_option, json_option, printable
+from slimcast_client.system.output_files import OutputError, check_destination
+from slimcast_client.system.terminal import (
+    echo_json,
+    echo_table,
+    force_option,
+    json_option,
+    printable,
+)
 from slimcast_codec.errors import SlimcastError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from slimcast_client.model import Model
-    from slimcast_client.run_files import Answer
     from slimcast_client.runtimes.interface import Tensors
+    from slimcast_client.serving.model import Model
+    from slimcast_client.serving.run_files import Answer
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +70,8 @@ def run(
 
     A file that cannot be used is named, the others are answered, and the exit code is 1.
     """
-    from slimcast_client.drawing import is_drawing
-    from slimcast_client.run_files import are_answers, run_file, save_answers
+    from slimcast_client.serving.run_files import are_answers, run_file, save_answers
+    from slimcast_client.vision.drawing import is_drawing
 
     device, drawings = Device(directory), _drawings(inputs, draw) if draw else {}
     kept: list[Answer] = []
@@ -157,8 +163,8 @@ def _seen(
     """Return a detector's or a segmenter's result for an image, and draw it if asked."""
     import numpy as np
 
-    from slimcast_client.answers import detections_in, mask_in
-    from slimcast_client.drawing import save_drawing, with_boxes, with_mask
+    from slimcast_client.serving.answers import detections_in, mask_in
+    from slimcast_client.vision.drawing import save_drawing, with_boxes, with_mask
 
     if model.description.head:
         found = detections_in(model.description, batch, image.size, threshold)
@@ -178,7 +184,7 @@ def _seen(
 
 def _results(model: Model, answer: Answer, top: int) -> Iterator[dict[str, Any]]:
     """Yield a result for each sample of a classifier, or one for the call of any other model."""
-    from slimcast_client.answers import top_classes
+    from slimcast_client.serving.answers import top_classes
 
     if model.description.task == "classifier":
         (scores,) = answer.outputs.values()

@@ -14,8 +14,14 @@ import click
 from slimcast_client.device import Device, Status
 from slimcast_client.runtimes import RUNTIME_NAMES
 from slimcast_client.stores import Link
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
-from slimcast_codec.records import DEFAULT_CHANNEL, title
+from slimcast_client.system.terminal import (
+    echo_json,
+    echo_table,
+    human_bytes,
+    json_option,
+    printable,
+)
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, title
 
 if TYPE_CHECKING:
     from slimcast_client.install.updater import Update

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from slimcast_client.errors import MissingError, SettingError
 from slimcast_client.install.folder import ModelFolder
-from slimcast_client.keyfiles import KeyFiles, read_public_keys
 from slimcast_client.stores.base import Link, Store, Version
 from slimcast_client.stores.download import persevere
 from slimcast_client.stores.layout import channel_key
-from slimcast_codec.documents import decode
-from slimcast_codec.records import DEFAULT_CHANNEL, MAX_RECORD_BYTES, Record, check_name
-from slimcast_codec.signing import ChannelFile
-from slimcast_codec.trust import accept_record, newest_key_list, require_unrevoked
+from slimcast_client.system.keyfiles import KeyFiles, read_public_keys
+from slimcast_codec.releases.documents import decode
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, MAX_RECORD_BYTES, Record, check_name
+from slimcast_codec.releases.signing import ChannelFile
+from slimcast_codec.releases.trust import accept_record, newest_key_list, require_unrevoked
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from typing import Dict, NamedTuple, Optional, Sequence, Tuple
 
 import msgspec
 
-from slimcast_client.disk import replace_or_overwrite
 from slimcast_client.errors import SettingError
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.state import Installed
-from slimcast_codec.documents import Document, DocumentError, decode
+from slimcast_client.system.disk import replace_or_overwrite
 from slimcast_codec.redaction import refuse_secret
+from slimcast_codec.releases.documents import Document, DocumentError, decode
 
 MAX_SECONDS = 86_400
 _STDERR = 2

@@ -11,13 +11,13 @@ from typing import Iterable, Optional
 from slimcast_client.errors import DamagedError, NotInstalledError
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.state import Installed, State
-from slimcast_client.release_files import FILES, PACKAGE_FILE, PARTS, model_file
-from slimcast_client.spare_manifest import read_manifest, write_spare
+from slimcast_client.runtimes.manifest_copy import read_manifest, write_manifest_copy
+from slimcast_client.runtimes.release_files import FILES, PACKAGE_FILE, PARTS, model_file
 from slimcast_codec.errors import ChecksumError, PackageError
 from slimcast_codec.files import atomic_write, has_contents
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
-from slimcast_codec.records import SOLE, Blob, Member
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import rebuild
+from slimcast_codec.releases.records import SOLE, Blob, Member
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def rebuild_model(place: Path, model: Blob, source: str = PACKAGE_FILE) -> None:
                 "The package does not hold the model that its record names; publish it again."
             )
         rebuild(package, out)
-        write_spare(place, package.manifest)
+        write_manifest_copy(place, package.manifest)
 
 
 def mend(folder: ModelFolder, installed: Installed) -> bool:

@@ -7,11 +7,11 @@ from typing import Iterator, Optional
 
 from msgspec.structs import replace
 
-from slimcast_client.disk import NO_ROOM
 from slimcast_client.errors import AlteredError, DiskFullError
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.state import Fault
 from slimcast_client.runtimes import ReleaseRejectedError, ResourcesError
+from slimcast_client.system.disk import NO_ROOM
 from slimcast_codec.errors import PackageError, SlimcastError
 
 # The failures that cost work. Others, such as a bad link, are not held against a release.

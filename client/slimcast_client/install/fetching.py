@@ -8,20 +8,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Optional, Sequence
 
-from slimcast_client.disk import make_folder
 from slimcast_client.errors import AccessError, AlteredError, DiskFullError, MissingError
 from slimcast_client.install.contents import Slot, rebuild_model, slots_of
 from slimcast_client.install.folder import PARTIAL_SUFFIX, ModelFolder
 from slimcast_client.runtimes.choice import ENGINES_FOLDER
 from slimcast_client.stores.download import Downloader
-from slimcast_codec.encryption import Secret
+from slimcast_client.system.disk import make_folder
 from slimcast_codec.errors import PackageError
-from slimcast_codec.file_patch import expand_file
 from slimcast_codec.files import atomic_write, sync_folder
-from slimcast_codec.package import Package
-from slimcast_codec.parcels import Parcel, index_blob, open_index, secret_for, sole_parcel
-from slimcast_codec.patch import apply_patch
-from slimcast_codec.records import Blob, Member, Patch, Release
+from slimcast_codec.packages.file_patch import expand_file
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.parcels import Parcel, index_blob, open_index, secret_for, sole_parcel
+from slimcast_codec.packages.patch import apply_patch
+from slimcast_codec.releases.encryption import Secret
+from slimcast_codec.releases.records import Blob, Member, Patch, Release
 
 SPARE_BYTES = 1_000_000  # left free for the state, so that a failure can still be recorded
 

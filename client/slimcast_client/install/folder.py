@@ -16,14 +16,14 @@ from typing import Callable, ClassVar, ContextManager, Optional
 
 import msgspec
 
-from slimcast_client.disk import locked, replace_or_overwrite
 from slimcast_client.errors import NotInstalledError
 from slimcast_client.install.links import CURRENT, point_links
 from slimcast_client.install.state import Installed, State
-from slimcast_client.release_files import FILES, MODEL_FILE, PARTS
-from slimcast_codec.documents import Document, DocumentError, NewerDocumentError, decode
+from slimcast_client.runtimes.release_files import FILES, MODEL_FILE, PARTS
+from slimcast_client.system.disk import locked, replace_or_overwrite
 from slimcast_codec.files import TEMPORARY_SUFFIX
-from slimcast_codec.records import NAME, SHA256, check_name
+from slimcast_codec.releases.documents import Document, DocumentError, NewerDocumentError, decode
+from slimcast_codec.releases.records import NAME, SHA256, check_name
 
 MODELS, CACHE = "models", "cache"
 PARTIAL_SUFFIX = ".part"

@@ -12,12 +12,12 @@ from typing import Optional, Sequence
 
 from msgspec.structs import replace
 
-from slimcast_client.disk import locked_if_free
 from slimcast_client.errors import OnSwitchError
 from slimcast_client.install import commands
 from slimcast_client.install.commands import CommandFile, Complaint, Remembered
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.state import State
+from slimcast_client.system.disk import locked_if_free
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slimcast_client.runtimes import Prepared
-from slimcast_codec.records import (
+from slimcast_codec.releases.records import (
     SHA256,
     SOLE,
     Blob,

@@ -11,7 +11,6 @@ from typing import Callable, Literal, Optional, Sequence
 from msgspec.structs import replace
 
 from slimcast_client.errors import FailedBeforeError, MissingError
-from slimcast_client.identity import device_identity
 from slimcast_client.install import contents, failures
 from slimcast_client.install.channel import Subscription
 from slimcast_client.install.contents import Slot
@@ -21,11 +20,12 @@ from slimcast_client.install.health import HealthCheck, Judge
 from slimcast_client.install.on_switch import Announcer, OnSwitch
 from slimcast_client.install.state import Failure, Installed, State
 from slimcast_client.runtimes import Prepared, prepare
-from slimcast_client.stores.download import Downloader, Progress
-from slimcast_codec.encryption import Secret
+from slimcast_client.stores.download import Downloader, OnBytes
+from slimcast_client.system.identity import device_identity
 from slimcast_codec.errors import SlimcastError, UnsupportedVersionError
-from slimcast_codec.package import FORMAT_VERSION
-from slimcast_codec.records import SOLE, Record, Release
+from slimcast_codec.packages.package import FORMAT_VERSION
+from slimcast_codec.releases.encryption import Secret
+from slimcast_codec.releases.records import SOLE, Record, Release
 
 Outcome = Literal["installed", "current", "held", "postponed"]
 
@@ -60,7 +60,7 @@ class Updater:
     device_id: Optional[str] = None  # by default the last one given, or else the serial number
     runtime: str = "auto"
     health: Optional[HealthCheck] = None  # by default none, but to finish a trial
-    progress: Optional[Progress] = None
+    progress: Optional[OnBytes] = None
     # Asked all through an install, with how the release has failed before, if it has, and whether
     # it is to replace a withdrawn one.
     allowed: Callable[[Optional[Failure], bool], bool] = lambda failure, urgent: True

@@ -11,7 +11,7 @@ from typing import Dict, Iterator, Literal, Optional, Sequence, Tuple, Type
 from msgspec import Struct
 
 from slimcast_client.runtimes.child import in_child
-from slimcast_client.runtimes.engine_limits import record_limits
+from slimcast_client.runtimes.engines.limits import record_limits
 from slimcast_client.runtimes.errors import (
     ReleaseRejectedError,
     ResourcesError,
@@ -137,7 +137,7 @@ def _ranking(release: Path) -> list[str]:
     FP16 kernels are switched off in ort-tensorrt, so for an FP16 graph cuda goes before it.
     TensorRT cannot read the CPU's form of INT8, and cuda would compute it in floats.
     """
-    from slimcast_client.spare_manifest import read_manifest
+    from slimcast_client.runtimes.manifest_copy import read_manifest
 
     described = read_manifest(release).description
     if described.int8 == "cpu":

@@ -12,9 +12,9 @@ from slimcast_client.runtimes.choice import (
     prepare_engine,
     writable_folders,
 )
-from slimcast_client.runtimes.engine_cache import engine_folder, is_intact
+from slimcast_client.runtimes.engines.cache import engine_folder, is_intact
 from slimcast_client.runtimes.errors import StaleEngineError
-from slimcast_client.runtimes.interface import Source
+from slimcast_client.runtimes.interface import ModelFiles
 from slimcast_client.runtimes.loading import try_runtime
 from slimcast_client.runtimes.names import ENGINE_FILE
 
@@ -45,7 +45,7 @@ def locate(release: str) -> Iterator[Verdict]:
     def attempt(_: str) -> None:
         from slimcast_client.runtimes.native.compiler import NativeCompiler
 
-        source = Source.of(Path(release), Path(release, ENGINES_FOLDER), Path(release))
+        source = ModelFiles.of(Path(release), Path(release, ENGINES_FOLDER), Path(release))
         found.append(str(engine_folder(NativeCompiler(source))))
 
     verdict = try_runtime(_RUNTIME, attempt)

@@ -8,15 +8,15 @@ from typing import Any, Dict, Mapping, Protocol
 
 from numpy.typing import NDArray
 
-from slimcast_client.release_files import model_file
-from slimcast_client.spare_manifest import read_manifest
-from slimcast_codec.description import Description
+from slimcast_client.runtimes.manifest_copy import read_manifest
+from slimcast_client.runtimes.release_files import model_file
+from slimcast_codec.packages.description import Description
 
 Tensors = Dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
     """A model on disk, and the folders for what is derived from it."""
 
     release: Path  # the folder of its package
@@ -26,7 +26,7 @@ class Source:
     cache: Path  # shared by all models
 
     @classmethod
-    def of(cls, release: Path, engines: Path, cache: Path) -> Source:
+    def of(cls, release: Path, engines: Path, cache: Path) -> ModelFiles:
         manifest = read_manifest(release)
         return cls(release, manifest.model_sha256, manifest.description, engines, cache)
 

@@ -8,15 +8,15 @@ from typing import Callable, Iterator, Sequence
 
 from slimcast_client.runtimes import onnx_runtime
 from slimcast_client.runtimes.choice import Verdict
-from slimcast_client.runtimes.engine_cache import open_engine
+from slimcast_client.runtimes.engines.cache import open_engine
 from slimcast_client.runtimes.errors import ResourcesError, brief
-from slimcast_client.runtimes.interface import Session, Source
+from slimcast_client.runtimes.interface import ModelFiles, Session
 from slimcast_client.runtimes.onnx_runtime_tensorrt import ProviderCompiler
-from slimcast_codec import selftest
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.packages import selftest
 
 
-def load(runtime: str, source: Source, *, may_build: bool = False) -> Session:
+def load(runtime: str, source: ModelFiles, *, may_build: bool = False) -> Session:
     """Load the model and pass its self-test, which also warms the runtime up.
 
     Without `may_build`, a runtime that has no sound engine raises `StaleEngineError`.
@@ -30,7 +30,7 @@ def load(runtime: str, source: Source, *, may_build: bool = False) -> Session:
     return session
 
 
-def open_session(runtime: str, source: Source, *, may_build: bool) -> Session:
+def open_session(runtime: str, source: ModelFiles, *, may_build: bool) -> Session:
     if runtime == "tensorrt":
         from slimcast_client.runtimes.native.compiler import NativeCompiler
 
@@ -49,7 +49,7 @@ def try_first_installed(
     """
 
     def attempt(runtime: str) -> None:
-        source = Source.of(Path(release), Path(engines), Path(cache))
+        source = ModelFiles.of(Path(release), Path(engines), Path(cache))
         load(runtime, source, may_build=True).close()
 
     for runtime in runtimes:

@@ -7,7 +7,6 @@ from typing import Any, Mapping, Optional
 
 from numpy.typing import NDArray
 
-from slimcast_client.hardware import saturates_int8
 from slimcast_client.runtimes import installed
 from slimcast_client.runtimes.errors import (
     InferenceError,
@@ -16,9 +15,10 @@ from slimcast_client.runtimes.errors import (
     brief,
     explain,
 )
-from slimcast_client.runtimes.interface import Source, Tensors
-from slimcast_codec.description import Description
+from slimcast_client.runtimes.interface import ModelFiles, Tensors
+from slimcast_client.system.hardware import saturates_int8
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.packages.description import Description
 
 PROVIDERS = {
     "ort-tensorrt": "TensorrtExecutionProvider",
@@ -71,7 +71,7 @@ def require(runtime: str) -> Any:
 
 
 def open_session(
-    runtime: str, source: Source, tensorrt_options: Optional[Mapping[str, str]] = None
+    runtime: str, source: ModelFiles, tensorrt_options: Optional[Mapping[str, str]] = None
 ) -> OnnxRuntimeSession:
     onnxruntime = require(runtime)
     # Each provider leaves the layers that it lacks to the next.
@@ -129,7 +129,7 @@ def _cannot_start(runtime: str, cause: object) -> SlimcastError:
     )
 
 
-def _refusal(error: Exception, runtime: str, version: str, source: Source) -> SlimcastError:
+def _refusal(error: Exception, runtime: str, version: str, source: ModelFiles) -> SlimcastError:
     """Say why no session was made. A model's faults come in ONNX Runtime's own error classes."""
     if runtime != "cpu" and isinstance(error, RuntimeError):
         return _cannot_start(runtime, error)

@@ -10,12 +10,12 @@ from typing import Any, Mapping
 
 from numpy.typing import NDArray
 
-from slimcast_client.hardware import first_gpu
 from slimcast_client.runtimes import onnx_runtime
-from slimcast_client.runtimes.engine_options import EngineOptions
+from slimcast_client.runtimes.engines.options import EngineOptions
 from slimcast_client.runtimes.errors import ReleaseRejectedError, StaleEngineError, brief
-from slimcast_client.runtimes.interface import Session, Source, Tensors
-from slimcast_codec import selftest
+from slimcast_client.runtimes.interface import ModelFiles, Session, Tensors
+from slimcast_client.system.hardware import first_gpu
+from slimcast_codec.packages import selftest
 
 _FIRST_WITH_TIMING_CACHE_PATH = (1, 17)
 _NO_PROFILE = "no associated shape profiles"  # the provider's words
@@ -31,7 +31,7 @@ class ProviderCompiler:
 
     name = "ort-tensorrt"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelFiles) -> None:
         self._version = onnx_runtime.require(self.name).__version__
         self.source = source
         self.options = EngineOptions.of(source)

@@ -12,9 +12,9 @@ import numpy as np
 
 from slimcast_client.runtimes.choice import Verdict
 from slimcast_client.runtimes.errors import RuntimeUnavailableError
-from slimcast_client.runtimes.interface import Source
+from slimcast_client.runtimes.interface import ModelFiles
 from slimcast_client.runtimes.loading import open_session, try_runtime
-from slimcast_codec.description import Description, Port, Probe, SelfTest
+from slimcast_codec.packages.description import Description, Port, Probe, SelfTest
 
 # y = Conv(x, w), with w one 1x1 kernel that holds 2. A convolution, because it needs cuDNN.
 MODEL = bytes.fromhex(
@@ -43,7 +43,7 @@ def _convolve(runtime: str) -> None:
     x = np.arange(4, dtype=np.float32).reshape(_SHAPE)
     with TemporaryDirectory(prefix="slimcast-") as name:
         folder = Path(name)
-        source = Source(folder, hashlib.sha256(MODEL).hexdigest(), _DESCRIPTION, folder, folder)
+        source = ModelFiles(folder, hashlib.sha256(MODEL).hexdigest(), _DESCRIPTION, folder, folder)
         source.onnx.write_bytes(MODEL)
         with closing(open_session(runtime, source, may_build=True)) as session:
             y = session.run({"x": x})["y"]

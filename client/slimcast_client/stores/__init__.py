@@ -4,13 +4,58 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Union
+from typing import TYPE_CHECKING, Union
 
 from slimcast_client.errors import SettingError
-from slimcast_client.stores.base import Link, Store
+from slimcast_client.stores.base import Link, Store, Version
+from slimcast_client.stores.layout import (
+    KEY_LIST,
+    MODELS,
+    REPORTS,
+    blobs_prefix,
+    channel_key,
+    channels_prefix,
+    leases_prefix,
+    model_prefix,
+)
+from slimcast_client.system.lazy_names import on_first_use
 from slimcast_codec.redaction import refuse_private_key
 
-__all__ = ["Link", "Store", "open_store", "scheme_of"]
+if TYPE_CHECKING:
+    from slimcast_client.stores.download import Downloader
+    from slimcast_client.stores.folder import FolderStore
+    from slimcast_client.stores.s3 import CONNECTIONS, S3Store, status_of
+
+__all__ = [
+    "CONNECTIONS",
+    "KEY_LIST",
+    "MODELS",
+    "REPORTS",
+    "Downloader",
+    "FolderStore",
+    "Link",
+    "S3Store",
+    "Store",
+    "Version",
+    "blobs_prefix",
+    "channel_key",
+    "channels_prefix",
+    "leases_prefix",
+    "model_prefix",
+    "open_store",
+    "scheme_of",
+    "status_of",
+]
+
+# These import libraries that take longer than most commands need to start.
+_HOMES = {
+    "CONNECTIONS": "slimcast_client.stores.s3",
+    "Downloader": "slimcast_client.stores.download",
+    "FolderStore": "slimcast_client.stores.folder",
+    "S3Store": "slimcast_client.stores.s3",
+    "status_of": "slimcast_client.stores.s3",
+}
+__getattr__ = on_first_use(__name__, _HOMES)
 
 # URLs that would otherwise pass for folders: with a broken scheme, or none and a password or query.
 _MISTYPED = re.compile(r"(s3|https?)(:|//)|[^/]*:.*@|.*\?\w+=")

@@ -15,13 +15,13 @@ from slimcast_client.stores.base import Link, Store
 from slimcast_client.stores.layout import blobs_prefix
 from slimcast_client.stores.replies import altered_error, link_error
 from slimcast_codec.files import has_contents
-from slimcast_codec.records import Blob
+from slimcast_codec.releases.records import Blob
 
 CHUNK_BYTES = 8192  # a cut link loses the chunk in hand, so chunks are small
 SYNC_BYTES = 1_000_000  # and a power cut loses what was not yet synced
 FIRST_WAIT, LONGEST_WAIT = 0.1, 8.0  # seconds between tries
 
-Progress = Callable[[int, int], None]  # the bytes that are here, and the bytes in all
+OnBytes = Callable[[int, int], None]  # the bytes that are here, and the bytes in all
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Downloader:
     """Fetches one model's blobs, and counts the bytes `received` for them."""
 
     def __init__(
-        self, store: Store, name: str, link: Link, progress: Progress = lambda done, size: None
+        self, store: Store, name: str, link: Link, progress: OnBytes = lambda done, size: None
     ) -> None:
         self._store, self._link, self._progress = store, link, progress
         self._prefix = blobs_prefix(name)

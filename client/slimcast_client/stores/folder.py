@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Iterator, Optional
 
-from slimcast_client.disk import make_folder
 from slimcast_client.errors import AlteredError, MissingError, NoStoreError
-from slimcast_client.paths import local_path
 from slimcast_client.stores.base import Body, Version, read_within
+from slimcast_client.system.disk import make_folder
+from slimcast_client.system.paths import local_path
 from slimcast_codec.files import atomic_write
 
 

@@ -1,6 +1,6 @@
 """Where things lie in a store."""
 
-from slimcast_codec.records import check_name
+from slimcast_codec.releases.records import check_name
 
 KEY_LIST = "keys.json"
 MODELS = "models/"

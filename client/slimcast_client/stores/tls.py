@@ -9,8 +9,8 @@ from typing import Any, Dict, Optional
 from urllib3.util.ssl_ import create_urllib3_context
 
 from slimcast_client.errors import SettingError
-from slimcast_client.paths import local_path
 from slimcast_client.stores.base import Link
+from slimcast_client.system.paths import local_path
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from slimcast_client.terminal import Commands
+from slimcast_client.system import Commands
 from slimcast_server.cli import (
     bundles,
     demo,

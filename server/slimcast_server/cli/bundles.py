@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from slimcast_client.terminal import (
+from slimcast_client.system import (
     echo_json,
     echo_table,
     force_option,

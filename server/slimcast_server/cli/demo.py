@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_client.system import echo_json, echo_table, human_bytes, json_option, printable
 from slimcast_server.cli.model_options import PATH
 from slimcast_server.cli.packing import echo_packed, progress_bar
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
-from slimcast_codec.records import MAX_LABEL, short
+from slimcast_client.system import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_codec.releases.records import MAX_LABEL, short
 from slimcast_server.cli.publishing import WHEN
 
 if TYPE_CHECKING:

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from slimcast_codec.description import Channels, HeadName, Interpolation, Layout, Resize, TaskName
+from slimcast_codec.packages.description import (
+    Channels,
+    HeadName,
+    Interpolation,
+    Layout,
+    Resize,
+    TaskName,
+)
 
 if TYPE_CHECKING:
     from slimcast_server.samples import ImageOptions

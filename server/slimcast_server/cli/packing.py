@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from slimcast_client.terminal import (
+from slimcast_client.system import (
     echo_json,
     echo_table,
     force_option,
@@ -19,7 +19,7 @@ from slimcast_client.terminal import (
     json_option,
     printable,
 )
-from slimcast_codec.description import (
+from slimcast_codec.packages.description import (
     MEASURES,
     Change,
     Drift,

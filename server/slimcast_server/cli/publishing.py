@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from slimcast_client.terminal import echo_json, echo_table, human_bytes, json_option, printable
-from slimcast_codec.records import DEFAULT_CHANNEL, short, title
+from slimcast_client.system import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, short, title
 
 if TYPE_CHECKING:
     from slimcast_server.publishing import Published, Watched

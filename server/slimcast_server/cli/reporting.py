@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from slimcast_client.terminal import (
+from slimcast_client.system import (
     echo_json,
     echo_table,
     force_option,

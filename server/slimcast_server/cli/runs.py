@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from slimcast_client.terminal import json_option
+from slimcast_client.system import json_option
 from slimcast_server.cli.model_options import model_options, pop_image_options
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 import msgspec
 
-from slimcast_client.terminal import echo_json, echo_table
+from slimcast_client.system import echo_json, echo_table
 from slimcast_server.cli.runs import accuracy_rows, run_options, settings_from, speaks_for_all
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from slimcast_client.images import read_image
+from slimcast_client.vision import read_image
 
 CAT = "chelsea.png"  # which is never a sample
 PHOTOS = ("astronaut.png", "camera.png", "coffee.png", "coins.png", "rocket.jpg", "brick.png")

@@ -15,8 +15,8 @@ import numpy as np
 import onnx
 
 from slimcast_client import Device
-from slimcast_client.answers import Prediction
-from slimcast_client.paths import local_path
+from slimcast_client.serving import Prediction
+from slimcast_client.system import local_path
 from slimcast_codec.errors import SlimcastError
 from slimcast_server.demo.photos import CAT, photo, photo_crops
 from slimcast_server.demo.resnet import MODEL, pretrained, resnet

@@ -13,17 +13,15 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from slimcast_client.masks import planes_of
-from slimcast_codec.description import Maps
+from slimcast_client.vision import planes_of
+from slimcast_codec.packages.description import Maps
 from slimcast_server.errors import ModelError
-from slimcast_server.fidelity.measures import Array
-from slimcast_server.fidelity.recording import Recording, floored, lowest
+from slimcast_server.fidelity.measures.decided import BASELINE_BATCHES, decided
+from slimcast_server.fidelity.recording import Recording, floored
 from slimcast_server.graphs import FLOAT_TYPES, Runner, Tensors, all_tensors, emulate_half, operator
 
 log = logging.getLogger(__name__)
 
-BASELINE_BATCHES = 64  # as many as a scale is measured on
-ROUNDING = 1e-5  # of a value: a smaller difference may be the runtime's own
 SURE_LOGIT = 100.0
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"}
 
@@ -41,17 +39,8 @@ def baselines_of(seen: Recording, names: Sequence[str]) -> Sequence[Tensors]:
     return found
 
 
-def decided(original: Array, baseline: Array | None) -> Array:
-    """Say which of the original's values its weights decide."""
-    finite = original > lowest(original)
-    if baseline is None or baseline.shape != original.shape:
-        return np.asarray(finite)
-    with np.errstate(all="ignore"):
-        return np.asarray(finite & ~(np.abs(original - baseline) <= ROUNDING * np.abs(original)))
-
-
 def with_sure_padding(seen: Recording, maps: Maps) -> Sequence[Tensors]:
-    """Return the first maps, with no doubt left in the pixels that the weights do not decide."""
+    """Return the first maps, made sure of the pixels that the weights do not decide."""
     name, originals, found = maps.output, seen.outputs[:BASELINE_BATCHES], seen.outputs[:0]
     any_decided = False
     for original, baseline in zip(originals, baselines_of(seen, [name]), strict=False):

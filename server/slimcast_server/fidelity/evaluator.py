@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from slimcast_server.fidelity.figures import Changed, Fidelity
-from slimcast_server.fidelity.intervals import Estimate, Z
-from slimcast_server.fidelity.measures import Errors, Measure
+from slimcast_server.fidelity.figures.fidelity import Changed, Fidelity
+from slimcast_server.fidelity.figures.intervals import Estimate, Z
+from slimcast_server.fidelity.measures.measure import Errors, Measure
 from slimcast_server.fidelity.recording import Recording, floored
-from slimcast_server.fidelity.task import Task
+from slimcast_server.fidelity.tasks.task import Task
 from slimcast_server.graphs import Runner, Tensors, emulate_half
 from slimcast_server.progress import Counted, Progress, silent
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx
 
-from slimcast_client.masks import planes_of
-from slimcast_codec.description import Columns, Description, Head
+from slimcast_client.vision import planes_of
+from slimcast_codec.packages.description import Columns, Description, Head
 from slimcast_server.errors import OptionError
-from slimcast_server.fidelity.measures import Array
+from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.graphs import (
     Editor,
     Graph,

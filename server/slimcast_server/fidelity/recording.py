@@ -10,12 +10,11 @@ import numpy as np
 import onnx
 
 from slimcast_server.errors import ModelError
-from slimcast_server.fidelity.measures import Array
+from slimcast_server.fidelity.measures.decided import lowest
+from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.graphs import Part, Runner, Tensors, emulate_half, output_parts, output_ports
 from slimcast_server.progress import Progress
 from slimcast_server.samples import Feeds, Origin, Spool
-
-LOWEST = -1e30  # leaves float32 room for differences
 
 
 class NotFiniteError(ModelError):
@@ -46,11 +45,6 @@ class Recording:
     @property
     def origins(self) -> list[Origin]:
         return [each for batch in range(len(self)) for each in self.feeds.origins_of(batch)]
-
-
-def lowest(array: Array) -> float:
-    """Return the number that stands for minus infinity, with which models mask their outputs."""
-    return max(LOWEST, float(np.finfo(array.dtype).min))
 
 
 def floored(tensors: Tensors) -> dict[str, Array]:

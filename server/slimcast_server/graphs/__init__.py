@@ -38,6 +38,7 @@ from slimcast_server.graphs.layers import (
     find_layers,
     survey,
 )
+from slimcast_server.graphs.macs import count_macs, is_parameter, parameters
 from slimcast_server.graphs.metadata import (
     Notes,
     TrainedGrid,
@@ -69,7 +70,6 @@ from slimcast_server.graphs.trunk import (
     learned_layers,
     varying_tensors,
 )
-from slimcast_server.graphs.work import is_parameter, macs, parameters
 
 __all__ = [
     "FLOAT_TYPES",
@@ -99,6 +99,7 @@ __all__ = [
     "attributes",
     "channel_gains",
     "computes_in_half",
+    "count_macs",
     "drop_grids",
     "dtype_name",
     "emulate_half",
@@ -114,7 +115,6 @@ __all__ = [
     "is_quantised",
     "last_layers",
     "learned_layers",
-    "macs",
     "observed_tensors",
     "open_session",
     "operator",

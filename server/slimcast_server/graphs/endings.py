@@ -37,7 +37,9 @@ class Part:
     """A tensor whose values reach an output unchanged, and what the graph shows of them."""
 
     name: str
-    kind: Literal["chances", "softmax", "values"] = "values"  # chances come from a sigmoid
+    kind: Literal["probabilities", "softmax", "values"] = (
+        "values"  # probabilities come from a sigmoid
+    )
     axis: int | None = None  # of its channels
 
 
@@ -138,17 +140,19 @@ def _part(graph: Graph, name: str) -> Part:
         return Part(name, "softmax", attributes(node).get("axis", -1))
     if softmax_exponential(graph, node):
         return Part(name, "softmax")
-    kind: Literal["chances", "values"] = "chances" if _are_chances(graph, node) else "values"
+    kind: Literal["probabilities", "values"] = (
+        "probabilities" if _are_probabilities(graph, node) else "values"
+    )
     while node is not None and operator(node) not in _LINEAR | _REARRANGING:
         node = _main_source(graph, node)
     return Part(name, kind, _CHANNEL_AXES.get(operator(node)))
 
 
-def _are_chances(graph: Graph, node: onnx.NodeProto | None) -> bool:
+def _are_probabilities(graph: Graph, node: onnx.NodeProto | None) -> bool:
     while node is not None and operator(node) in _MOVING | _PICKING | {"Resize", "MaxPool"}:
         node = graph.producers.get(node.input[0])
     if node is not None and operator(node) == "Mul":
-        return all(_are_chances(graph, graph.producers.get(name)) for name in node.input)
+        return all(_are_probabilities(graph, graph.producers.get(name)) for name in node.input)
     return operator(node) in ("Sigmoid", "Softmax")
 
 

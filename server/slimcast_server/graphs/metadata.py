@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 import onnx
 
-from slimcast_codec.description import Change, HeadName, Preprocessing, TaskName
-from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR
+from slimcast_codec.packages.description import Change, HeadName, Preprocessing, TaskName
+from slimcast_codec.weights.quantised import LARGEST_FACTOR, SMALLEST_FACTOR
 from slimcast_server.errors import ModelError
 
 PREFIX = "slimcast."

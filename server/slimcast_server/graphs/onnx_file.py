@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from onnx import external_data_helper, helper
 
 from slimcast_codec import limits
-from slimcast_codec.description import Port
+from slimcast_codec.packages.description import Port
 from slimcast_server.errors import ModelError
 
 

@@ -13,8 +13,8 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
-from slimcast_client.hardware import saturates_int8
-from slimcast_codec.parallel import cores
+from slimcast_client.system import saturates_int8
+from slimcast_codec.packages.parallel import cores
 from slimcast_server.errors import ModelError, UnloadableError
 from slimcast_server.graphs.overflow.guarding import as_written
 from slimcast_server.graphs.serialising import TensorEdit, save

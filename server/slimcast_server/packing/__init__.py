@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from slimcast_client.lazy_names import on_first_use
+from slimcast_client.system import on_first_use
 from slimcast_server.errors import ModelError, OptionError, SamplesError, TargetError, UsageError
 from slimcast_server.packing.bundles import (
     Bundled,

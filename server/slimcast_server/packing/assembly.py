@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from slimcast_codec.description import Description, Int8Form
-from slimcast_codec.package import Hole, encode_package
-from slimcast_codec.quantised import Quantised
+from slimcast_codec.packages.description import Description, Int8Form
+from slimcast_codec.packages.package import Hole, encode_package
+from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import (
     Layer,
     all_tensors,

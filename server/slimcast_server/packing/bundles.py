@@ -10,17 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from slimcast_client.output_files import OutputError, check_destination, opening, spare
-from slimcast_client.paths import local_path
-from slimcast_codec.bundle import (
-    MAX_FILE_BYTES,
-    MAX_MEMBERS,
-    Bundle,
-    starts_as_bundle,
-    validate_members,
-    write_bundle,
+from slimcast_client.system import (
+    OutputError,
+    check_destination,
+    local_path,
+    opening,
+    refuse_inputs,
 )
-from slimcast_codec.container import MAGIC
 from slimcast_codec.errors import PackageError
 from slimcast_codec.files import (
     TEMPORARY_SUFFIX,
@@ -29,9 +25,18 @@ from slimcast_codec.files import (
     has_contents,
     sync_folder,
 )
-from slimcast_codec.package import Package
-from slimcast_codec.records import Blob, Member
+from slimcast_codec.packages.bundle import (
+    MAX_FILE_BYTES,
+    MAX_MEMBERS,
+    Bundle,
+    starts_as_bundle,
+    validate_members,
+    write_bundle,
+)
+from slimcast_codec.packages.container import MAGIC
+from slimcast_codec.packages.package import Package
 from slimcast_codec.redaction import has_private_key, refuse_secret
+from slimcast_codec.releases.records import Blob, Member
 from slimcast_server.errors import OptionError
 from slimcast_server.packing.inspection import Inspection, inspect, unpack
 
@@ -83,7 +88,7 @@ def bundle(
         raise OptionError(f"A bundle has up to {MAX_MEMBERS} parts and files; give fewer.")
     packages = {name: local_path(path) for name, path in sorted(parts.items())}
     plain = sorted(map(local_path, paths), key=lambda path: path.name)
-    spare(output, (*packages.values(), *plain))
+    refuse_inputs(output, (*packages.values(), *plain))
     check_destination(output, is_bundle, force)
     for path in plain:
         _require_shippable(path)
@@ -132,7 +137,7 @@ def unpack_bundle(path: str | Path, output: str | Path, *, force: bool = False) 
         raise OutputError(f"{output} is a file, and a bundle unpacks to a folder; give another.")
     with Bundle(path) as opened:
         for member in opened.members if output.exists() else ():
-            spare(output / member.file_name, [path])
+            refuse_inputs(output / member.file_name, [path])
             check_destination(output / member.file_name, _is(member), force)
         with _staged(output) as stage:
             for member in opened.members:

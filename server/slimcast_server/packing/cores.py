@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
-from slimcast_codec.parallel import MOST_THREADS, cores, in_order
+from slimcast_codec.packages.parallel import MOST_THREADS, cores, in_order
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,10 +6,15 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from slimcast_client.output_files import check_destination, spare
-from slimcast_client.paths import local_path
-from slimcast_client.precisions import layer_precision, precision_name
-from slimcast_codec.description import (
+from slimcast_client.system import (
+    check_destination,
+    layer_precision,
+    local_path,
+    precision_name,
+    refuse_inputs,
+)
+from slimcast_codec.files import atomic_write, has_contents
+from slimcast_codec.packages.description import (
     Change,
     Drift,
     Head,
@@ -20,10 +25,9 @@ from slimcast_codec.description import (
     Preprocessing,
     TaskName,
 )
-from slimcast_codec.files import atomic_write, has_contents
-from slimcast_codec.manifest import Tensor
-from slimcast_codec.package import Package
-from slimcast_codec.rebuild import rebuild
+from slimcast_codec.packages.manifest import Tensor
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.rebuild import rebuild
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ def unpack(package: str | Path, output: str | Path, *, force: bool = False) -> U
     Nothing shows whether another ONNX file is an original, so replacing one takes `force`.
     """
     package, output = local_path(package), local_path(output)
-    spare(output, [package])
+    refuse_inputs(output, [package])
     with Package(package) as opened:
         contents = opened.model_sha256, opened.model_bytes
         check_destination(output, lambda path: has_contents(path, *contents), force)

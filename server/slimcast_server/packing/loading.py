@@ -7,8 +7,8 @@ from typing import IO
 
 import onnx
 
-from slimcast_codec import selftest
-from slimcast_codec.description import Description, SelfTest
+from slimcast_codec.packages import selftest
+from slimcast_codec.packages.description import Description, SelfTest
 from slimcast_server.errors import UnloadableError
 from slimcast_server.fidelity import NotFiniteError, Stated, record, settle_task
 from slimcast_server.graphs import Runner

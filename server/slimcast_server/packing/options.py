@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
 
-from slimcast_codec.description import Int8Form
+from slimcast_codec.packages.description import Int8Form
 from slimcast_server.errors import SamplesError, UsageError
 from slimcast_server.fidelity import Told, UserMeasure
 from slimcast_server.packing.splits import MIN_SAMPLES

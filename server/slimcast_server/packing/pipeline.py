@@ -15,15 +15,26 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from slimcast_client.output_files import check_destination, opening, spare
-from slimcast_client.paths import local_path
-from slimcast_client.precisions import precision_name
-from slimcast_codec.container import MAGIC
-from slimcast_codec.description import Change, Drift, HeadName, Int8Form, Preprocessing, TaskName
+from slimcast_client.system import (
+    check_destination,
+    local_path,
+    opening,
+    precision_name,
+    refuse_inputs,
+)
 from slimcast_codec.files import atomic_write
-from slimcast_codec.package import Package
-from slimcast_codec.patch import make_patch
-from slimcast_codec.rebuild import rebuild
+from slimcast_codec.packages.container import MAGIC
+from slimcast_codec.packages.description import (
+    Change,
+    Drift,
+    HeadName,
+    Int8Form,
+    Preprocessing,
+    TaskName,
+)
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.patch import make_patch
+from slimcast_codec.packages.rebuild import rebuild
 from slimcast_server.errors import TargetError
 from slimcast_server.fidelity import (
     Evaluator,
@@ -42,7 +53,7 @@ from slimcast_server.packing.assembly import Rounding
 from slimcast_server.packing.exact import LeftExact, left_exact
 from slimcast_server.packing.loading import lossless_task
 from slimcast_server.packing.options import Goal, Int8Choice, Options
-from slimcast_server.packing.precision import Precisions
+from slimcast_server.packing.precisions import Precisions
 from slimcast_server.packing.quantiser.model import Grids, calibrate
 from slimcast_server.packing.search.allocation import allocate
 from slimcast_server.packing.search.goals import SIZE_TOLERANCE, Searcher
@@ -132,7 +143,7 @@ def pack(
         source = read_onnx(model)
         files = find_samples(options.data, options.labels) if options.data else None
         inputs = [model, *source.data_files, base, options.told.names_file]
-        spare(output, chain(inputs, files.paths() if files else ()))
+        refuse_inputs(output, chain(inputs, files.paths() if files else ()))
         check_destination(output, lambda path: opening(path).startswith(MAGIC["package"]), force)
         described, stated = describe(source, options.told, previous)
         if described.preprocessing:

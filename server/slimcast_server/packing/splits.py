@@ -19,7 +19,7 @@ Recorder = Callable[[Feeds], Recording]  # runs the original
 
 
 @dataclass(frozen=True)
-class Splits:
+class SampleRoles:
     calibration: Feeds  # fits the grids
     # These weigh the layers. On its own calibration samples, a layer's rounding looks too good.
     weighing: Recording
@@ -46,16 +46,16 @@ def record_held_out(feeds: Feeds, searching: bool, record: Recorder) -> Recordin
     return record(feeds[: size + max(size * searching, SETTLING_BATCHES)])
 
 
-def split(feeds: Feeds, held: Recording, searching: bool) -> Splits:
+def split(feeds: Feeds, held: Recording, searching: bool) -> SampleRoles:
     """Check on the first quarter, and steer by the second. Unless `searching`, more calibrate."""
     size = len(feeds) // 4
     search = held[size : 2 * size]
     weighing = _weighing(search)
     steering = len(search if searching else weighing)
-    return Splits(feeds[size + steering :], weighing, search, held[:size])
+    return SampleRoles(feeds[size + steering :], weighing, search, held[:size])
 
 
-def split_again(feeds: Feeds, refused: Splits, turn: int, record: Recorder) -> Splits:
+def split_again(feeds: Feeds, refused: SampleRoles, turn: int, record: Recorder) -> SampleRoles:
     """Check on the next quarter, and steer by all before it.
 
     The quarter that refused holds what the search had missed, so it comes first, and is kept out of
@@ -68,7 +68,7 @@ def split_again(feeds: Feeds, refused: Splits, turn: int, record: Recorder) -> S
     calibration = batches[:first] + batches[first + size : second] + batches[second + size :]
     search = refused.check + refused.search
     check = record(feeds[second : second + size])
-    return Splits(replace(feeds, batches=calibration), _weighing(search), search, check)
+    return SampleRoles(replace(feeds, batches=calibration), _weighing(search), search, check)
 
 
 def _weighing(search: Recording) -> Recording:

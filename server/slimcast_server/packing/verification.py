@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 from msgspec.structs import replace
 
-from slimcast_codec.description import Description, Drift, SelfTest
+from slimcast_codec.packages.description import Description, Drift, SelfTest
 from slimcast_server.errors import TargetError, UnloadableError
 from slimcast_server.fidelity import Evaluator, Fidelity
 from slimcast_server.graphs import computes_in_half, guard_for, has_custom_operators, opset_of

@@ -22,7 +22,7 @@ DAMPING, SCARCITY = 1e-3, 0.1
 
 
 @dataclass(frozen=True)
-class Moments:
+class InputMoments:
     """Of one layer's inputs, for each of its groups."""
 
     mean: Tensor  # (groups, inputs); zero if the layer has no bias that could stand in for it
@@ -41,7 +41,7 @@ def rows_of(inputs: Tensor, layer: nn.Module, axis: int) -> Tensor:
     return last.reshape(-1, groups, last.shape[-1] // groups).transpose(0, 1)
 
 
-def input_moments(model: nn.Module, channels: Channels, images: Tensor) -> dict[str, Moments]:
+def input_moments(model: nn.Module, channels: Channels, images: Tensor) -> dict[str, InputMoments]:
     """Measure the inputs of each layer that reads a channel that could be cut."""
     sides = {name: channels.layers[name].inputs for g in channels.free for name in g.consumers}
     axes = {name: side.axis for name, side in sides.items() if side and side.width <= MOST_INPUTS}
@@ -68,7 +68,7 @@ def input_moments(model: nn.Module, channels: Channels, images: Tensor) -> dict[
 
 @torch.no_grad()
 def refitted(
-    model: nn.Module, channels: Channels, copies: Indices, moments: Mapping[str, Moments]
+    model: nn.Module, channels: Channels, copies: Indices, moments: Mapping[str, InputMoments]
 ) -> nn.Module:
     """Return a copy whose layers read, for each lost channel, its least-squares estimate.
 
@@ -101,7 +101,7 @@ def _takes_means(layer: nn.Module) -> bool:
     return getattr(layer, "bias", None) is not None and not getattr(layer, "transposed", False)
 
 
-def _moments(sums: Tensor, image_means: Tensor, centred: bool) -> Moments:
+def _moments(sums: Tensor, image_means: Tensor, centred: bool) -> InputMoments:
     count, inputs = sums[0, -1, -1], sums.shape[1] - 1
     mean = sums[:, -1, :-1] / count * centred
     covariance = sums[:, :-1, :-1] / count - mean[:, :, None] * mean[:, None]
@@ -110,4 +110,4 @@ def _moments(sums: Tensor, image_means: Tensor, centred: bool) -> Moments:
     whole = (image_means.var(1, correction=0) / (variances + 1e-30)).clip(max=1)
     scarcity = (whole * whole.sum(1, keepdim=True) / image_means.shape[1]).clip(min=inputs / count)
     variances += (DAMPING + SCARCITY * scarcity) * variances + 1e-8 * variances.mean() + 1e-30
-    return Moments(mean, covariance, torch.linalg.inv(covariance))
+    return InputMoments(mean, covariance, torch.linalg.inv(covariance))

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from slimcast_server.errors import gist
 from slimcast_server.pruning.analysis.channels import Channels
-from slimcast_server.pruning.analysis.layers import Layer, filters_of, selected
+from slimcast_server.pruning.analysis.layers import PrunableLayer, filters_of, selected
 from slimcast_server.pruning.analysis.strands import Indices, Layout
 from slimcast_server.pruning.errors import PruningError
 from slimcast_server.pruning.widths import knobs_for
@@ -122,7 +122,7 @@ def _places(side: Layout, copies: Indices) -> tuple[Tensor, Tensor]:
 class _OnKept(nn.Module):
     """Takes a layer's statistics over the kept channels alone, as it will once it is cut."""
 
-    def __init__(self, whole: nn.Module, layer: Layer, copies: Indices) -> None:
+    def __init__(self, whole: nn.Module, layer: PrunableLayer, copies: Indices) -> None:
         super().__init__()
         self.axis, self.places = layer.outputs.axis, kept_places(layer.outputs, copies)
         self.cut = selected(whole, layer.kind, layer.outputs.width, self.places)

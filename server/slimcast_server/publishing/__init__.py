@@ -1,6 +1,7 @@
 """Publishing packages to a store, and operating the devices that follow it."""
 
-from slimcast_server.publishing.channel import Published
+from slimcast_server.publishing.channels.channel import Published
+from slimcast_server.publishing.channels.listing import Listed, releases
 from slimcast_server.publishing.errors import (
     InterfaceError,
     LabelError,
@@ -9,9 +10,9 @@ from slimcast_server.publishing.errors import (
     SecretError,
     UnverifiedError,
 )
-from slimcast_server.publishing.exporting import Exported, export
-from slimcast_server.publishing.garbage import Collected, gc
-from slimcast_server.publishing.interfaces import lost_classes
+from slimcast_server.publishing.fleet.reports import Fleet, Sighting, fleet, fleets
+from slimcast_server.publishing.fleet.verdicts import Policy, Tally
+from slimcast_server.publishing.fleet.watching import Watched, watch
 from slimcast_server.publishing.keys import (
     KeyChange,
     KeyPair,
@@ -20,12 +21,11 @@ from slimcast_server.publishing.keys import (
     make_secret,
     set_keys,
 )
-from slimcast_server.publishing.listing import Listed, releases
 from slimcast_server.publishing.releasing import promote, publish, rollback, rollout
-from slimcast_server.publishing.reports import Fleet, Sighting, fleet, fleets
-from slimcast_server.publishing.shipping import PATCH_PAYS
-from slimcast_server.publishing.verdicts import Policy, Tally
-from slimcast_server.publishing.watching import Watched, watch
+from slimcast_server.publishing.shipping.exporting import Exported, export
+from slimcast_server.publishing.shipping.garbage import Collected, gc
+from slimcast_server.publishing.shipping.interfaces import lost_classes
+from slimcast_server.publishing.shipping.uploading import PATCH_PAYS
 
 __all__ = [
     "PATCH_PAYS",

@@ -11,31 +11,29 @@ from pathlib import Path
 
 import msgspec
 
-from slimcast_client.errors import MissingError
-from slimcast_client.keyfiles import KeyFiles, read_public_keys
-from slimcast_client.paths import local_path
-from slimcast_client.stores.base import Version
-from slimcast_client.stores.layout import KEY_LIST, channel_key
-from slimcast_codec.documents import DocumentError, NewerDocumentError, decode
-from slimcast_codec.encryption import Secret
+from slimcast_client import MissingError
+from slimcast_client.stores import KEY_LIST, Version, channel_key
+from slimcast_client.system import KeyFiles, local_path, read_public_keys
 from slimcast_codec.files import sync_folder
-from slimcast_codec.records import KeyList, short
-from slimcast_codec.signing import KeyListFile, SigningKey
-from slimcast_server.publishing.beginnings import new_store
-from slimcast_server.publishing.channel import (
+from slimcast_codec.releases.documents import DocumentError, NewerDocumentError, decode
+from slimcast_codec.releases.encryption import Secret
+from slimcast_codec.releases.records import KeyList, short
+from slimcast_codec.releases.signing import KeyListFile, SigningKey
+from slimcast_server.publishing.channels.beginnings import new_store
+from slimcast_server.publishing.channels.channel import (
     FORGED,
-    Editor,
+    ChannelEditor,
+    ChannelSnapshot,
     Signer,
-    Snapshot,
     channel_names,
     editing,
     model_names,
     open_key_list,
     read_record,
 )
+from slimcast_server.publishing.channels.history import ChannelHistory
 from slimcast_server.publishing.errors import BusyError, PublishError, UnverifiedError
-from slimcast_server.publishing.history import History
-from slimcast_server.publishing.stores import (
+from slimcast_server.publishing.store.writable import (
     WritableStore,
     open_writable,
     read_if_there,
@@ -195,7 +193,7 @@ def _genuine_list(version: Version | None, root: str, discard: bool) -> KeyList:
 class _Resigning:
     """One channel's part in a change of keys."""
 
-    def __init__(self, editor: Editor, channel: str, discard: bool) -> None:
+    def __init__(self, editor: ChannelEditor, channel: str, discard: bool) -> None:
         self._editor, self._channel, self._discard = editor, channel, discard
         self.label = f"{editor.blobs.name}/{channel}"
         self.emptied = False
@@ -208,16 +206,16 @@ class _Resigning:
     def sign(self) -> None:
         self._editor.edit(self._channel, self._change, self._build_on)
 
-    def _change(self, history: History) -> History:
+    def _change(self, history: ChannelHistory) -> ChannelHistory:
         """Leave an emptied channel its secrecy, so that no plain release or old secret slips in."""
         if self.emptied:
             with suppress(*FORGED):
                 blobs = self._editor.blobs
                 record = read_record(blobs.store, blobs.name, self._channel)[1]
-                return History((), record.encrypted, record.secrets)
+                return ChannelHistory((), record.encrypted, record.secrets)
         return history
 
-    def _build_on(self, channel: str, version: Version) -> Snapshot | None:
+    def _build_on(self, channel: str, version: Version) -> ChannelSnapshot | None:
         self.emptied = False
         try:
             return self._editor.verified(channel, version)

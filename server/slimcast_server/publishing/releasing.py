@@ -13,18 +13,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from slimcast_client.keyfiles import KeyFiles, read_secrets
-from slimcast_client.paths import local_path
-from slimcast_client.stores.layout import channel_key
-from slimcast_codec.bundle import Bundle, starts_as_bundle
-from slimcast_codec.encryption import Secret
-from slimcast_codec.package import Package
-from slimcast_codec.parcels import secret_for
-from slimcast_codec.records import DEFAULT_CHANNEL, Release
-from slimcast_server.publishing import labels
-from slimcast_server.publishing.beginnings import beginning
-from slimcast_server.publishing.channel import (
-    Editor,
+from slimcast_client.stores import channel_key
+from slimcast_client.system import KeyFiles, local_path, read_secrets
+from slimcast_codec.packages.bundle import Bundle, starts_as_bundle
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.parcels import secret_for
+from slimcast_codec.releases.encryption import Secret
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, Release
+from slimcast_server.publishing.channels import labels
+from slimcast_server.publishing.channels.beginnings import beginning
+from slimcast_server.publishing.channels.channel import (
+    ChannelEditor,
     Published,
     Signer,
     channel_names,
@@ -33,13 +32,13 @@ from slimcast_server.publishing.channel import (
     read_record,
     store_holding,
 )
+from slimcast_server.publishing.channels.history import ChannelHistory, Item
 from slimcast_server.publishing.errors import LabelError, PlainError, PublishError
-from slimcast_server.publishing.history import History, Item
-from slimcast_server.publishing.interfaces import interface_of, require_compatible
-from slimcast_server.publishing.library import Library
-from slimcast_server.publishing.secrecy import Secrecy, plain_error
-from slimcast_server.publishing.shipping import Shipper
-from slimcast_server.publishing.stores import open_writable
+from slimcast_server.publishing.shipping.interfaces import interface_of, require_compatible
+from slimcast_server.publishing.shipping.library import Library
+from slimcast_server.publishing.shipping.secrecy import Secrecy, plain_error
+from slimcast_server.publishing.shipping.uploading import Shipper
+from slimcast_server.publishing.store.writable import open_writable
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +141,7 @@ def promote(
         library, own = Library(editor.blobs, keyring), editor.signer.key.own_secret()
         named = _labelled(editor, label, source) if label else _current(editor, source)
 
-        def goods(history: History, secrecy: Secrecy) -> _Goods:
+        def goods(history: ChannelHistory, secrecy: Secrecy) -> _Goods:
             copies = [named] if source else [named, *secrecy.copies(named)]
             if (here := history.find(named.id)) and (named.secret or not source):
                 copies.append(here.release)
@@ -173,7 +172,7 @@ def rollout(
     with editing(store_holding(store, name), name, Signer.load(key, trust)) as editor:
         meant = read_record(editor.blobs.store, name, channel)[1].candidate
 
-        def change(history: History) -> History:
+        def change(history: ChannelHistory) -> ChannelHistory:
             item = history.first("candidate")
             if not item or not meant or item.release.id != meant.release.id:
                 raise PublishError(
@@ -206,7 +205,7 @@ def rollback(
 
         secrecy = Secrecy(editor, Library(editor.blobs, ()), channel)
 
-        def servable(history: History, earlier: Item) -> Release:
+        def servable(history: ChannelHistory, earlier: Item) -> Release:
             """Return a stored copy that the channel's devices can open."""
             release = earlier.release
             known = (release.secret, history.secret if history.encrypted else None)
@@ -223,7 +222,7 @@ def rollback(
                 )
             return copy
 
-        def one_step(history: History) -> History:
+        def one_step(history: ChannelHistory) -> ChannelHistory:
             leaving = history.find(offered[0].id) if offered else None
             if leaving is None or leaving.role == "stable":
                 earlier = history.first("superseded")
@@ -234,7 +233,7 @@ def rollback(
                 return history.withdrawing(leaving).stored_as(servable(history, earlier))
             return history.withdrawing(leaving)
 
-        def to_the_label(history: History) -> History:
+        def to_the_label(history: ChannelHistory) -> ChannelHistory:
             target = history.called(to or "")
             if target is None:
                 raise LabelError(
@@ -261,7 +260,7 @@ def _read_keyring(
     return secret, (*filter(None, [secret]), *read_secrets(secrets))
 
 
-def _current(editor: Editor, source: str | None) -> Release:
+def _current(editor: ChannelEditor, source: str | None) -> Release:
     """Return the one release that channel `source` offers."""
     if source is None:
         raise PublishError("Say which release to promote, with --from CHANNEL or --label LABEL.")
@@ -274,7 +273,7 @@ def _current(editor: Editor, source: str | None) -> Release:
     return origin.stable
 
 
-def _labelled(editor: Editor, label: str, source: str | None) -> Release:
+def _labelled(editor: ChannelEditor, label: str, source: str | None) -> Release:
     """Find a release that has not been withdrawn, in channel `source` or else in any."""
     blobs, found = editor.blobs, []
     for channel in [source] if source else channel_names(blobs.store, blobs.name):
@@ -294,15 +293,15 @@ def _labelled(editor: Editor, label: str, source: str | None) -> Release:
 
 
 def _offer(
-    editor: Editor,
+    editor: ChannelEditor,
     library: Library,
     terms: _Terms,
-    prepare: Callable[[History, Secrecy], _Goods],
+    prepare: Callable[[ChannelHistory, Secrecy], _Goods],
 ) -> Published:
     store, name, own = editor.blobs.store, editor.blobs.name, editor.signer.key.own_secret()
     notices: list[str] = []  # of the try that wins
 
-    def change(history: History) -> History:
+    def change(history: ChannelHistory) -> ChannelHistory:
         notices.clear()
         secrecy = Secrecy(editor, library, terms.channel)
         goods, stable = prepare(history, secrecy), history.stable

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from slimcast_client.bench import Benchmark
-from slimcast_client.hardware import memory_figure, this_machine
-from slimcast_client.runtimes.child import in_child
-from slimcast_server.graphs import fold, macs, open_session, parameters, timed_in_turns
+from slimcast_client.diagnosis import Benchmark
+from slimcast_client.runtimes import in_child
+from slimcast_client.system import memory_figure, this_machine
+from slimcast_server.graphs import count_macs, fold, open_session, parameters, timed_in_turns
 from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.subjects import Subject
 
@@ -52,7 +52,7 @@ class Inference:
 def inference(
     original: Subject, rebuilt: Subject, benched: Sequence[Timed], scratch: Path
 ) -> Inference:
-    work = macs(original.model, original.example), macs(rebuilt.model, rebuilt.example)
+    work = count_macs(original.model, original.example), count_macs(rebuilt.model, rebuilt.example)
     sizes = parameters(fold(original.model)), parameters(fold(rebuilt.model))
     timed = tuple(benched) or (_timed_here(original, rebuilt, scratch),)
     return Inference(work, sizes, math.isclose(*work, rel_tol=SAME_WORK), bool(benched), timed)

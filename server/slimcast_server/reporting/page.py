@@ -5,9 +5,8 @@ from pathlib import Path
 
 import jinja2
 
-from slimcast_client.output_files import opening
-from slimcast_client.terminal import human_bytes, printable
-from slimcast_codec.description import MEASURES
+from slimcast_client.system import human_bytes, opening, printable
+from slimcast_codec.packages.description import MEASURES
 from slimcast_server.reporting import chart, wording
 from slimcast_server.reporting.pictures import Filters
 from slimcast_server.reporting.results import Report

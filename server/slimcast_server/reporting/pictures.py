@@ -10,13 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from slimcast_client.answers import batch_of, detections_in, mask_in
-from slimcast_client.boxes import THRESHOLD
-from slimcast_client.drawing import with_boxes, with_mask
-from slimcast_client.images import read_image
-from slimcast_codec.description import Description
-from slimcast_codec.package import Package
-from slimcast_codec.quantised import Quantised
+from slimcast_client.serving import batch_of, detections_in, mask_in
+from slimcast_client.vision import THRESHOLD, read_image, with_boxes, with_mask
+from slimcast_codec.packages.description import Description
+from slimcast_codec.packages.package import Package
+from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Runner, emulate_half
 from slimcast_server.reporting.subjects import Subject
 

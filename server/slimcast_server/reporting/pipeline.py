@@ -14,14 +14,18 @@ from typing import IO
 import onnx
 from msgspec import structs
 
-from slimcast_client.hardware import this_machine
-from slimcast_client.output_files import check_destination, opening, spare
-from slimcast_client.paths import local_path
-from slimcast_codec.container import MAGIC
-from slimcast_codec.description import Description
+from slimcast_client.system import (
+    check_destination,
+    local_path,
+    opening,
+    refuse_inputs,
+    this_machine,
+)
 from slimcast_codec.files import atomic_write
-from slimcast_codec.package import Package
-from slimcast_codec.patch import make_patch
+from slimcast_codec.packages.container import MAGIC
+from slimcast_codec.packages.description import Description
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.patch import make_patch
 from slimcast_server import packing
 from slimcast_server.fidelity import Evaluator, Gate, Stated, narrowed, record, settle_task
 from slimcast_server.graphs import OnnxFile, output_ports, read_notes, read_onnx
@@ -90,7 +94,7 @@ def report(
         source = read_onnx(packing.unpack(original, scratch / "a").path if live else original)
         files = find_samples(local_path(data), labels)
         if page:
-            spare(
+            refuse_inputs(
                 page, chain([original, package, base, *benches, *source.data_files], files.paths())
             )
             check_destination(page, is_page, force)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slimcast_codec.description import Change, Drift, Int8Form, TaskName
+from slimcast_codec.packages.description import Change, Drift, Int8Form, TaskName
 from slimcast_server.fidelity import Fidelity, Gate
 from slimcast_server.packing import LayerSummary
 from slimcast_server.reporting.delivery import Deliveries

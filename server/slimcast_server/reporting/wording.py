@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slimcast_client.terminal import human_bytes
+from slimcast_client.system import human_bytes
 from slimcast_server.fidelity import Fidelity
 from slimcast_server.reporting.results import Report
 

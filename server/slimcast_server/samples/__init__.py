@@ -1,11 +1,13 @@
 """Files into inputs and labels: the folder scanner, the presets, and samples kept on disk."""
 
-from slimcast_server.samples.box_labels import read_boxes
 from slimcast_server.samples.feeds import MAX_SAMPLES, Feeds, load_samples, spool_samples
 from slimcast_server.samples.files import Origin, Sample, SampleFiles, find_samples
 from slimcast_server.samples.folders import SPLIT_NAMES, list_files, plain
 from slimcast_server.samples.label_places import label_files
-from slimcast_server.samples.labels import class_indices, class_labels, read_class_names
+from slimcast_server.samples.labels.box_labels import read_boxes
+from slimcast_server.samples.labels.classes import class_indices, class_labels, read_class_names
+from slimcast_server.samples.labels.true_boxes import TrueBoxes
+from slimcast_server.samples.labels.true_masks import Legend, find_masks, mask_legend, read_mask
 from slimcast_server.samples.presets import (
     PRESETS,
     ImageOptions,
@@ -16,8 +18,6 @@ from slimcast_server.samples.presets import (
     unstated_preprocessing,
 )
 from slimcast_server.samples.spool import Spool
-from slimcast_server.samples.true_boxes import TrueBoxes
-from slimcast_server.samples.true_masks import Legend, find_masks, mask_legend, read_mask
 from slimcast_server.samples.unreadable import ImageReader
 
 __all__ = [

@@ -12,7 +12,7 @@ from typing import IO, overload
 import numpy as np
 import onnx
 
-from slimcast_codec.description import Port, Preprocessing
+from slimcast_codec.packages.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
 from slimcast_server.graphs import Runner, Tensors, input_ports, observed_tensors
 from slimcast_server.progress import Progress

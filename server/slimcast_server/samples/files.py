@@ -10,12 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from slimcast_client.feeds import convert, fixed_batch
-from slimcast_client.images import SUFFIXES
-from slimcast_client.preprocessing import preprocess
-from slimcast_client.runtimes import InputError
-from slimcast_client.tensor_files import TENSOR_SUFFIXES, Run, read_arrays, samples_in
-from slimcast_codec.description import Port, Preprocessing
+from slimcast_client.runtimes import InputError, convert, fixed_batch
+from slimcast_client.serving import TENSOR_SUFFIXES, Inference, read_arrays, samples_in
+from slimcast_client.vision import SUFFIXES, preprocess
+from slimcast_codec.packages.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples.folders import list_files, plain
@@ -60,7 +58,7 @@ class SampleFiles:
             yield Sample(Origin(name, image.size), {port: preprocess(image, how)[None]})
         reader.report()
 
-    def tensors(self, ports: Sequence[Port], run: Run, most: int) -> Iterator[Sample]:
+    def tensors(self, ports: Sequence[Port], run: Inference, most: int) -> Iterator[Sample]:
         """Yield an even share of `most` samples from each file. `run` runs the model."""
         if unfed := [port.name for port in ports if port.dtype == "other"]:
             raise SamplesError(f"Input {unfed[0]!r} is not a tensor of numbers; use --lossless.")

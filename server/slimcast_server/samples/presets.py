@@ -10,7 +10,14 @@ from typing import Any
 import msgspec
 
 from slimcast_codec import limits
-from slimcast_codec.description import Channels, Interpolation, Layout, Port, Preprocessing, Resize
+from slimcast_codec.packages.description import (
+    Channels,
+    Interpolation,
+    Layout,
+    Port,
+    Preprocessing,
+    Resize,
+)
 from slimcast_server.errors import OptionError
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from slimcast_client.images import ImageError, read_image
+from slimcast_client.vision import ImageError, read_image
 from slimcast_server.errors import SamplesError
 
 log = logging.getLogger(__name__)

@@ -18,12 +18,12 @@ from msgspec import structs
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
-from slimcast_client.paths import local_path
-from slimcast_codec.description import Change
+from slimcast_client.system import local_path
 from slimcast_codec.files import atomic_write
+from slimcast_codec.packages.description import Change
 from slimcast_server.errors import TargetError
 from slimcast_server.fidelity import Evaluator, Fidelity, Gate, record
-from slimcast_server.graphs import Notes, TrainedGrid, macs, timed_in_turns, write_notes
+from slimcast_server.graphs import Notes, TrainedGrid, count_macs, timed_in_turns, write_notes
 from slimcast_server.progress import silent
 from slimcast_server.samples import MAX_SAMPLES, load_samples
 from slimcast_server.training import run_folder
@@ -180,7 +180,7 @@ class Run:
             self._require_within(found, change)
             example = judge.original.feeds[0]
             before, after = timed_in_turns((original, model), [example] * 2, TIMING_SECONDS)
-            share = macs(model, example) / macs(original, example)
+            share = count_macs(model, example) / count_macs(original, example)
             change = structs.replace(
                 change, macs=share, times_faster=float(np.median(before / after))
             )

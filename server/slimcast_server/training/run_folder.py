@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from slimcast_client.paths import local_path
-from slimcast_codec.description import Change, Preprocessing
+from slimcast_client.system import local_path
 from slimcast_codec.files import TEMPORARY_SUFFIX, atomic_write
+from slimcast_codec.packages.description import Change, Preprocessing
 from slimcast_server.errors import gist
 from slimcast_server.training.bases import Bases
 from slimcast_server.training.data import HoldOut

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from slimcast_codec.description import HeadName, TaskName
+from slimcast_codec.packages.description import HeadName, TaskName
 from slimcast_server.errors import UsageError
 from slimcast_server.fidelity import Told
 from slimcast_server.samples import ImageOptions

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 from torch import nn
 
-from slimcast_codec.description import Change, Preprocessing
-from slimcast_codec.package import Package
+from slimcast_codec.packages.description import Change, Preprocessing
+from slimcast_codec.packages.package import Package
 from slimcast_server import packing
 from slimcast_server.errors import OptionError, SamplesError, TargetError
 from slimcast_server.graphs import MIN_WEIGHTS, Floats, drop_grids, find_layers, fold

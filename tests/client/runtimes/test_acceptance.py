@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from slimcast_client.runtimes import installed
-from slimcast_codec.package import Package
+from slimcast_codec.packages.package import Package
 from tests.support.packages import tiny_package
 
 ACCEPT = Path(__file__).parents[3] / "deploy" / "jetson" / "accept.py"

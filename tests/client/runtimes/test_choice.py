@@ -12,7 +12,7 @@ from slimcast_client.runtimes import (
     child,
     prepare,
 )
-from slimcast_codec.package import Package
+from slimcast_codec.packages.package import Package
 from tests.support.releases import parse, release_of
 
 

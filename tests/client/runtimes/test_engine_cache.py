@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from slimcast_client.model import Model
 from slimcast_client.runtimes import InputError, prepare
+from slimcast_client.serving.model import Model
 from tests.support.releases import expected, images, parse, release_of
 
 both = pytest.mark.parametrize("runtime", ["tensorrt", "ort-tensorrt"])

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from slimcast_client.hardware import this_machine
-from slimcast_client.model import Model
 from slimcast_client.runtimes import prepare
 from slimcast_client.runtimes.choice import check_runtime
-from slimcast_codec.description import ShapeRange
+from slimcast_client.serving.model import Model
+from slimcast_client.system.hardware import this_machine
+from slimcast_codec.packages.description import ShapeRange
 from tests.support.releases import expected, images, parse, release_of
 
 pytestmark = pytest.mark.gpu

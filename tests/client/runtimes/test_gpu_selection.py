@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from slimcast_client.hardware import this_machine
+from slimcast_client.system.hardware import this_machine
 
 GPU_TESTS = Path(__file__).with_name("test_gpu.py")
 

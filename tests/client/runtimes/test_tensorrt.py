@@ -5,8 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from slimcast_client.hardware import memory_bytes
-from slimcast_client.model import Model
 from slimcast_client.runtimes import (
     InferenceError,
     InputError,
@@ -14,7 +12,9 @@ from slimcast_client.runtimes import (
     ResourcesError,
     RuntimeUnavailableError,
 )
-from slimcast_codec.description import ShapeRange
+from slimcast_client.serving.model import Model
+from slimcast_client.system.hardware import memory_bytes
+from slimcast_codec.packages.description import ShapeRange
 from tests.support.releases import expected, images, parse
 
 versions = pytest.mark.parametrize("version", ["8.5.2", "10.3.0", "11.4.0"])

@@ -3,8 +3,8 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from slimcast_client.boxes import Boxes
-from slimcast_server.fidelity.average_precision import average_precisions, match
+from slimcast_client.vision.boxes import Boxes
+from slimcast_server.fidelity.figures.average_precision import average_precisions, match
 from slimcast_server.samples import TrueBoxes
 
 CLASSES = 4

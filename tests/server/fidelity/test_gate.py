@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from slimcast_server.fidelity import Fidelity, Gate
-from slimcast_server.fidelity.classifier import Classifier, kl
-from slimcast_server.fidelity.figures import BoxCounts, Score
-from slimcast_server.fidelity.intervals import Estimate
+from slimcast_server.fidelity.figures.fidelity import BoxCounts, Score
+from slimcast_server.fidelity.figures.intervals import Estimate
+from slimcast_server.fidelity.tasks.classifier import Classifier, kl
 from slimcast_server.samples import Origin
 
 

@@ -5,11 +5,11 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from slimcast_client.boxes import Candidates, grid_cells
+from slimcast_client.vision.boxes import Candidates, grid_cells
 from slimcast_server.errors import OptionError
-from slimcast_server.fidelity.detector import Detector, Reader, detection
-from slimcast_server.fidelity.heads import Sighting, find_head
-from slimcast_server.fidelity.segmenter import find_maps
+from slimcast_server.fidelity.recognising.heads import SeenOutputs, find_head
+from slimcast_server.fidelity.tasks.detector import Detector, Reader, detection
+from slimcast_server.fidelity.tasks.segmenter import find_maps
 from slimcast_server.samples import Origin
 
 SIZE, CLASSES = (96, 64), 5
@@ -72,7 +72,7 @@ def outputs_of(encode, boxes, scores):
 
 
 def head_of(outputs, kind):
-    return find_head(Sighting([outputs], SIZE, 1, CLASSES), kind, real=True)
+    return find_head(SeenOutputs([outputs], SIZE, 1, CLASSES), kind, real=True)
 
 
 @each_head
@@ -123,10 +123,10 @@ def test_a_first_class_is_not_taken_for_objectness():
 
 def test_rows_with_no_batch_axis_are_never_taken_for_one_or_shared_out():
     rows = np.float32([[0, 10, 8, 30, 20, 3, 0.9], [1, 50, 10, 90, 50, 1, 0.6]])
-    head = find_head(Sighting([{"y": rows[:1]}, {"y": rows}], SIZE, 1), "boxes", real=True)
+    head = find_head(SeenOutputs([{"y": rows[:1]}, {"y": rows}], SIZE, 1), "boxes", real=True)
     assert (head.boxes.start, head.scores.start, head.labels.start) == (1, 6, 5)
     with pytest.raises(OptionError, match="do not show"):
-        find_head(Sighting([{"y": rows[:1]}, {"y": rows}], SIZE, 2), "boxes", real=True)
+        find_head(SeenOutputs([{"y": rows[:1]}, {"y": rows}], SIZE, 2), "boxes", real=True)
 
 
 def test_a_crowd_of_one_class_agrees_with_itself():
@@ -152,6 +152,6 @@ def test_a_narrowed_detector_may_find_objects_of_no_class():
     table[PLACES[0], 5:], table[[30, 31]] = 0, table[PLACES[0]] * (np.arange(10) < 5)
     outputs = [{"out": table[None].astype(np.float32)}]
     with pytest.raises(OptionError, match="no class"):
-        find_head(Sighting(outputs, SIZE, 1, CLASSES), "yolov5", real=True)
-    head = find_head(Sighting(outputs, SIZE, 1, CLASSES, narrowed=True), "yolov5", real=True)
+        find_head(SeenOutputs(outputs, SIZE, 1, CLASSES), "yolov5", real=True)
+    head = find_head(SeenOutputs(outputs, SIZE, 1, CLASSES, narrowed=True), "yolov5", real=True)
     assert head.kind == "yolov5"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from slimcast_codec.description import Columns, Head
+from slimcast_codec.packages.description import Columns, Head
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity import Told, describe, narrowed
 from slimcast_server.graphs import OnnxFile

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from slimcast_codec import bundle as bundles
 from slimcast_codec import limits
 from slimcast_codec.errors import PackageError, SlimcastError
-from slimcast_codec.file_patch import compress_file, expand_file
 from slimcast_codec.files import file_sha256
-from slimcast_codec.records import Blob, Member
+from slimcast_codec.packages import bundle as bundles
+from slimcast_codec.packages.file_patch import compress_file, expand_file
+from slimcast_codec.releases.records import Blob, Member
 from slimcast_server import packing
 from slimcast_server.cli import main
 from tests.support.golden import GOLDEN, KEY, SECRET

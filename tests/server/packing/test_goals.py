@@ -7,9 +7,9 @@ import onnx
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from slimcast_codec import selftest
 from slimcast_codec.errors import SelfTestError, SlimcastError
-from slimcast_codec.package import Package
+from slimcast_codec.packages import selftest
+from slimcast_codec.packages.package import Package
 from slimcast_server import packing
 from slimcast_server.graphs.half.emulation import emulate_half
 from slimcast_server.packing import pipeline
@@ -161,7 +161,7 @@ def test_packing_is_repeatable(packed):
 
 def test_the_number_of_cores_changes_nothing(packed, monkeypatch):
     def on(cores):
-        monkeypatch.setattr("slimcast_codec.parallel.cores", lambda: cores)
+        monkeypatch.setattr("slimcast_codec.packages.parallel.cores", lambda: cores)
         return packed(classifier(), name=f"on{cores}").result.path.read_bytes()
 
     assert on(1) == on(3)

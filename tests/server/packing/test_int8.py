@@ -7,10 +7,10 @@ import pytest
 from onnx import numpy_helper
 from onnxruntime import quantization
 
-from slimcast_client.model import Model
-from slimcast_codec import selftest
+from slimcast_client.serving.model import Model
 from slimcast_codec.errors import SelfTestError
-from slimcast_codec.package import Package
+from slimcast_codec.packages import selftest
+from slimcast_codec.packages.package import Package
 from slimcast_server import graphs, packing
 from slimcast_server.graphs.index import Graph, attributes
 from slimcast_server.packing.int8.weights import IntegerLayer

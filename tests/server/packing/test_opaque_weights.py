@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from slimcast_server.cli.packing import echo_packed
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.packing.quantiser.model import calibrate
-from slimcast_server.packing.search import weighing
+from slimcast_server.packing.search import sensitivity as weighing
 from slimcast_server.progress import silent
 from tests.support.graphs import Builder, classifier, smooth_noise
 

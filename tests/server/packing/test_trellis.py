@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from slimcast_codec import blocks, limits, trellis
-from slimcast_codec.package import Package
+from slimcast_codec import limits
+from slimcast_codec.packages.package import Package
+from slimcast_codec.weights import blocks, trellis
 from slimcast_server.packing.quantiser import grids, rate_distortion
 from slimcast_server.packing.quantiser.trellis import cheapest_paths
 from tests.support.graphs import Builder

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from slimcast_client.model import Model
-from slimcast_client.release_files import MODEL_FILE, PACKAGE_FILE
+from slimcast_client.runtimes.release_files import MODEL_FILE, PACKAGE_FILE
+from slimcast_client.serving.model import Model
 from slimcast_server import packing, reporting
 from slimcast_server.errors import OptionError, TargetError
 from slimcast_server.fidelity import Told, describe, record, settle_task

@@ -16,14 +16,15 @@ from PIL import Image
 
 from slimcast_client import Device
 from slimcast_client.cli import main as device_command
-from slimcast_client.images import read_image
-from slimcast_client.preprocessing import preprocess
+from slimcast_client.vision.images import read_image
+from slimcast_client.vision.preprocessing import preprocess
 from slimcast_codec.errors import SlimcastError
-from slimcast_codec.package import Package
+from slimcast_codec.packages.package import Package
 from slimcast_server import packing, publishing
 from slimcast_server.cli import main
-from slimcast_server.fidelity import Gate, intervals, narrowed
-from slimcast_server.graphs import Notes, work, write_notes
+from slimcast_server.fidelity import Gate, narrowed
+from slimcast_server.fidelity.figures import intervals
+from slimcast_server.graphs import Notes, count_macs, parameters, write_notes
 from slimcast_server.reporting import Connection, chart, delivery, report
 from slimcast_server.reporting.results import Download
 from slimcast_server.reporting.throttling import throttled
@@ -269,9 +270,10 @@ def test_macs_of_each_kind_of_layer():
     b.Gemm(b.Flatten(b.MatMul(h, b.weight(8, 3))), b.weight(7, 120), transB=1, out="y")
     model = b.model({"x": ["n", 4, 6, 6]}, {"y": ["n", 7]})
     assert (
-        work.macs(model, {"x": smooth_noise(1, 4, 6, 6)}) == 128 * 18 + 128 * 20 + 120 * 8 + 7 * 120
+        count_macs(model, {"x": smooth_noise(1, 4, 6, 6)})
+        == 128 * 18 + 128 * 20 + 120 * 8 + 7 * 120
     )
-    assert work.parameters(model) == 144 + 160 + 24 + 840
+    assert parameters(model) == 144 + 160 + 24 + 840
 
 
 def test_the_intervals_hold_the_truth_about_95_times_in_100():

@@ -9,10 +9,10 @@ import torch
 import torchvision
 from PIL import Image
 
-from slimcast_client.images import read_image
-from slimcast_client.preprocessing import preprocess
-from slimcast_codec.description import Preprocessing
+from slimcast_client.vision.images import read_image
+from slimcast_client.vision.preprocessing import preprocess
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.packages.description import Preprocessing
 from slimcast_server.samples import find_samples
 from slimcast_server.training import DataError, Images, load_splits, train
 from slimcast_server.training.data import batches

@@ -12,7 +12,7 @@ import torch
 from msgspec import structs
 from torch import nn
 
-from slimcast_codec.description import Change
+from slimcast_codec.packages.description import Change
 from slimcast_server import packing
 from slimcast_server.errors import ModelError, TargetError, UsageError
 from slimcast_server.graphs import Notes, find_layers, read_notes, write_notes

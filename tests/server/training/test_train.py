@@ -12,9 +12,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from slimcast_client.images import read_image
-from slimcast_client.preprocessing import preprocess
-from slimcast_codec.description import Preprocessing
+from slimcast_client.vision.images import read_image
+from slimcast_client.vision.preprocessing import preprocess
+from slimcast_codec.packages.description import Preprocessing
 from slimcast_server.errors import OptionError, TargetError
 from slimcast_server.graphs import read_notes
 from slimcast_server.samples import ImageOptions

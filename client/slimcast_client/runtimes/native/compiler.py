@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from slimcast_client.runtimes.engine_options import EngineOptions
+from slimcast_client.runtimes.engines.options import EngineOptions
 from slimcast_client.runtimes.errors import ReleaseRejectedError, explain
-from slimcast_client.runtimes.interface import Session, Source
+from slimcast_client.runtimes.interface import ModelFiles, Session
 from slimcast_client.runtimes.names import ENGINE_FILE
 from slimcast_client.runtimes.native.bindings import LOGGER, VERSION, trt
 from slimcast_client.runtimes.native.memory import describe_gpu
@@ -30,7 +30,7 @@ _ADVICE = "use the cuda runtime, or export the model with operators that this Te
 class NativeCompiler:
     name = "tensorrt"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelFiles) -> None:
         self._gpu = describe_gpu()
         self.source = source
         self.options = EngineOptions.of(source)

@@ -9,19 +9,19 @@ from typing import Any, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_client.feeds import convert
-from slimcast_client.runtimes.engine_options import EngineOptions
+from slimcast_client.runtimes.engines.options import EngineOptions
 from slimcast_client.runtimes.errors import (
     InferenceError,
     ReleaseRejectedError,
     ResourcesError,
     StaleEngineError,
 )
+from slimcast_client.runtimes.feeds import convert
 from slimcast_client.runtimes.interface import Tensors
 from slimcast_client.runtimes.native.bindings import LOGGER, trt
 from slimcast_client.runtimes.native.memory import Buffer, Stream
-from slimcast_codec.description import Description
 from slimcast_codec.errors import SlimcastError
+from slimcast_codec.packages.description import Description
 
 # By name, since 8.x has no INT64. `trt.nptype` fails in 8.5 with numpy 1.24.
 _DTYPES = {

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 
 from slimcast_server.graphs.endings import softmax_exponential
-from slimcast_server.graphs.gradients.call import Call
+from slimcast_server.graphs.gradients.call import NodeCall
 from slimcast_server.graphs.gradients.rules import RESHAPING, RULES
 from slimcast_server.graphs.index import Graph, attributes, operator, reads
 from slimcast_server.graphs.layers import Floats
@@ -61,7 +61,7 @@ class Backward:
             inputs = [tensors[name] if name else np.zeros(0) for name in node.input]
             for name in (name for name in node.output if name in flowing):
                 gradient = flowing[name] if name in self._starts else flowing.pop(name)
-                call = Call(node, settings, self._opset, inputs, name, tensors[name], memory)
+                call = NodeCall(node, settings, self._opset, inputs, name, tensors[name], memory)
                 for index, (source, x) in enumerate(zip(sources, inputs, strict=False)):
                     if source in self._varying and x.dtype.kind == "f" and gradient.size:
                         part = _summed_to(x.shape, rule(call, gradient, index))

@@ -13,7 +13,7 @@ Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class NodeCall:
     """A node as it ran, and one of its outputs. An input that was left out is empty."""
 
     node: onnx.NodeProto

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from slimcast_server.graphs.gradients.call import Array, Call
+from slimcast_server.graphs.gradients.call import Array, NodeCall
 from slimcast_server.graphs.runner import Runner
 from slimcast_server.graphs.sliding import Sizes, Sliding
 
@@ -23,15 +23,15 @@ class _Adjoint:
     mirrored: bool = False
 
 
-def convolution(call: Call, g: Array) -> Array:
+def convolution(call: NodeCall, g: Array) -> Array:
     return _apply(_of_convolution, call, g)
 
 
-def transposed_convolution(call: Call, g: Array) -> Array:
+def transposed_convolution(call: NodeCall, g: Array) -> Array:
     return _apply(_of_transposed, call, g)[tuple(map(slice, call.x.shape))]
 
 
-def _of_convolution(call: Call) -> _Adjoint:
+def _of_convolution(call: NodeCall) -> _Adjoint:
     sliding = Sliding.of(call.settings, call.inputs[1].shape[2:], call.x.shape[2:])
     over = _overhang(sliding)
     pads = np.tile(sliding.reach - 1, 2) - np.concatenate([sliding.before, over])
@@ -40,7 +40,7 @@ def _of_convolution(call: Call) -> _Adjoint:
     return _Adjoint("ConvTranspose", (*sliding.before, *over.clip(0)), tuple((-over).clip(0)))
 
 
-def _of_transposed(call: Call) -> _Adjoint:
+def _of_transposed(call: NodeCall) -> _Adjoint:
     shapes = (each.shape[2:] for each in (call.inputs[1], call.y, call.x))
     sliding = Sliding.of(call.settings, *shapes)
     return _Adjoint("Conv", (*sliding.before, *_overhang(sliding).clip(0)))
@@ -51,7 +51,7 @@ def _overhang(sliding: Sliding) -> Sizes:
     return (sliding.grid - 1) * sliding.strides + sliding.reach - sliding.before - sliding.sizes
 
 
-def _apply(adjoint_of: Callable[[Call], _Adjoint], call: Call, g: Array) -> Array:
+def _apply(adjoint_of: Callable[[NodeCall], _Adjoint], call: NodeCall, g: Array) -> Array:
     """A session serves all inputs that have the same pads, for as long as the weights stay."""
     if (shape := call.x.shape) not in call.memory:
         call.memory[shape] = adjoint_of(call)
@@ -62,7 +62,7 @@ def _apply(adjoint_of: Callable[[Call], _Adjoint], call: Call, g: Array) -> Arra
     return np.asarray(run({"g": np.ascontiguousarray(g, np.float32)})["x"])
 
 
-def _session(adjoint: _Adjoint, call: Call) -> Runner:
+def _session(adjoint: _Adjoint, call: NodeCall) -> Runner:
     settings = {name: call.settings.get(name) for name in ("strides", "dilations", "group")}
     settings |= {"pads": adjoint.pads, "output_padding": adjoint.output_padding or None}
     weights = call.inputs[1]

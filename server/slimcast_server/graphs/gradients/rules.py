@@ -8,41 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from slimcast_server.graphs.gradients.call import Array, Call
+from slimcast_server.graphs.gradients.call import Array, NodeCall
 from slimcast_server.graphs.gradients.convolutions import convolution, transposed_convolution
 from slimcast_server.graphs.sliding import Sliding
 
 # Takes the output's gradient and an input's index. The result may still be broadcast.
-Rule = Callable[[Call, Array, int], Array]
+Rule = Callable[[NodeCall, Array, int], Array]
 
 
-def _of_first(rule: Callable[[Call, Array], Array]) -> Rule:
+def _of_first(rule: Callable[[NodeCall, Array], Array]) -> Rule:
     """Make the rule of an operator whose other inputs are as good as constant."""
     return lambda call, g, index: np.zeros_like(call.inputs[index]) if index else rule(call, g)
 
 
-def _slope(slope: Callable[[Call], Any]) -> Rule:
+def _slope(slope: Callable[[NodeCall], Any]) -> Rule:
     return _of_first(lambda call, g: g * slope(call))
 
 
-def _gelu(call: Call) -> Array:
+def _gelu(call: NodeCall) -> Array:
     """Take GELU's slope from the logistic curve that is nearest to the normal distribution's."""
     share = 0.5 + 0.5 * np.tanh(0.851 * call.x)
     return np.asarray(share * (1 + 1.702 * call.x * (1 - share)))
 
 
-def _batch_norm(call: Call) -> Array:
+def _batch_norm(call: NodeCall) -> Array:
     x, scale, _, _, variance = call.inputs
     slope = scale / np.sqrt(variance + call.settings.get("epsilon", 1e-5))
     return np.asarray(slope.reshape(-1, *[1] * (x.ndim - 2)))
 
 
-def _layer_norm(call: Call, g: Array) -> Array:
+def _layer_norm(call: NodeCall, g: Array) -> Array:
     axes = tuple(range(call.settings.get("axis", -1) % g.ndim, g.ndim))
     return _normalised(call, call.x, g * call.inputs[1], axes)
 
 
-def _group_norm(call: Call, g: Array) -> Array:
+def _group_norm(call: NodeCall, g: Array) -> Array:
     """Instance normalisation is this with a group for each channel."""
     scale, groups = call.inputs[1], call.settings.get("num_groups", g.shape[1])
     scaled = g.reshape(len(g), len(scale), -1) * scale[:, None]
@@ -50,30 +50,30 @@ def _group_norm(call: Call, g: Array) -> Array:
     return _normalised(call, x, scaled, (2,)).reshape(g.shape)
 
 
-def _unit_length(call: Call, g: Array) -> Array:
+def _unit_length(call: NodeCall, g: Array) -> Array:
     axis, power = call.settings.get("axis", -1), call.settings.get("p", 2)
     along = (g * call.y).sum(axis, keepdims=True) * (call.y if power == 2 else np.sign(call.y))
     return np.asarray((g - along) / np.linalg.norm(call.x, power, axis, keepdims=True))
 
 
-def _mish(call: Call) -> Array:
+def _mish(call: NodeCall) -> Array:
     gate = np.tanh(np.logaddexp(0, call.x))
     return np.asarray(gate + call.x * (1 - gate**2) * (0.5 + 0.5 * np.tanh(call.x / 2)))
 
 
-def _exponential_unit(call: Call) -> Array:
+def _exponential_unit(call: NodeCall) -> Array:
     alpha, gamma = (1.6732632, 1.050701) if call.node.op_type == "Selu" else (1.0, 1.0)
     gamma = call.settings.get("gamma", gamma)
     return np.where(call.x > 0, np.float32(gamma), call.y + gamma * _alpha(call, alpha))
 
 
-def _normalised(call: Call, x: Array, g: Array, axes: tuple[int, ...]) -> Array:
+def _normalised(call: NodeCall, x: Array, g: Array, axes: tuple[int, ...]) -> Array:
     spread = np.sqrt(x.var(axes, keepdims=True) + call.settings.get("epsilon", 1e-5))
     unit, g = (x - x.mean(axes, keepdims=True)) / spread, g / spread
     return np.asarray(g - g.mean(axes, keepdims=True) - unit * (g * unit).mean(axes, keepdims=True))
 
 
-def _softmax(call: Call, g: Array) -> Array:
+def _softmax(call: NodeCall, g: Array) -> Array:
     axis = call.settings.get("axis", -1 if call.opset >= 13 else 1) % g.ndim
     axes = axis if call.opset >= 13 else tuple(range(axis, g.ndim))
     if call.node.op_type == "LogSoftmax":
@@ -81,7 +81,7 @@ def _softmax(call: Call, g: Array) -> Array:
     return np.asarray(call.y * (g - (g * call.y).sum(axes, keepdims=True)))
 
 
-def _reduction(call: Call, g: Array) -> Array:
+def _reduction(call: NodeCall, g: Array) -> Array:
     x, kind, y = call.x, call.node.op_type, call.y
     if g.ndim < x.ndim:
         axes = tuple(call.settings.get("axes", [a for axes in call.inputs[1:] for a in axes]))
@@ -94,7 +94,7 @@ def _reduction(call: Call, g: Array) -> Array:
     return np.broadcast_to(g if kind == "ReduceSum" else g * (g.size / x.size), x.shape)
 
 
-def _matrix_product(call: Call, g: Array, index: int) -> Array:
+def _matrix_product(call: NodeCall, g: Array, index: int) -> Array:
     a, b = call.inputs
     a, b = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     g = g.reshape(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -104,7 +104,7 @@ def _matrix_product(call: Call, g: Array, index: int) -> Array:
     return np.asarray(part[..., 0] if call.inputs[1].ndim == 1 else part)
 
 
-def _gemm(call: Call, g: Array, index: int) -> Array:
+def _gemm(call: NodeCall, g: Array, index: int) -> Array:
     if index == 2:
         return np.asarray(g * call.settings.get("beta", 1.0))
     turned = [call.settings.get(name) for name in ("transA", "transB")]
@@ -113,7 +113,7 @@ def _gemm(call: Call, g: Array, index: int) -> Array:
     return np.asarray(part.T if turned[index] else part)
 
 
-def _pooling(call: Call, g: Array) -> Array:
+def _pooling(call: NodeCall, g: Array) -> Array:
     """An average at the border is taken to be over the whole kernel.
 
     Of equal maxima, which a pooling of a pooling has many of, only the first gets the gradient.
@@ -129,7 +129,7 @@ def _pooling(call: Call, g: Array) -> Array:
     return part
 
 
-def _resize(call: Call, g: Array) -> Array:
+def _resize(call: NodeCall, g: Array) -> Array:
     """Pass the gradient back as if each output were its nearest input."""
     for axis, (old, new) in enumerate(zip(call.x.shape, g.shape, strict=True)):
         if old != new:
@@ -140,12 +140,12 @@ def _resize(call: Call, g: Array) -> Array:
     return g
 
 
-def _concatenation(call: Call, g: Array, index: int) -> Array:
+def _concatenation(call: NodeCall, g: Array, index: int) -> Array:
     axis = call.settings["axis"]
     return np.split(g, np.cumsum([x.shape[axis] for x in call.inputs]), axis)[index]
 
 
-def _split(call: Call, g: Array) -> Array:
+def _split(call: NodeCall, g: Array) -> Array:
     axis, outputs = call.settings.get("axis", 0), list(call.node.output)
     sizes = call.settings.get("split", [size for given in call.inputs[1:] for size in given])
     sizes = sizes or [-(-call.x.shape[axis] // len(outputs))] * len(outputs)
@@ -154,11 +154,11 @@ def _split(call: Call, g: Array) -> Array:
     return part
 
 
-def _transposition(call: Call, g: Array) -> Array:
+def _transposition(call: NodeCall, g: Array) -> Array:
     return g.transpose(np.argsort(call.settings["perm"])) if "perm" in call.settings else g.T
 
 
-def _moved(call: Call, g: Array) -> Array:
+def _moved(call: NodeCall, g: Array) -> Array:
     """Run an operator that only moves values on their numbers, to see where each one went."""
     from onnx.reference import ReferenceEvaluator  # which is slow to import, and seldom needed
 
@@ -222,5 +222,5 @@ RULES: dict[str, Rule] = {
 }
 
 
-def _alpha(call: Call, default: float) -> float:
+def _alpha(call: NodeCall, default: float) -> float:
     return float(call.settings.get("alpha", default))

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from slimcast_codec.description import Int8Form
+from slimcast_codec.packages.description import Int8Form
 from slimcast_server.errors import ModelError, OptionError, gist
 from slimcast_server.graphs.editing import Editor, hand_over
 from slimcast_server.graphs.folding import fold

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from slimcast_codec.description import Int8Form
+from slimcast_codec.packages.description import Int8Form
 from slimcast_server.graphs.index import Graph, attributes, operator
 from slimcast_server.graphs.layers import Layer
 from slimcast_server.graphs.runner import Runner, Tensors

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import onnx
 
-from slimcast_codec.description import Int8Form
+from slimcast_codec.packages.description import Int8Form
 from slimcast_server.graphs.index import Graph
 from slimcast_server.graphs.int8.operations import MOVING, Operation, Shapes
 

@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from slimcast_codec.description import Int8Guard
+from slimcast_codec.packages.description import Int8Guard
 from slimcast_server.graphs.editing import Editor, array_of
 from slimcast_server.graphs.folding import inlined
 from slimcast_server.graphs.index import nested

@@ -23,7 +23,11 @@ class Windows:
         self._sliding = lru_cache(SHAPES)(partial(Sliding.of, self._settings, layer.shape[2:]))
 
     def sample(
-        self, x: NDArray[Any], count: int, rng: np.random.Generator, chances: Floats | None = None
+        self,
+        x: NDArray[Any],
+        count: int,
+        rng: np.random.Generator,
+        probabilities: Floats | None = None,
     ) -> Floats:
         """Draw up to `count` random windows, as (taps, windows, groups * inputs).
 
@@ -32,7 +36,7 @@ class Windows:
         layer, turned = self._layer, self._settings.get("transA")
         if layer.role.kind == "conv":
             sliding = self._sliding(x.shape[2:])
-            chosen = _choose(count, rng, chances, len(x) * math.prod(sliding.grid))
+            chosen = _choose(count, rng, probabilities, len(x) * math.prod(sliding.grid))
             windows = _under_kernel(x, sliding, chosen)
             if layer.taps == 1:
                 windows = windows.transpose(1, 2, 0).reshape(1, len(chosen), -1)
@@ -40,7 +44,9 @@ class Windows:
         if layer.role.kind == "transposed" or turned:
             x = np.moveaxis(x, 0 if turned else 1, -1)
         rows = x.reshape(-1, x.shape[-1])
-        return rows[None, _choose(count, rng, chances, len(rows))].astype(np.float32, copy=False)
+        return rows[None, _choose(count, rng, probabilities, len(rows))].astype(
+            np.float32, copy=False
+        )
 
 
 def _under_kernel(x: NDArray[Any], sliding: Sliding, chosen: NDArray[np.intp]) -> Floats:
@@ -55,12 +61,12 @@ def _under_kernel(x: NDArray[Any], sliding: Sliding, chosen: NDArray[np.intp]) -
 
 
 def _choose(
-    count: int, rng: np.random.Generator, chances: Floats | None, available: int
+    count: int, rng: np.random.Generator, probabilities: Floats | None, available: int
 ) -> NDArray[np.intp]:
-    """Draw one from each equal share of the chances, which repeats and misses as few as can be."""
+    """Draw one from each equal share of the probability, to repeat and miss as few as can be."""
     count = min(count, available)
     shares = (np.arange(count) + rng.random(count)) / count
-    if chances is None:
+    if probabilities is None:
         return (shares * available).astype(np.intp).clip(max=available - 1)
-    ends = np.cumsum(chances, dtype=np.float64)
+    ends = np.cumsum(probabilities, dtype=np.float64)
     return np.asarray(np.searchsorted(ends, shares * ends[-1]))

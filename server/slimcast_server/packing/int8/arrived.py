@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from slimcast_codec import limits
-from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
+from slimcast_codec.weights.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.graphs import Graph, Runner, Tensors, attributes
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from slimcast_codec.description import Int8Form
+from slimcast_codec.packages.description import Int8Form
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Floats, Runner, Scale, Tensors
 from slimcast_server.packing.calibration.tracing import Trace

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from slimcast_codec.description import Int8Form
+from slimcast_codec.packages.description import Int8Form
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import (
     Floats,

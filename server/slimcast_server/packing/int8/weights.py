@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_codec.description import Int8Form
-from slimcast_codec.quantised import LARGEST_INT8, Quantised
+from slimcast_codec.packages.description import Int8Form
+from slimcast_codec.weights.quantised import LARGEST_INT8, Quantised
 from slimcast_server.graphs import Floats, Layer, pair_peaks, weight_units
 from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
 from slimcast_server.packing.quantiser.rounding import Quantiser, coarsened, keep_bits

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_codec import trellis
-from slimcast_codec.entropy import Integers
-from slimcast_codec.package import Package
-from slimcast_codec.quantised import Quantised
+from slimcast_codec.packages.package import Package
+from slimcast_codec.weights import trellis
+from slimcast_codec.weights.entropy import Integers
+from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.calibration.moments import Moments
 from slimcast_server.packing.quantiser.grids import old_quantiser

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from slimcast_codec.entropy import Integers
+from slimcast_codec.weights.entropy import Integers
 from slimcast_server.graphs import Floats, Layer
 
 # Added to the taps' covariance, as a share of its mean variance. It bounds how coarse the steps

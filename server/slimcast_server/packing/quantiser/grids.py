@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from slimcast_codec.entropy import Integers
-from slimcast_codec.quantised import Quantised
+from slimcast_codec.weights.entropy import Integers
+from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.calibration.moments import Moments
 from slimcast_server.packing.quantiser.bases import coefficients, integer_bases

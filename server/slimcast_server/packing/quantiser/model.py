@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 import onnx
 
-from slimcast_codec.package import Package
+from slimcast_codec.packages.package import Package
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Layer, Tensors, TrainedGrid, find_layers
 from slimcast_server.packing.calibration.moments import input_moments, tap_covariances

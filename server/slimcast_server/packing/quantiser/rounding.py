@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_codec.entropy import Integers
-from slimcast_codec.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
+from slimcast_codec.weights.entropy import Integers
+from slimcast_codec.weights.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.quantiser.bases import coefficients
 from slimcast_server.packing.quantiser.optq import (

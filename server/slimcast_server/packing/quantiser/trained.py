@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from slimcast_codec import limits
-from slimcast_codec.quantised import Quantised
+from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Floats, Layer, TrainedGrid
 from slimcast_server.packing.quantiser.bases import integer_bases
 from slimcast_server.packing.quantiser.rounding import (

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_codec.trellis import HIGH_DELAY, LAGS, LOW_DELAYS
+from slimcast_codec.weights.trellis import HIGH_DELAY, LAGS, LOW_DELAYS
 from slimcast_server.graphs import Floats
 
 # Paths are searched side by side, so short ones are quick, but each loses a little at its start.

@@ -14,7 +14,7 @@ from slimcast_server.graphs import Layer
 from slimcast_server.packing.assembly import Rounding
 from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
-from slimcast_server.packing.search.weighing import sensitivities
+from slimcast_server.packing.search.sensitivity import sensitivities
 from slimcast_server.progress import Counted, Progress
 
 # A layer that needs under this share of its finest step would add 20 times its share of the drift.

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from itertools import chain
 from statistics import geometric_mean
 
-from slimcast_codec import blocks
-from slimcast_codec.description import Drift
+from slimcast_codec.packages.description import Drift
+from slimcast_codec.weights import blocks
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import computes_in_half, is_quantised
 from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.quantiser.model import Grids
 from slimcast_server.packing.search.allocation import Allocation
-from slimcast_server.packing.search.level import Search, Trial
+from slimcast_server.packing.search.level import LevelTrial, Search
 from slimcast_server.packing.search.patches import on_half_steps, on_old_steps
 from slimcast_server.progress import Progress
 
@@ -91,9 +91,9 @@ class Searcher:
     ) -> Rounding:
         """Add to the `fixed` layers the finest rounding of the others that fits."""
 
-        def attempt(level: float) -> Trial:
+        def attempt(level: float) -> LevelTrial:
             rounding = {**allocation.at(level, self.progress, self.trellis), **fixed}
-            return Trial(level, rounding, size_of(rounding, False))
+            return LevelTrial(level, rounding, size_of(rounding, False))
 
         # The self-test and the drift take room too, and are known only once a package is complete.
         aim = most - min(COMPLETION_BYTES, round(most * SIZE_TOLERANCE / 3))
@@ -136,9 +136,9 @@ class Searcher:
         allocation = self.weigh()
         budget *= 1.0 if self.refused else HEADROOM
 
-        def attempt(level: float) -> Trial:
+        def attempt(level: float) -> LevelTrial:
             rounding = allocation.at(level, self.progress, self.trellis)
-            return Trial(level, rounding, self._drift(rounding))
+            return LevelTrial(level, rounding, self._drift(rounding))
 
         measure = self.steering.task.measure
         budgets = 1.0 if measure.name == "custom" else budget / measure.default_budget

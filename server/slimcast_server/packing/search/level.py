@@ -13,7 +13,7 @@ LONGEST_MOVE = 2.0  # in the level's logarithm, while the target is not yet brac
 
 
 @dataclass(frozen=True)
-class Trial:
+class LevelTrial:
     level: float
     rounding: Rounding
     value: float
@@ -27,14 +27,14 @@ class Search:
 
     def run(
         self,
-        attempt: Callable[[float], Trial],
+        attempt: Callable[[float], LevelTrial],
         target: float,
         start: float,
         levels: tuple[float, float],
-    ) -> Trial:
+    ) -> LevelTrial:
         """Return the trial nearest under `target` or, if all `levels` are over it, the last one."""
         aim = math.log(target * (1 - self.tolerance / 2))
-        under: Trial | None = None
+        under: LevelTrial | None = None
         over = last = None  # (level, value), as logarithms
         level = start
         for _ in range(MAX_TRIALS):

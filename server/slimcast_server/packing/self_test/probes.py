@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from slimcast_codec.description import Description, Port, Probe, ShapeRange
+from slimcast_codec.packages.description import Description, Port, Probe, ShapeRange
 from slimcast_server.graphs import Tensors
 
 # For axes of any size, when there are no samples. Convolutional networks want multiples of 32.

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from slimcast_codec import selftest
-from slimcast_codec.description import Description, Probe, SelfTest, Sketch
+from slimcast_codec.packages import selftest
+from slimcast_codec.packages.description import Description, Probe, SelfTest, Sketch
 from slimcast_server.errors import ModelError
 from slimcast_server.graphs import (
     FLOAT_TYPES,

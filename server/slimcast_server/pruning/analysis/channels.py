@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.pruning.analysis.flow import Flow
-from slimcast_server.pruning.analysis.layers import Layer
+from slimcast_server.pruning.analysis.layers import PrunableLayer
 from slimcast_server.pruning.analysis.strands import BROADCAST, INPUT, OUTPUT, Indices, Layout, Sum
 from slimcast_server.training.bases import dense_copy
 from slimcast_server.training.models import depends_on_mode, parameter_count, trace
@@ -43,7 +43,7 @@ class Channels:
     """A plan for a model is `copies`: for each strand, 0 to cut it, 1 to keep it, more to grow."""
 
     groups: tuple[Group, ...]
-    layers: dict[str, Layer]
+    layers: dict[str, PrunableLayer]
     unit_of: Indices  # for each strand
     sums: tuple[Sum, ...]
     cost: Cost

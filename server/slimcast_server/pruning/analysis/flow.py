@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, fx, nn
 
-from slimcast_server.pruning.analysis.layers import Kind, Layer, filters_of, kind_of, survives_cut
+from slimcast_server.pruning.analysis.layers import (
+    Kind,
+    PrunableLayer,
+    filters_of,
+    kind_of,
+    survives_cut,
+)
 from slimcast_server.pruning.analysis.operations import (
     Call,
     Fact,
@@ -25,7 +31,7 @@ class Flow:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.strands = model, Strands()
-        self.layers: dict[str, Layer] = {}
+        self.layers: dict[str, PrunableLayer] = {}
         self._misused: dict[str, str] = {}  # layers that are also used in some other way, and how
         self._owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
 
@@ -82,12 +88,12 @@ class Flow:
         if piece.axis != layout.axis:
             return layout if isinstance(piece, Mean) else [layout] * len(piece.sizes)
         if isinstance(piece, Mean):
-            self.layers[name] = Layer(name, "statistic", layout, None, 0, 0)
+            self.layers[name] = PrunableLayer(name, "statistic", layout, None, 0, 0)
             return self.strands.pin(self.strands.new(1, layout.axis), BROADCAST)
         if (parts := layout.parts(piece.sizes)) is None:
             raise NotUnderstood
         numbers = np.repeat(range(len(parts)), [len(part.strands) for part in parts])
-        self.layers[name] = Layer(name, "norm", layout, None, 0, 0, numbers)
+        self.layers[name] = PrunableLayer(name, "norm", layout, None, 0, 0, numbers)
         return parts
 
     def _through_layer(self, call: Call, kind: Kind) -> Layout:
@@ -118,7 +124,7 @@ class Flow:
                 self.strands.tie(earlier.outputs, outputs, call.where)
         taps = math.prod(filters.shape[2:]) if weighted else 0
         vectors = sum(parameter.ndim == 1 or not weighted for parameter in parameters)
-        self.layers.setdefault(name, Layer(name, kind, outputs, inputs, taps, vectors))
+        self.layers.setdefault(name, PrunableLayer(name, kind, outputs, inputs, taps, vectors))
         return outputs
 
     def _norm(self, call: Call, kind: Kind, tensor: Tensor, layout: Layout) -> Kind:
@@ -135,7 +141,9 @@ class Flow:
             raise NotUnderstood
         return kind
 
-    def _mix(self, call: Call, layout: Layout, earlier: Layer | None) -> tuple[Layout, Layout]:
+    def _mix(
+        self, call: Call, layout: Layout, earlier: PrunableLayer | None
+    ) -> tuple[Layout, Layout]:
         """A grouped convolution loses the same places in each of its groups."""
         groups = call.module.groups if isinstance(call.module, Convolution) else 1
         parts = self.strands.split(layout, groups, call.where)

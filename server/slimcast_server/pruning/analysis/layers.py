@@ -29,7 +29,7 @@ _NORMS = (nn.BatchNorm2d, nn.InstanceNorm2d, nn.SyncBatchNorm, nn.PReLU)
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class PrunableLayer:
     name: str
     kind: Kind
     outputs: Layout

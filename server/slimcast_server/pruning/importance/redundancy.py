@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from slimcast_server.pruning.analysis.channels import Channels, Group
-from slimcast_server.pruning.refitting import Moments
+from slimcast_server.pruning.refitting import InputMoments
 from slimcast_server.pruning.widths import Scores
 
 TURNS = 24  # in which a group's units are taken away
 
 
 def in_turn(
-    channels: Channels, groups: Sequence[Group], scores: Scores, moments: Mapping[str, Moments]
+    channels: Channels, groups: Sequence[Group], scores: Scores, moments: Mapping[str, InputMoments]
 ) -> Scores:
     """Return each unit's score once all the lower ones of its group have gone.
 
@@ -37,7 +37,7 @@ def in_turn(
 
 
 class _Reader:
-    def __init__(self, channels: Channels, name: str, moments: Moments) -> None:
+    def __init__(self, channels: Channels, name: str, moments: InputMoments) -> None:
         side = channels.layers[name].inputs
         assert side is not None
         self._units, self._count = (

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from slimcast_server.pruning.analysis.channels import Channels, Group
 from slimcast_server.pruning.errors import PruningError
-from slimcast_server.pruning.refitting import Moments, rows_of
+from slimcast_server.pruning.refitting import InputMoments, rows_of
 from slimcast_server.pruning.widths import Scores
 from slimcast_server.training import joined_world
 from slimcast_server.training.bases import dense_copy
@@ -40,7 +40,7 @@ def score_channels(
     images: Tensor,
     divergence: Criterion | None = None,
     scoring: Scoring = "auto",
-    moments: Mapping[str, Moments] | None = None,
+    moments: Mapping[str, InputMoments] | None = None,
 ) -> Scores:
     """Score each unit of `groups` on a batch of `images`, which the processes share out.
 
@@ -92,7 +92,7 @@ def gated(
     channels: Channels,
     consumers: Sequence[str],
     gates: Tensor,
-    moments: Mapping[str, Moments] | None = None,
+    moments: Mapping[str, InputMoments] | None = None,
 ) -> Iterator[None]:
     """Multiply what `consumers` read by `gates`, of shape (samples, units).
 
@@ -183,7 +183,7 @@ def _estimate(
     model: nn.Module,
     channels: Channels,
     divergence: Criterion | None,
-    moments: Mapping[str, Moments],
+    moments: Mapping[str, InputMoments],
     images: Tensor,
 ) -> Tensor:
     """The divergence to second order, summed over the images, from one pass forward and back.

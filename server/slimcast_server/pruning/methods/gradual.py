@@ -17,7 +17,7 @@ from slimcast_server.pruning.errors import BudgetError
 from slimcast_server.pruning.importance.redundancy import in_turn
 from slimcast_server.pruning.importance.scoring import Scoring, score_channels
 from slimcast_server.pruning.methods.curl import plan
-from slimcast_server.pruning.refitting import Moments, input_moments, refitted
+from slimcast_server.pruning.refitting import InputMoments, input_moments, refitted
 from slimcast_server.pruning.surgery import cut, kept_places, resized
 from slimcast_server.pruning.trainer import Pruned, remembered
 from slimcast_server.pruning.widths import Scores, knobs_for
@@ -84,7 +84,7 @@ def channel_scores(
     proxy: Tensor,
     loss: TaskLoss,
     scoring: Scoring,
-    moments: Mapping[str, Moments],
+    moments: Mapping[str, InputMoments],
 ) -> Scores:
     """Return each unit's harm, less where a cut saves more time than its MACs alone."""
     groups, exact = channels.free, scoring == "exact"

@@ -17,9 +17,8 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 from tqdm import tqdm
 
-from slimcast_client.images import read_image
-from slimcast_client.preprocessing import preprocess
-from slimcast_codec.description import Preprocessing
+from slimcast_client.vision import preprocess, read_image
+from slimcast_codec.packages.description import Preprocessing
 from slimcast_server.samples import ImageReader, SampleFiles
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import World

@@ -18,8 +18,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from slimcast_client.preprocessing import Placement, preprocess
-from slimcast_codec.description import Preprocessing
+from slimcast_client.vision import Placement, preprocess
+from slimcast_codec.packages.description import Preprocessing
 from slimcast_server.samples import ImageReader, SampleFiles
 from slimcast_server.training.data.batches import as_input, as_pixels
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from slimcast_client.paths import local_path
+from slimcast_client.system import local_path
 from slimcast_server.samples import SPLIT_NAMES, SampleFiles, class_labels, find_samples, plain
 from slimcast_server.training.data.downloads import downloaded
 from slimcast_server.training.errors import DataError

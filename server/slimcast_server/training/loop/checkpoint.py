@@ -30,7 +30,7 @@ class Epoch(Struct, frozen=True):
     seconds: float
 
 
-class Progress(Struct, frozen=True):
+class LoopState(Struct, frozen=True):
     version: Literal[1]
     recipe: Recipe
     steps_per_epoch: int
@@ -42,7 +42,7 @@ class Progress(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    progress: Progress
+    progress: LoopState
     latest: Weights
     best: Weights
     optimiser: dict[int, Weights]  # by the parameter's position
@@ -81,7 +81,7 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = (file.metadata() or {}).get("progress", "")
-            progress = msgspec.json.decode(header, type=Progress)
+            progress = msgspec.json.decode(header, type=LoopState)
             for key in file.offset_keys():
                 group, _, name = key.partition("/")
                 groups[group][name] = file.get_tensor(key)

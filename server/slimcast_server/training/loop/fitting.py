@@ -16,13 +16,13 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from tqdm import tqdm
 
-from slimcast_client.paths import local_path
+from slimcast_client.system import local_path
 from slimcast_server.training.errors import RunError, TrainingError
 from slimcast_server.training.hardware import World, joined_world
 from slimcast_server.training.loop.checkpoint import (
     Checkpoint,
     Epoch,
-    Progress,
+    LoopState,
     load_checkpoint,
     save_checkpoint,
 )
@@ -179,7 +179,7 @@ def _save(
     folder: Path, step: Step, steps: int, start: tuple[float, ...], history: History, best: Weights
 ) -> None:
     scaler = step.scaler.state_dict()
-    progress = Progress(1, step.recipe, steps, history.epochs, history.best_epoch, scaler, start)
+    progress = LoopState(1, step.recipe, steps, history.epochs, history.best_epoch, scaler, start)
     optimiser = step.optimiser.state_dict()["state"]
     folder.mkdir(parents=True, exist_ok=True)
     save_checkpoint(Checkpoint(progress, weights_of(step.model), best, optimiser), folder)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from slimcast_codec import frames, scale_classes
+from slimcast_codec.weights import frames, scale_classes
 from slimcast_server.graphs import TrainedGrid
 from slimcast_server.training.bases import BasisConv2d, make_dense
 from slimcast_server.training.loop.losses import Distillation, Loss

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from torch import Tensor, nn
 
-from slimcast_codec.quantised import Quantised
+from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.training.bases import BasisConv2d
 from slimcast_server.training.models import Convolution

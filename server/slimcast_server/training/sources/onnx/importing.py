@@ -29,7 +29,7 @@ from slimcast_server.training.models import Convolution, agree
 from slimcast_server.training.sources.onnx import windows
 from slimcast_server.training.sources.onnx.operators import ELEMENTWISE, EPSILON, RULES
 from slimcast_server.training.sources.onnx.program import Program
-from slimcast_server.training.sources.onnx.site import Function, Run, Site, Unsupported
+from slimcast_server.training.sources.onnx.site import Function, GraphValues, Site, Unsupported
 
 _Call = tuple[str, nn.Module, Sequence[str], Sequence[str]]
 ROUNDING = 1e-6  # of an input's largest value, which is all that a mean of zero has
@@ -78,7 +78,9 @@ def import_model(
     graph = Graph(folded)
     names = {name for node in nodes for name in (*node.input, *node.output)}
     made = Runner(folded, [name for name in names if name in graph.producers], optimise=False)
-    importer = _Importer(Run(folded, graph, varying, {**feeds[0], **made(feeds[0])}), layers)
+    importer = _Importer(
+        GraphValues(folded, graph, varying, {**feeds[0], **made(feeds[0])}), layers
+    )
     trunk, tail = importer.program([source], ends), importer.program(ends, wanted)
     imported = Imported(folded, trunk, tail.requires_grad_(False), feeds[0])
     _check_batch(imported, model, feeds)
@@ -105,7 +107,7 @@ def spelled_group_norm(graph: Graph, node: onnx.NodeProto) -> list[onnx.NodeProt
 
 
 class _Importer:
-    def __init__(self, run: Run, layers: Sequence[Learned]) -> None:
+    def __init__(self, run: GraphValues, layers: Sequence[Learned]) -> None:
         self._run, self._learned = run, {layer.output: layer for layer in layers}
         self._shared: dict[tuple[Any, ...], nn.Module] = {}
 

@@ -7,7 +7,7 @@ from typing import IO
 import onnx
 from msgspec import structs
 
-from slimcast_codec.description import Description
+from slimcast_codec.packages.description import Description
 from slimcast_server.fidelity import (
     Detector,
     Recording,
@@ -20,7 +20,7 @@ from slimcast_server.fidelity import (
     record,
     settle_task,
 )
-from slimcast_server.graphs import OnnxFile, Runner, macs
+from slimcast_server.graphs import OnnxFile, Runner, count_macs
 from slimcast_server.progress import silent
 from slimcast_server.samples import Feeds, SampleFiles
 from slimcast_server.training.errors import DataError
@@ -86,7 +86,9 @@ def count_objects(original: Original, frames: SampleFiles, minutes: float | None
     work = SURVEY_MACS * min(minutes or SURVEY_MINUTES, SURVEY_MINUTES)
     run, counts = Runner(original.model, task.read.outputs), {}
     for sample in frames.images(
-        next(iter(example)), how, int(min(work / macs(original.model, example), MOST_SURVEYED))
+        next(iter(example)),
+        how,
+        int(min(work / count_macs(original.model, example), MOST_SURVEYED)),
     ):
         feed = {name: array.repeat(task.read.batch, 0) for name, array in sample.feed.items()}
         counts[sample.origin.name] = task.counts(run(feed))[0]

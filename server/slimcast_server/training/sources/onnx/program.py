@@ -11,7 +11,7 @@ LONGEST_NAME = 80
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerCall:
     """One layer's turn. Its inputs and outputs are named as in the graph."""
 
     layer: str
@@ -31,13 +31,13 @@ class Program(nn.Module):
         """Each call is a label, a layer that other calls may share, its inputs and its outputs."""
         super().__init__()
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self.calls: list[Call] = []
+        self.calls: list[LayerCall] = []
         self.labels: dict[str, str] = {}  # the graph's own name for each layer
         names: dict[nn.Module, str] = {}
         for label, layer, reads, makes in calls:
             if layer not in names:
                 names[layer] = self._add(label, layer)
-            self.calls.append(Call(names[layer], tuple(reads), tuple(makes)))
+            self.calls.append(LayerCall(names[layer], tuple(reads), tuple(makes)))
         self._last_reader = {name: call for call in self.calls for name in call.inputs}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -17,7 +17,7 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Run:
+class GraphValues:
     """A model, and all its tensors on one feed. Whatever only shapes decide is thus a constant."""
 
     model: onnx.ModelProto
@@ -33,7 +33,7 @@ class Run:
 @dataclass(frozen=True)
 class Site:
     node: onnx.NodeProto
-    run: Run
+    run: GraphValues
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slimcast_server.fidelity import LEAST_CHANCE, Measure, Odds
+from slimcast_server.fidelity import LEAST_PROBABILITY, Measure, Odds
 from slimcast_server.training.loop import feature_error
 from slimcast_server.training.sources.onnx.program import Program
 
@@ -88,12 +88,12 @@ def _divergences(odds: Odds, p: Tensor, q: Tensor) -> Tensor:
 
 
 def _for_kl(odds: Odds, weights: Tensor, p: Tensor) -> Tensor:
-    """KL is half a logit's squared error times its doubt, p (1 - p)."""
+    """KL is half a logit's squared error times its uncertainty, p (1 - p)."""
     is_sigmoids = odds.axis is None and odds.holds == "probabilities"
-    chances = p if is_sigmoids else _logs(odds, p).exp()[0 if odds.axis is None else ...]
-    chances = chances.clamp(LEAST_CHANCE, 1 - LEAST_CHANCE)
-    doubts = chances * (1 - chances)
+    probabilities = p if is_sigmoids else _logs(odds, p).exp()[0 if odds.axis is None else ...]
+    probabilities = probabilities.clamp(LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+    uncertainties = probabilities * (1 - probabilities)
     if odds.axis is None:
-        return 2 * weights * (doubts if is_sigmoids else 1 / doubts)
-    rate = weights.sum(odds.axis, keepdim=True) / doubts.sum(odds.axis, keepdim=True)
+        return 2 * weights * (uncertainties if is_sigmoids else 1 / uncertainties)
+    rate = weights.sum(odds.axis, keepdim=True) / uncertainties.sum(odds.axis, keepdim=True)
     return 2 * odds.temperature**2 * rate

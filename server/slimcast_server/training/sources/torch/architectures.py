@@ -22,7 +22,7 @@ class ResidualBlock(nn.Module):
         return out
 
 
-class Classifier(nn.Sequential):
+class PaperNetwork(nn.Sequential):
     """Features, a global average and one fully connected layer."""
 
     def __init__(
@@ -39,17 +39,17 @@ class Classifier(nn.Sequential):
         self.first_part_layers = first_part_layers
 
 
-def resnet(classes: int, widths: Sequence[int], blocks: int) -> Classifier:
+def resnet(classes: int, widths: Sequence[int], blocks: int) -> PaperNetwork:
     inputs = widths[0]
     features: list[nn.Module] = [_convolution(3, inputs)]
     for width in widths:
         for _ in range(blocks):
             features.append(ResidualBlock(inputs, width, stride=1 if width == inputs else 2))
             inputs = width
-    return Classifier(features, inputs, classes)
+    return PaperNetwork(features, inputs, classes)
 
 
-def vgg16(classes: int) -> Classifier:
+def vgg16(classes: int) -> PaperNetwork:
     inputs = 3
     features: list[nn.Module] = []
     for width, depth in ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3)):
@@ -58,10 +58,10 @@ def vgg16(classes: int) -> Classifier:
             inputs = width
         features.append(nn.MaxPool2d(2))
     # The paper's first part is two layers for CIFAR-10 and four for CIFAR-100.
-    return Classifier(features, inputs, classes, first_part_layers=2 if classes < 100 else 4)
+    return PaperNetwork(features, inputs, classes, first_part_layers=2 if classes < 100 else 4)
 
 
-def mobilenet_v1(classes: int) -> Classifier:
+def mobilenet_v1(classes: int) -> PaperNetwork:
     inputs = 32
     features = [_convolution(3, inputs)]
     for width in (64, 128, 128, 256, 256, *[512] * 6, 1024, 1024):
@@ -69,7 +69,7 @@ def mobilenet_v1(classes: int) -> Classifier:
         features.append(_convolution(inputs, inputs, stride=stride, groups=inputs))
         features.append(_convolution(inputs, width, size=1))
         inputs = width
-    return Classifier(features, inputs, classes)
+    return PaperNetwork(features, inputs, classes)
 
 
 def _convolution(

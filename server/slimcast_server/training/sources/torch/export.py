@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from slimcast_client.output_files import check_destination, opening
-from slimcast_client.paths import local_path
-from slimcast_codec.description import Change, Preprocessing, TaskName
+from slimcast_client.system import check_destination, local_path, opening
 from slimcast_codec.files import atomic_write
+from slimcast_codec.packages.description import Change, Preprocessing, TaskName
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.graphs import Notes, TrainedGrid, open_session, write_notes
 from slimcast_server.training.bases import dense_copy

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from slimcast_codec.description import Preprocessing
+from slimcast_codec.packages.description import Preprocessing
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.training.bases import make_dense
 from slimcast_server.training.observation import evaluating, watching_inputs

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import nn
 
-from slimcast_client.paths import local_path
-from slimcast_codec.description import Port
+from slimcast_client.system import local_path
+from slimcast_codec.packages.description import Port
 from slimcast_server.errors import ModelError, OptionError
 from slimcast_server.samples import ImageOptions, settle_preprocessing
 from slimcast_server.training import run_folder

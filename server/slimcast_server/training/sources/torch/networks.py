@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from slimcast_codec.description import Change, Preprocessing
+from slimcast_codec.packages.description import Change, Preprocessing
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.training.sources.torch.architectures import BUILT_IN
 

@@ -1,0 +1,15 @@
+"""A loaded model: calling it, reading its answers, and taking up a new release."""
+
+from slimcast_client.serving.answers import Prediction, batch_of, detections_in, mask_in
+from slimcast_client.serving.tensor_files import TENSOR_SUFFIXES, Inference, read_arrays, samples_in
+
+__all__ = [
+    "TENSOR_SUFFIXES",
+    "Inference",
+    "Prediction",
+    "batch_of",
+    "detections_in",
+    "mask_in",
+    "read_arrays",
+    "samples_in",
+]

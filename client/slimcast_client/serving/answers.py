@@ -1,0 +1,82 @@
+"""A model's outputs for one image, in its task's own terms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Optional
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slimcast_client.runtimes.errors import InferenceError, InputError
+from slimcast_client.runtimes.feeds import fixed_batch
+from slimcast_client.runtimes.interface import Tensors
+from slimcast_client.vision.boxes import Candidates, Detection, detections
+from slimcast_client.vision.images import Picture
+from slimcast_client.vision.masks import Mask, mask_in_image, masks_of
+from slimcast_client.vision.preprocessing import Placement, preprocess
+from slimcast_codec.packages.description import Description, Preprocessing
+
+
+@dataclass(frozen=True)
+class Prediction:
+    index: int
+    name: Optional[str]  # None when the package has no class names
+    probability: float
+
+
+def batch_of(described: Description, picture: Picture) -> NDArray[Any]:
+    """Return the model's input. A model with a fixed batch of more than one gets copies."""
+    sample = preprocess(picture, _preprocessing(described))[np.newaxis]
+    copies = fixed_batch(described.inputs[0]) or 1
+    return sample.repeat(copies, 0) if copies > 1 else sample
+
+
+def top_classes(described: Description, scores: NDArray[Any], top: int) -> list[Prediction]:
+    """Rank one sample's row of a classifier's output."""
+    probabilities = scores.astype(np.float64).ravel()
+    if described.scores != "probabilities":
+        probabilities = np.exp(probabilities - probabilities.max())
+        probabilities /= probabilities.sum()
+    if not np.isfinite(probabilities).all():
+        raise InferenceError("The model's scores are not numbers; check the input's range.")
+    names = dict(enumerate(described.class_names))
+    order = np.argsort(-probabilities, kind="stable")
+    best = order[_are_kept(described, order)][:top].tolist()
+    return [Prediction(index, names.get(index), float(probabilities[index])) for index in best]
+
+
+def detections_in(
+    described: Description, outputs: Tensors, image: tuple[int, int], threshold: float
+) -> list[Detection]:
+    """Decode the outputs of `batch_of` an image of this width and height."""
+    how, head = _preprocessing(described), described.head
+    assert head is not None
+    if not 0 <= threshold <= 1:
+        raise InputError(f"A threshold is from 0 to 1, not {threshold}.")
+    batch = fixed_batch(described.inputs[0]) or 1
+    boxes = Candidates(head, outputs, (how.width, how.height), 0, batch).boxes(threshold)
+    boxes = boxes[_are_kept(described, boxes.classes)]
+    return detections(boxes, head, Placement.of(image, how), described.class_names)
+
+
+def mask_in(described: Description, outputs: Tensors, image: tuple[int, int]) -> Mask:
+    """Decode the outputs of `batch_of` an image of this width and height."""
+    how, maps = _preprocessing(described), described.maps
+    assert maps is not None
+    if np.isnan(outputs[maps.output]).any():
+        raise InferenceError("The model's maps are not numbers; check the input's range.")
+    return mask_in_image(masks_of(maps, outputs[maps.output])[0], Placement.of(image, how), how)
+
+
+def _are_kept(described: Description, classes: NDArray[Any]) -> Any:
+    return np.isin(classes, described.kept_classes) if described.kept_classes else slice(None)
+
+
+def _preprocessing(described: Description) -> Preprocessing:
+    if described.preprocessing is None or len(described.inputs) != 1:
+        raise InputError(
+            "The package does not say how an image becomes the model's input; "
+            "pass tensors, or pack it again with --preprocess."
+        )
+    return described.preprocessing

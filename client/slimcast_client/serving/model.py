@@ -1,0 +1,126 @@
+"""A loaded model, as an application calls it."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping, TypeVar
+
+from numpy.typing import ArrayLike, NDArray
+
+from slimcast_client.runtimes.choice import ENGINES_FOLDER, prepare_engine, writable_folders
+from slimcast_client.runtimes.errors import InferenceError, InputError, StaleEngineError
+from slimcast_client.runtimes.feeds import conform
+from slimcast_client.runtimes.interface import ModelFiles, Session, Tensors
+from slimcast_client.runtimes.loading import load
+from slimcast_client.runtimes.names import require_known
+from slimcast_client.serving.answers import (
+    Prediction,
+    batch_of,
+    detections_in,
+    mask_in,
+    top_classes,
+)
+from slimcast_client.vision.boxes import THRESHOLD, Detection
+from slimcast_client.vision.images import AnyImage, open_image
+from slimcast_client.vision.masks import Mask
+from slimcast_codec.packages.description import TaskName
+
+log = logging.getLogger(__name__)
+Self = TypeVar("Self", bound="Model")
+
+
+class Model:
+    """A release loaded in one runtime, after passing its self-test there.
+
+    It needs no file once it is constructed, and several threads may call it at once.
+    """
+
+    def __init__(self, release: Path, *, runtime: str, cache: Path) -> None:
+        require_known(runtime)
+        source = ModelFiles.of(release, release / ENGINES_FOLDER, cache)
+        self.description = source.description
+        self.runtime = runtime
+        self.sha256 = source.sha256
+        self._session: Session | None = _load_or_rebuild(runtime, source)
+
+    def __call__(
+        self, inputs: ArrayLike | Mapping[str, ArrayLike] | None = None, /, **named: ArrayLike
+    ) -> Any:
+        """Run on an array, or on arrays by name. Return the output, or a dict if there are more."""
+        if inputs is not None and named:
+            raise InputError("The inputs came both with and without names; name them all.")
+        outputs = self.run(named if inputs is None else inputs)
+        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+    def run(self, inputs: ArrayLike | Mapping[str, ArrayLike]) -> Tensors:
+        """Like calling the model, but the outputs always come by name."""
+        session = self._session
+        if session is None:
+            raise InferenceError("The model has been closed; load it again.")
+        return session.run(conform(self.description.inputs, inputs))
+
+    def prepare(self, image: AnyImage, *, channels: str | None = None) -> NDArray[Any]:
+        """Return the model's input for an image, preprocessed as it was when packing.
+
+        An image is a path, a PIL image, or a camera's array with its `channels`: "rgb" or "bgr".
+        """
+        return batch_of(self.description, open_image(image, channels))
+
+    def classify(
+        self, image: AnyImage, top: int = 5, *, channels: str | None = None
+    ) -> list[Prediction]:
+        """Return the likeliest classes of an image."""
+        (scores,) = self._see(image, channels, "classifier")[0].values()
+        return top_classes(self.description, scores[0], top)
+
+    def detect(
+        self, image: AnyImage, threshold: float = THRESHOLD, *, channels: str | None = None
+    ) -> list[Detection]:
+        """Return the objects in an image that score over `threshold`, best first."""
+        return detections_in(self.description, *self._see(image, channels, "detector"), threshold)
+
+    def segment(self, image: AnyImage, *, channels: str | None = None) -> Mask:
+        """Return the class of each of the image's own pixels, as (height, width)."""
+        return mask_in(self.description, *self._see(image, channels, "segmenter"))
+
+    def _see(
+        self, image: AnyImage, channels: str | None, task: TaskName
+    ) -> tuple[Tensors, tuple[int, int]]:
+        if self.description.task != task:
+            raise InputError(
+                f"This model is not a {task}; call it on arrays, or pack it with --task {task}."
+            )
+        picture = open_image(image, channels)
+        return self.run(batch_of(self.description, picture)), picture.size
+
+    def close(self) -> None:
+        """Free the model's memory now. Otherwise it goes when the model is collected."""
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _load_or_rebuild(runtime: str, source: ModelFiles) -> Session:
+    """Load the model. A missing engine is built by a child, never in the application's process."""
+    try:
+        return load(runtime, source)
+    except StaleEngineError as reason:
+        log.warning("%s Building one, which can take minutes.", reason)
+    release = source.release
+    with writable_folders(release, source.cache) as (engines, cache):
+        if engines != source.engines:
+            log.warning(
+                "%s is read-only or not this user's, so the engine will not be kept; "
+                "run `slimcast-device bench` once as the folder's owner.",
+                release,
+            )
+        prepare_engine(release, runtime, engines, cache)
+        return load(runtime, replace(source, engines=engines))

@@ -1,0 +1,72 @@
+"""The machine and its user: paths, output files, the disk, the hardware and the terminal."""
+
+from typing import TYPE_CHECKING
+
+from slimcast_client.system.disk import locked, make_folder
+from slimcast_client.system.hardware import memory_figure, saturates_int8, this_machine
+from slimcast_client.system.lazy_names import on_first_use
+from slimcast_client.system.output_files import (
+    OutputError,
+    check_destination,
+    opening,
+    refuse_inputs,
+)
+from slimcast_client.system.paths import local_path
+
+if TYPE_CHECKING:
+    from slimcast_client.system.keyfiles import KeyFiles, read_pem, read_public_keys, read_secrets
+    from slimcast_client.system.precisions import layer_precision, precision_name
+    from slimcast_client.system.terminal import (
+        Commands,
+        echo_json,
+        echo_table,
+        force_option,
+        human_bytes,
+        json_option,
+        printable,
+    )
+
+__all__ = [
+    "Commands",
+    "KeyFiles",
+    "OutputError",
+    "check_destination",
+    "echo_json",
+    "echo_table",
+    "force_option",
+    "human_bytes",
+    "json_option",
+    "layer_precision",
+    "local_path",
+    "locked",
+    "make_folder",
+    "memory_figure",
+    "on_first_use",
+    "opening",
+    "precision_name",
+    "printable",
+    "read_pem",
+    "read_public_keys",
+    "read_secrets",
+    "refuse_inputs",
+    "saturates_int8",
+    "this_machine",
+]
+
+# These import libraries that take longer than most commands need to start.
+_HOMES = {
+    "Commands": "slimcast_client.system.terminal",
+    "KeyFiles": "slimcast_client.system.keyfiles",
+    "echo_json": "slimcast_client.system.terminal",
+    "echo_table": "slimcast_client.system.terminal",
+    "force_option": "slimcast_client.system.terminal",
+    "human_bytes": "slimcast_client.system.terminal",
+    "json_option": "slimcast_client.system.terminal",
+    "layer_precision": "slimcast_client.system.precisions",
+    "precision_name": "slimcast_client.system.precisions",
+    "printable": "slimcast_client.system.terminal",
+    "read_pem": "slimcast_client.system.keyfiles",
+    "read_public_keys": "slimcast_client.system.keyfiles",
+    "read_secrets": "slimcast_client.system.keyfiles",
+}
+__getattr__ = on_first_use(__name__, _HOMES)

@@ -1,0 +1,39 @@
+"""From an image to a model's input, and from its outputs to boxes and masks."""
+
+from slimcast_client.vision.boxes import (
+    MOST_BOXES,
+    THRESHOLD,
+    Boxes,
+    Candidates,
+    areas,
+    grid_cells,
+    intersections,
+    overlaps,
+)
+from slimcast_client.vision.drawing import with_boxes, with_mask
+from slimcast_client.vision.images import SUFFIXES, ImageError, read_image
+from slimcast_client.vision.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
+from slimcast_client.vision.preprocessing import Placement, preprocess
+
+__all__ = [
+    "MOST_BOXES",
+    "NO_CLASS",
+    "SUFFIXES",
+    "THRESHOLD",
+    "Boxes",
+    "Candidates",
+    "ImageError",
+    "Mask",
+    "Placement",
+    "areas",
+    "grid_cells",
+    "intersections",
+    "mask_in_image",
+    "masks_of",
+    "overlaps",
+    "planes_of",
+    "preprocess",
+    "read_image",
+    "with_boxes",
+    "with_mask",
+]

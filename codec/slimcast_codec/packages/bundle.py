@@ -1,0 +1,128 @@
+"""Bundles: packages and plain files that make one release. See docs/package-format.md."""
+
+from __future__ import annotations
+
+import hashlib
+import unicodedata
+from contextlib import ExitStack
+from itertools import accumulate
+from pathlib import Path
+from typing import BinaryIO, Iterator, Sequence, Tuple
+
+from msgspec import Struct
+
+from slimcast_codec import limits
+from slimcast_codec.errors import ChecksumError, LimitError, MalformedError
+from slimcast_codec.packages import container
+from slimcast_codec.packages.container import Container
+from slimcast_codec.releases.records import NAME, Member
+
+BUNDLE_FORMAT = 2  # the first package format that has bundles, and encryption
+MAX_MEMBERS = 256
+MAX_FILE_BYTES = 256 << 20  # a patch holds a whole file in memory, and so does an application
+MAX_NAME_BYTES = 200  # file systems allow 255
+
+
+class BundleManifest(Struct, frozen=True):
+    members: Tuple[Member, ...]
+
+
+def validate_members(members: Sequence[Member]) -> None:
+    """Check that a bundle's members can lie side by side in one folder, on any file system."""
+    if len(members) > MAX_MEMBERS:
+        raise LimitError(f"it has {len(members)} parts and files, and the limit is {MAX_MEMBERS}")
+    if not any(member.model for member in members):
+        raise MalformedError("it has no model")
+    taken: set[str] = set()
+    for member in members:
+        _validate_member(member)
+        names = {_folded(member.name), _folded(member.file_name)}
+        if names & taken:
+            raise MalformedError(f"it has the name {member.name!r} twice, in some letter case")
+        taken |= names
+
+
+def _validate_member(member: Member) -> None:
+    name = member.name
+    if member.model and not NAME.fullmatch(name):
+        raise MalformedError(
+            f"the part name {name[:80]!r} is not up to 64 letters, digits, dots, dashes and "
+            "underscores"
+        )
+    plain = name.isprintable() and name[:1] not in ("", ".") and not set(name) & set("/\\")
+    if not plain or len(name.encode()) > MAX_NAME_BYTES:
+        raise MalformedError(
+            f"the file name {name[:80]!r} is hidden, has a slash or a control character, or is "
+            f"over {MAX_NAME_BYTES} bytes"
+        )
+    limit = limits.MODEL_BYTES if member.model else MAX_FILE_BYTES
+    if max(member.content.size, member.served.size) > limit:
+        raise LimitError(f"{name!r} is over its limit of {limit:,} bytes")
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def starts_as_bundle(path: Path) -> bool:
+    magic = container.MAGIC["bundle"]
+    with path.open("rb") as file:
+        return file.read(len(magic)) == magic
+
+
+class Bundle:
+    """An open bundle, to be used in a `with` block. It reads one frame at a time."""
+
+    def __init__(self, path: Path) -> None:
+        with ExitStack() as stack:
+            self._container = Container(stack.enter_context(path.open("rb")), path, "bundle")
+            with self._container.naming_errors():
+                self.members = self._container.manifest(BundleManifest).members
+                validate_members(self.members)
+                frames = [_frame_lengths(member) for member in self.members]
+                if [n for each in frames for n in each] != list(self._container.block_lengths):
+                    raise MalformedError("its frames do not match its manifest")
+            self._starts = dict(zip(self.members, accumulate(map(len, frames), initial=0)))
+            self._stack = stack.pop_all()
+        self.size, self.version = self._container.size, self._container.version
+
+    def __enter__(self) -> Bundle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def extract(self, member: Member, out: BinaryIO) -> None:
+        """Write a member's content. If this raises, what was written must be thrown away."""
+        digest = hashlib.sha256()
+        for index, _ in enumerate(_frame_lengths(member), self._starts[member]):
+            digest.update(frame := self._container.block(index))
+            out.write(frame)
+        if digest.hexdigest() != member.content.sha256:
+            with self._container.naming_errors():
+                raise ChecksumError(f"{member.name!r} does not have the hash that it names")
+
+
+def write_bundle(out: BinaryIO, sources: Sequence[Tuple[Member, Path]]) -> None:
+    """Write the bundle of these members, each read from its path."""
+
+    def frames() -> Iterator[bytes]:
+        for member, path in sources:
+            digest = hashlib.sha256()
+            with path.open("rb") as file:
+                for length in _frame_lengths(member):
+                    digest.update(frame := file.read(length))
+                    yield frame
+            if digest.hexdigest() != member.content.sha256:
+                raise ChecksumError(f"{path} changed while it was being read; bundle it again.")
+
+    members = tuple(member for member, _ in sources)
+    lengths = [length for member in members for length in _frame_lengths(member)]
+    manifest = BundleManifest(members)
+    for piece in container.encode("bundle", BUNDLE_FORMAT, manifest, lengths, frames()):
+        out.write(piece)
+
+
+def _frame_lengths(member: Member) -> list[int]:
+    size = member.content.size
+    return [min(limits.BLOCK_BYTES, size - at) for at in range(0, size, limits.BLOCK_BYTES)]

@@ -1,0 +1,77 @@
+"""The blobs that carry a release's members. For a bundle or a secret, an index lists them."""
+
+from __future__ import annotations
+
+from typing import Iterable, Optional, Tuple
+
+from msgspec import Struct
+
+from slimcast_codec.errors import LimitError, PackageError, SlimcastError
+from slimcast_codec.packages.bundle import validate_members
+from slimcast_codec.releases.documents import Document, decode
+from slimcast_codec.releases.encryption import Secret
+from slimcast_codec.releases.records import SOLE, Blob, Member, Patch, Release
+
+MAX_INDEX_BYTES = 1_000_000  # the largest bundle, with all its patches, needs under half of this
+
+
+class MissingSecretError(SlimcastError):
+    """A release is encrypted, and its secret is not among those given."""
+
+
+class Parcel(Struct, frozen=True, omit_defaults=True):
+    """The ways to get one member: whole, or by a patch from a member with the `base`'s hash."""
+
+    member: Member
+    blob: Blob
+    patches: Tuple[Patch, ...] = ()
+
+
+class Index(Document, frozen=True):
+    """All that a device must know of a shipment. It is encrypted along with the rest."""
+
+    parcels: Tuple[Parcel, ...]
+
+
+def sole_parcel(release: Release) -> Parcel:
+    """Return the parcel of a plain package, which its record describes in full."""
+    return Parcel(Member(SOLE, release.package, release.model), release.package, release.patches)
+
+
+def secret_for(release: Release, secrets: Iterable[Secret]) -> Optional[Secret]:
+    """Return the secret that opens the release, or None if it is not encrypted."""
+    by_id = {secret.id: secret for secret in secrets}
+    if release.secret is None or release.secret in by_id:
+        return by_id.get(release.secret or "")
+    given = f"not with the one given ({', '.join(by_id)})" if by_id else "no secret was given"
+    raise MissingSecretError(
+        f"Release {release.title} is encrypted with secret {release.secret}, and {given}; name its "
+        ".secret file with --secret, or in the agent's `secrets`."
+    )
+
+
+def index_blob(release: Release) -> Blob:
+    """Return the blob of a shipment's index, if it is small enough to be read into memory."""
+    assert release.shipment
+    if release.shipment.index.size > MAX_INDEX_BYTES:
+        raise LimitError(
+            f"The index of release {release.title} is over its limit of {MAX_INDEX_BYTES:,} bytes; "
+            "publish it again."
+        )
+    return release.shipment.index
+
+
+def open_index(release: Release, data: bytes, secret: Optional[Secret]) -> Tuple[Parcel, ...]:
+    """Return a shipment's parcels, whose names are then safe to use as paths."""
+    if secret:
+        data = secret.decrypted(data)
+    parcels = decode(data, Index, f"The index of release {release.title}").parcels
+    members = [parcel.member for parcel in parcels]
+    try:
+        if [(member.name, bool(member.model)) for member in members] != [(SOLE, True)]:
+            validate_members(members)
+    except PackageError as error:
+        raise type(error)(
+            f"Cannot use release {release.title}: {error}; bundle and publish it again."
+        ) from error
+    return parcels

@@ -1,0 +1,1 @@
+"""What a store says of its releases, and why a device may believe it."""

@@ -1,0 +1,1 @@
+"""A tensor as bases and integers, and those as compressed bytes."""

@@ -1,0 +1,1 @@
+"""The figures that users know, their intervals, and the limit on them."""

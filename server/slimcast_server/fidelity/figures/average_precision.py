@@ -1,0 +1,73 @@
+"""Average precision as COCO defines it (Lin et al., 2014), over ten overlaps from 0.5 to 0.95."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from slimcast_client.vision import Boxes, areas, intersections, overlaps
+from slimcast_server.fidelity.measures.measure import Array
+from slimcast_server.samples import TrueBoxes
+
+OVERLAPS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
+MOST_OF_A_CLASS = 100  # boxes in one image
+
+
+@dataclass(frozen=True)
+class Matches:
+    """One image's boxes, best first, and whether each is right or wrong at each overlap."""
+
+    scores: Array
+    classes: Array
+    right: Array  # (overlaps, boxes)
+    wrong: Array  # a box in a crowd is neither
+    wanted: Array  # the classes of the true boxes
+
+
+def match(found: Boxes, truth: TrueBoxes, most: int = MOST_OF_A_CLASS) -> Matches:
+    """Give each box, from the best down, the free true box of its class that it overlaps most."""
+    found = found[np.tril(found.classes[:, None] == found.classes).sum(1) <= most]
+    alike, single = found.classes[:, None] == truth.classes, ~truth.crowds
+    ious = (overlaps(found.corners, truth.corners) * alike)[:, single]
+    inside = intersections(found.corners, truth.corners) / areas(found.corners).clip(1e-9)[:, None]
+    right = np.zeros((len(OVERLAPS), len(ious)), bool)
+    free = np.ones((len(OVERLAPS), ious.shape[1]), bool)
+    for box in np.flatnonzero(ious.max(1, initial=0) >= OVERLAPS[0]):
+        offers = free * ious[box]
+        right[:, box] = offers.max(1) >= OVERLAPS
+        free[right[:, box], offers.argmax(1)[right[:, box]]] = False
+    in_crowd = (inside * alike * truth.crowds).max(1, initial=0) >= OVERLAPS[:, None]
+    return Matches(found.scores, found.classes, right, ~right & ~in_crowd, truth.classes[single])
+
+
+def average_precisions(matches: Sequence[Matches], draws: Array) -> tuple[Array, Array]:
+    """Return each class's count of true boxes, and its AP as (draws, classes), or NaN with none.
+
+    `draws`, (draws, images), says how often each image counts.
+    """
+    size = 1 + max(int(each.wanted.max(initial=-1)) for each in matches)
+    wanted = draws @ np.array([np.bincount(each.wanted, minlength=size) for each in matches])
+    images = np.repeat(np.arange(len(matches)), [len(each.scores) for each in matches])
+    scores, classes, right, wrong = (
+        np.concatenate([getattr(each, field) for each in matches], -1)
+        for field in ("scores", "classes", "right", "wrong")
+    )
+    order, found = np.argsort(-scores, kind="stable"), np.full(wanted.shape, np.nan)
+    for index in np.flatnonzero(wanted.any(0)):
+        boxes, total = order[classes[order] == index], wanted[:, index, None]
+        counts = draws[:, images[boxes]]  # (draws, boxes)
+        pairs = zip(right[:, boxes], wrong[:, boxes], strict=True)
+        means = np.mean([_area(counts * r, counts * w, total.clip(1)) for r, w in pairs], 0)
+        found[:, index] = np.where(total[:, 0] > 0, means, np.nan)
+    return wanted[0], found
+
+
+def _area(right: Array, wrong: Array, wanted: Array) -> Array:
+    """Return the mean, over the 101 recalls, of the best precision at that recall or more."""
+    hits = right.cumsum(1)
+    precisions = hits / (hits + wrong.cumsum(1)).clip(1)
+    best = np.maximum.accumulate(precisions[:, ::-1], 1)[:, ::-1]
+    reached = np.searchsorted(RECALLS, hits / wanted, "right")
+    return np.asarray((best * np.diff(reached, prepend=0)).sum(1) / len(RECALLS))

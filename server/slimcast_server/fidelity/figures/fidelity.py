@@ -1,0 +1,77 @@
+"""How far a model is from the original, in the terms that its user knows."""
+
+from dataclasses import dataclass
+
+from slimcast_codec.packages.description import MeasureName
+from slimcast_server.fidelity.figures.intervals import Estimate
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    top: int
+    samples: int
+    original: Estimate
+    rebuilt: Estimate
+    change: Estimate
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    name: str
+    count: int  # of its true boxes or pixels
+    original: float
+    rebuilt: float
+
+
+@dataclass(frozen=True)
+class Score:
+    """A detector's mAP50-95 or a segmenter's mIoU, against labels. All are from 0 to 1."""
+
+    name: str
+    samples: int
+    original: Estimate
+    rebuilt: Estimate
+    change: Estimate
+    by_class: tuple[ClassScore, ...]
+
+
+@dataclass(frozen=True)
+class BoxCounts:
+    """What became of the original's boxes, and how many others the rebuilt model finds."""
+
+    kept: int
+    lost: int
+    added: int
+
+
+@dataclass(frozen=True)
+class Changed:
+    name: str  # of the sample; for a model with a fixed batch, of all in the batch
+    drift: float
+    before: str | None  # the two models' answers in words, where the task has any
+    after: str | None
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    measure: MeasureName
+    samples: int
+    drift: Estimate
+    most_changed: tuple[Changed, ...]
+    # With the original's answers as the truth: top-1, mAP50-95 or mIoU.
+    agreement: Estimate | None = None
+    accuracy: tuple[Accuracy, ...] = ()  # a classifier's, with labels
+    score: Score | None = None  # a detector's or a segmenter's, with labels
+    boxes: BoxCounts | None = None
+    same_pixels: Estimate | None = None
+
+    def drop(self) -> tuple[str, float]:
+        """Name the task's figure, and say how many points it fell: on labels, if most have one."""
+        top1 = [("top-1", each.samples, each.change) for each in self.accuracy[:1]]
+        scores = [(self.score.name, self.score.samples, self.score.change)] if self.score else top1
+        for name, samples, change in scores:
+            if 2 * samples >= self.samples:
+                return name, 0 - 100 * change.value  # which is never a negative zero
+        if self.agreement:
+            return "agreement", 100 * (1 - self.agreement.value)
+        return "fidelity", 100 * self.drift.value

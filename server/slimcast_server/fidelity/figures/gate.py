@@ -1,0 +1,65 @@
+"""Whether a model has lost too much: the one rule of `pack`, `prune`, `train` and `report`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from slimcast_server.fidelity.figures.fidelity import Fidelity
+
+# The default limits, in points. They catch a ruined model, and pass a hard but useful trade.
+# Top-1, mAP or mIoU on labels may lose the smaller of these points and this share of itself.
+LABELLED_POINTS, LABELLED_SHARE = 10.0, 0.25
+# A classifier that changed 12 answers in 100 lost 5 points of top-1, and one that changed 34, 21.
+CLASSIFIER_AGREEMENT = 15.0
+# A detector that lost 36 points of agreement kept five sixths of its mAP; one that lost 53, 2/3.
+DETECTOR_AGREEMENT = 40.0
+# A few pixels of a rare class count as much as the background, so even a default package loses 13.
+SEGMENTER_AGREEMENT = 50.0
+RELATIVE_ERROR = 25.0  # an embedding's cosine to the original's is then 0.97
+
+
+@dataclass(frozen=True)
+class Gate:
+    figure: str
+    drop: float  # these two are in points
+    max_drop: float
+    passed: bool
+
+    @staticmethod
+    def of(fidelity: Fidelity, max_drop: float | None = None) -> Gate:
+        """Hold the task's figure to `max_drop`, or else to the default limit.
+
+        A limit that was asked for is exact. The default fails only a loss that is not the chance
+        of a few samples, so it may pass a drop that is over it.
+        """
+        figure, drop = fidelity.drop()
+        if max_drop is not None:
+            return Gate(figure, drop, max_drop, round(drop, 6) <= max_drop)
+        limit, least_drop = _unlabelled(fidelity)
+        sure = least_drop > limit
+        if figure not in ("agreement", "fidelity"):
+            labelled = fidelity.score or fidelity.accuracy[0]
+            limit = min(LABELLED_POINTS, 100 * LABELLED_SHARE * labelled.original.value)
+            # Agreement is the less noisy figure, so it can confirm a drop that few labels cannot.
+            sure = sure or -100 * labelled.change.high > limit
+        return Gate(figure, drop, limit, not (sure and round(drop, 6) > limit))
+
+    def __str__(self) -> str:
+        if self.figure == "fidelity":
+            return f"the drift is {self.drop / 100:.3g}, and the limit is {self.max_drop / 100:.3g}"
+        digits = 1  # and more, where one would hide that the drop is over the limit
+        while not self.passed and round(self.drop, digits) <= self.max_drop < self.drop:
+            digits += 1
+        shown = round(self.drop, digits)
+        change = f"{'rose' if shown < 0 else 'fell'} by {abs(shown):.{digits}f} points"
+        return f"{self.figure} {change}, and may fall by {self.max_drop:.3g}"
+
+
+def _unlabelled(fidelity: Fidelity) -> tuple[float, float]:
+    """Return the limit that needs no labels, and the low end of the drop's 95% interval."""
+    if not fidelity.agreement:
+        return RELATIVE_ERROR, 100 * fidelity.drift.low
+    least_drop = 100 * (1 - fidelity.agreement.high)
+    if fidelity.boxes:
+        return DETECTOR_AGREEMENT, least_drop
+    return (SEGMENTER_AGREEMENT if fidelity.same_pixels else CLASSIFIER_AGREEMENT), least_drop

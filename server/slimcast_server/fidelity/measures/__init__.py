@@ -1,0 +1,1 @@
+"""Smooth losses between two models' outputs."""

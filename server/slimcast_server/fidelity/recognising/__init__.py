@@ -1,0 +1,1 @@
+"""Finding out what a model is, from what is said of it and from its outputs."""

@@ -1,0 +1,301 @@
+"""Deciding once what a model's task is: from what is stated, or else from its real outputs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import structs
+
+from slimcast_codec.packages.description import (
+    Description,
+    Head,
+    HeadName,
+    Layout,
+    Maps,
+    Scores,
+    TaskName,
+)
+from slimcast_server.errors import ModelError, OptionError, SamplesError
+from slimcast_server.fidelity.baseline import baselines_of, with_sure_padding
+from slimcast_server.fidelity.measures.decided import decided
+from slimcast_server.fidelity.measures.measure import Array, Measure, UserMeasure, custom
+from slimcast_server.fidelity.measures.relative import relative
+from slimcast_server.fidelity.recognising.heads import (
+    FEWEST_ROWS,
+    NO_BOX,
+    SeenOutputs,
+    find_head,
+    possible_heads,
+    sensible_head,
+)
+from slimcast_server.fidelity.recording import Recording
+from slimcast_server.fidelity.tasks.classifier import (
+    Classifier,
+    few_stand_out,
+    is_informative,
+    kind_of_scores,
+    kl,
+    log_probabilities,
+    may_be_masked,
+    softening,
+    true_classes,
+)
+from slimcast_server.fidelity.tasks.detector import Detector, Reader, detection
+from slimcast_server.fidelity.tasks.segmenter import Segmenter, find_maps, segmentation
+from slimcast_server.fidelity.tasks.task import Task
+from slimcast_server.graphs import Part
+from slimcast_server.samples import SampleFiles, class_labels, find_masks, read_boxes
+
+log = logging.getLogger(__name__)
+
+HEAD_BATCHES = 64  # enough to see a head's form, and whether it finds anything
+
+Settled = tuple[Task, Description]
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What the options, the base or the model's metadata say. The outputs show the rest."""
+
+    task: TaskName | None = None
+    head: HeadName | None = None
+    keypoint_values: int = 0
+    ends_as_classifier: bool = False  # going by the graph
+    # How a package reads its outputs, which holds for any model whose outputs fit.
+    known_head: Head | None = None
+    known_maps: Maps | None = None
+    usual_rows: bool = False  # finished boxes are in Ultralytics' order, going by the metadata
+    judging: bool = False  # a package that exists, whose samples need not show any object
+    # The task is "classifier", which stands. But that may have been a guess about an embedding, so
+    # the samples decide whether KL can judge it.
+    doubted: bool = False
+
+    @staticmethod
+    def by(described: Description) -> Stated:
+        """Return what a package says."""
+        head, drift = described.head, described.drift
+        return Stated(
+            described.task,
+            head.kind if head else None,
+            head.keypoint_values if head else 0,
+            described.task == "classifier",
+            head,
+            described.maps,
+            doubted=drift is not None and drift.measure == "relative",
+        )
+
+
+def settle_task(
+    stated: Stated,
+    described: Description,
+    seen: Recording,
+    files: SampleFiles | None,
+    user_measure: UserMeasure | None = None,
+) -> Settled:
+    """Return the task and the completed description. With no `files`, inputs were synthetic."""
+    plain_numbers = structs.replace(described, task="other", scores=None, head=None, maps=None)
+    settler = _Settler(stated, plain_numbers, seen, files)
+    settled = None
+    if stated.task == "classifier" or (stated.task is None and stated.ends_as_classifier):
+        settled = settler.classifier()
+    if stated.task == "detector":
+        settled = settler.detector(settler.head())
+    if stated.task == "segmenter":
+        settled = settler.segmenter()
+    if stated.task is None and not settled and files and files.are_images:
+        settled = settler.unnamed_detector()
+    task, described = settled or (Task(*[settler.relative()] * 2), plain_numbers)
+    if files and files.labels and type(task) is Task:
+        raise OptionError(
+            "--labels needs a classifier, a detector or a segmenter; give --task, or leave it out."
+        )
+    if user_measure:
+        outputs = [port.name for port in described.outputs if port.dtype != "other"]
+        task = replace(task, measure=custom(user_measure, outputs))
+    return task, described
+
+
+@dataclass(frozen=True)
+class _Settler:
+    stated: Stated
+    described: Description
+    seen: Recording
+    files: SampleFiles | None
+
+    def relative(self, without: Sequence[str] = ()) -> Measure:
+        """Measure all the outputs' parts or, if a task reads some outputs, the others whole."""
+        parts, first = self.seen.parts, self.seen.outputs[0]
+        if without:
+            names = [port.name for port in self.described.outputs if port.name in first]
+            parts = [Part(n) for n in names if n not in without and first[n].dtype.kind == "f"]
+        elif not parts:
+            raise ModelError("The model has no floating-point result to measure; use --lossless.")
+        baselines = baselines_of(self.seen, [part.name for part in parts]) if parts else ()
+        return relative(parts, self.seen.outputs, baselines)
+
+    def classifier(self) -> Settled | None:
+        name, stated = self.described.outputs[0].name, self.stated.task == "classifier"
+        trusted = stated and not self.stated.doubted
+        outputs = [tensors.get(name, np.zeros(0)) for tensors in self.seen.outputs]
+        classes = outputs[0].shape[1] if outputs[0].ndim > 1 else 0
+        rows = all(
+            o.shape[1:2] == (classes,)
+            and o[0].size == classes
+            and (stated or len(o) == self.seen.batch)
+            for o in outputs
+        )
+        if (
+            not rows
+            or classes < 2
+            or len(self.described.outputs) > 1
+            or outputs[0].dtype.kind != "f"
+        ):
+            if trusted:
+                raise OptionError(
+                    "A classifier has one output, of (batch, classes); give another --task."
+                )
+            return None
+        scores, names = kind_of_scores(np.concatenate(outputs)), self.described.class_names
+        logs = log_probabilities(np.concatenate(outputs), scores)
+        labels = class_labels(self.files) if self.files else {}
+        named = (
+            trusted or names or scores == "probabilities" or len(set(labels.values())) == classes
+        )
+        informative, peaked = self._evidence(np.concatenate(outputs), scores, trusted)
+        described = structs.replace(self.described, task="classifier", scores=scores)
+        if not named and not (peaked and (informative or not self.files)):
+            log.info(
+                "The outputs could be an embedding or a regression, so they are taken as plain "
+                "numbers; if they are class scores, give --task classifier."
+            )
+            return (Task(*[self.relative()] * 2), described) if stated else None
+        self._require_names(classes)
+        answers = dict(
+            zip((o.name for o in self.seen.origins), logs.argmax(1).tolist(), strict=False)
+        )
+        kept = self.described.kept_classes
+        truth = true_classes(labels, names, answers, classes, kept) if labels else {}
+        measures = kl(name, scores), kl(name, scores, softening(logs))
+        if not trusted and not informative and self.files:
+            log.info(
+                "The class probabilities hardly differ between samples, so KL would miss damage."
+            )
+            measures = (spread := self.relative()), spread
+        return Classifier(*measures, name, names, truth), described
+
+    def _evidence(self, outputs: Array, scores: Scores, trusted: bool) -> tuple[bool, bool]:
+        """Say whether the scores are informative, and whether a few stand out, masks aside."""
+        name, logs = self.described.outputs[0].name, log_probabilities(outputs, scores)
+        informative = is_informative(logs)
+        if trusted or not may_be_masked(logs) or not (found := baselines_of(self.seen, [name])):
+            return informative, few_stand_out(logs)
+        baseline = np.concatenate([each[name] for each in found])
+        outputs, logs = outputs[: len(baseline)], logs[: len(baseline)]
+        live = decided(outputs, baseline).reshape(logs.shape)
+        if not live.any() or not np.isfinite(baseline).all():
+            return informative, few_stand_out(logs)
+        given = log_probabilities(baseline, scores)
+        added = np.ma.array(logs - given, mask=~live)
+        return informative and is_informative(logs, given), few_stand_out(added)
+
+    def sighting(self) -> SeenOutputs:
+        names, first = [port.name for port in self.described.outputs], self.seen.outputs[0]
+        outputs = [{n: t[n] for n in names if n in first} for t in self.seen.outputs[:HEAD_BATCHES]]
+        classes = len(self.described.class_names) or None
+        known = classes, self.stated.keypoint_values, bool(self.described.kept_classes)
+        return SeenOutputs(outputs, self._input()[0], self.seen.batch, *known)
+
+    def head(self) -> Head:
+        seen, stated, real = self.sighting(), self.stated, self.files is not None
+        if (known := stated.known_head) and seen.fits(known):
+            return sensible_head(seen, [known]) if real and not stated.judging else known
+        head = find_head(seen, stated.head, real)
+        if head.kind == "boxes" and not (real or stated.usual_rows):
+            raise OptionError("Only real boxes show the order of this head's columns; give --data.")
+        return head
+
+    def unnamed_detector(self) -> Settled | None:
+        """Take a model for a detector if it has a YOLO's dense table, and sound boxes in it.
+
+        With a YOLO's very grids and no box at all, it is being fed wrongly, and is refused.
+        """
+        seen = self.sighting()
+        heads = [
+            head for head in possible_heads(seen, None) if head.overlap and not head.normalised
+        ]
+        faults = [seen.nonsense(head) for head in heads]
+        if None not in faults and not (faults[:1] == [NO_BOX] and seen.has_yolo_grid(heads[0])):
+            return None
+        head = sensible_head(seen, heads)
+        if seen.rows(head) < FEWEST_ROWS:
+            return None
+        log.info("The outputs are those of a %s detector.", head.kind)
+        return self.detector(head)
+
+    def detector(self, head: Head) -> Settled:
+        read, names = Reader(head, self._input()[0], self.seen.batch), self.described.class_names
+        classes = len(names) or 2**15
+        if not head.labels:
+            self._require_names(classes := head.scores.count - (head.activation == "softmax"))
+        truth = {}
+        if self.files:
+            extra = head.extra.count if head.extra and head.keypoint_values else 0
+            truth = read_boxes(self.files, self.seen.feeds.origins, names, classes, extra)
+        if kept := self.described.kept_classes:
+            truth = {name: boxes.only(kept) for name, boxes in truth.items()}
+        # The least noise reorders finished boxes, so what went into them is measured.
+        measure = (
+            self.relative() if head.labels else self._guarded(detection(read, self.seen.outputs))
+        )
+        task = Detector(measure, measure, read, self.described.preprocessing, names, truth)
+        task.require_useful(self.seen[:HEAD_BATCHES])
+        return task, structs.replace(self.described, task="detector", head=head)
+
+    def segmenter(self) -> Settled:
+        names, seen, known = self.described.class_names, self.sighting(), self.stated.known_maps
+        maps = find_maps(seen.outputs, seen.size, seen.batch, self._input()[1])
+        if (
+            known
+            and structs.replace(known, output=maps.output, values=maps.values) == maps
+            and (self.stated.judging or not self.files)
+        ):
+            maps = structs.replace(maps, values=known.values)
+        if maps.values == "classes":
+            measure = self.relative()
+        else:
+            measure = self._guarded(segmentation(maps, with_sure_padding(self.seen, maps)))
+        if maps.count == 1 and maps.values != "classes" and len(names) == 1:
+            names = ("background", *names)
+        described = structs.replace(self.described, task="segmenter", maps=maps, class_names=names)
+        truth = find_masks(self.files) if self.files else {}
+        task = Segmenter(
+            measure, measure, maps, described.preprocessing, names, truth, described.kept_classes
+        )
+        replace(self, described=described)._require_names(task.classes)
+        task.require_useful(self.seen[:HEAD_BATCHES])
+        return task, described
+
+    def _guarded(self, measure: Measure) -> Measure:
+        others = self.relative(without=measure.reads)
+        return measure.guarding(others) if others.reads else measure
+
+    def _input(self) -> tuple[tuple[int, int], Layout]:
+        """Return the width and the height of the model's images, and their layout."""
+        if any(a.ndim == 4 and len(a) != self.seen.batch for a in self.seen.feeds[0].values()):
+            raise SamplesError("Each sample is a whole batch; stack single images instead.")
+        if how := self.described.preprocessing:
+            return (how.width, how.height), how.layout
+        shapes = {a.shape[1:] for feed in self.seen.feeds for a in feed.values() if a.ndim == 4}
+        if len(shapes) != 1:
+            raise OptionError(f"A {self.stated.task} needs images of one size; give --task other.")
+        first, second, third = shapes.pop()
+        return ((second, first), "nhwc") if third <= 4 < first else ((third, second), "nchw")
+
+    def _require_names(self, classes: int) -> None:
+        if (count := len(self.described.class_names)) and count != classes:
+            raise OptionError(
+                f"There are {count} class names for {classes} classes; correct --class-names."
+            )

@@ -1,0 +1,1 @@
+"""What a model is for. Start reading at `task.Task`."""

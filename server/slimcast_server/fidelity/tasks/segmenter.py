@@ -1,0 +1,188 @@
+"""Segmenters: a loss on the pixels that are in doubt, and the figures of pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+from msgspec import structs
+
+from slimcast_client.vision import NO_CLASS, Mask, Placement, mask_in_image, masks_of, planes_of
+from slimcast_codec.packages.description import Layout, Maps, Preprocessing
+from slimcast_server.errors import OptionError, SamplesError
+from slimcast_server.fidelity.figures.fidelity import Fidelity
+from slimcast_server.fidelity.figures.intervals import bootstrapped, class_means, resamplings
+from slimcast_server.fidelity.measures.logits import Logits
+from slimcast_server.fidelity.measures.measure import Array, Errors, Measure, Odds
+from slimcast_server.fidelity.measures.probabilities import are_probabilities, sums_to_one
+from slimcast_server.fidelity.recording import Recording
+from slimcast_server.fidelity.tasks.task import Task, class_name, scored
+from slimcast_server.graphs import Tensors
+from slimcast_server.samples import Legend, Origin, mask_legend, read_mask
+
+DEFAULT_SEGMENTATION = 0.28
+MEASURED_PIXELS = 128 * 128  # of a larger map, the loss reads every second pixel, or third, ...
+ASPECT_TOLERANCE = 0.2  # between the input's sides and the maps'
+KIND_BATCHES = 8  # enough to see which kind of values a map has
+USELESS = 0.02  # an original whose mIoU is lower is not being fed rightly
+MOST_CLASSES = 256  # of an output that is already classes, and has no names
+
+
+@dataclass(frozen=True)
+class _MasksCompared:
+    """Each table has, for each class, the pixels that both sides give it, the first, the second."""
+
+    agreed: Array
+    labelled: tuple[Array, Array] | None
+
+
+@dataclass(frozen=True)
+class Segmenter(Task):
+    maps: Maps
+    how: Preprocessing | None
+    class_names: Sequence[str]
+    truth: Mapping[str, Path]  # by the sample's name
+    kept: Sequence[int] = ()  # if any, the pixels of other classes do not count
+
+    @property
+    def reads(self) -> Sequence[str]:
+        return [self.maps.output, *self.measure.reads]
+
+    @property
+    def classes(self) -> int:
+        if self.maps.values == "classes":
+            return len(self.class_names) or MOST_CLASSES
+        return max(self.maps.count, 2)
+
+    @cached_property
+    def legend(self) -> Legend:
+        return mask_legend(list(self.truth.values()), self.class_names, self.classes)
+
+    def compare(
+        self, before: Tensors, after: Tensors, origins: Sequence[Origin]
+    ) -> list[_MasksCompared]:
+        compared, masks = (
+            [],
+            (masks_of(self.maps, each[self.maps.output]) for each in (before, after)),
+        )
+        for origin, was, now in zip(origins, *masks, strict=False):
+            labelled = None
+            if self.how and origin.size:
+                place = Placement.of(origin.size, self.how)
+                was, now = (mask_in_image(mask, place, self.how) for mask in (was, now))
+                if path := self.truth.get(origin.name):
+                    truth = read_mask(path, origin.size, self.classes, self.legend)
+                    known = np.isin(truth, self.kept) if self.kept else truth != NO_CLASS
+                    labelled = (
+                        self._table(truth[known], was[known]),
+                        self._table(truth[known], now[known]),
+                    )
+            compared.append(_MasksCompared(self._table(was, now), labelled))
+        return compared
+
+    def in_words(self, compared: _MasksCompared) -> tuple[str, str]:
+        both, first, _ = compared.agreed
+        largest = np.argsort(-first[:-1], kind="stable")[: min(np.count_nonzero(first[:-1]), 3)]
+        names = ", ".join(class_name(self.class_names, index) for index in largest.tolist())
+        return names, f"{1 - both.sum() / first.sum():.1%} of the pixels changed"
+
+    def summarise(self, fidelity: Fidelity, compared: Sequence[_MasksCompared]) -> Fidelity:
+        tables = _resampled([each.agreed for each in compared])
+        fidelity = replace(
+            fidelity,
+            same_pixels=bootstrapped(tables[:, 0].sum(1) / tables[:, 1].sum(1)),
+            agreement=bootstrapped(class_means(_ious(tables))),
+        )
+        if not (pairs := [each.labelled for each in compared if each.labelled]):
+            return fidelity
+        was, now = map(_resampled, zip(*pairs, strict=True))
+        score = scored("mIoU", len(pairs), was[0, 1, :-1], _ious(was), _ious(now), self.class_names)
+        return replace(fidelity, score=score)
+
+    def require_useful(self, seen: Recording) -> None:
+        """Refuse masks on which the original finds nothing."""
+        batches = ((outputs, seen.feeds.origins_of(i)) for i, outputs in enumerate(seen.outputs))
+        compared = (c for o, origins in batches if self.truth for c in self.compare(o, o, origins))
+        tables = [each.labelled[0] for each in compared if each.labelled]
+        if tables and (found := class_means(_ious(np.sum(tables, 0)[None]))[0]) < USELESS:
+            raise SamplesError(
+                f"The original model scores a mIoU of {100 * found:.1f} on the masks; check "
+                "--preprocess, and that the masks number the classes as it does."
+            )
+
+    def _table(self, first: Mask | Array, second: Mask) -> Array:
+        """The last column is for the pixels that have no class."""
+        size = self.classes + 1
+        sides = first[first == second], first.ravel(), second.ravel()
+        return np.array([np.bincount(side % size, minlength=size) for side in sides])
+
+
+def find_maps(
+    outputs: Sequence[Tensors], size: tuple[int, int], batch: int, layout: Layout
+) -> Maps:
+    """Take the first output that is laid out as the image is, in the input's `layout` if it can."""
+    for name, output in outputs[0].items():
+        found: list[Maps] = []
+        for each in sorted(get_args(Layout), key=lambda each: each != layout):
+            sides = output.shape[-2:] if each == "nchw" else output.shape[-3:-1]
+            if len(sides) == 2 and min(sides) > 1 and output.size % (batch * np.prod(sides)) == 0:
+                count, aspect = output.size // (batch * np.prod(sides)), sides[1] / sides[0]
+                if abs(np.log(aspect * size[1] / size[0])) < ASPECT_TOLERANCE and output.ndim <= 4:
+                    found.append(Maps(name, "logits", int(count), each))
+        for maps in found:
+            planes = np.concatenate(
+                [planes_of(maps, each[name]) for each in outputs[:KIND_BATCHES]]
+            )
+            if maps.count == 1 and (planes == np.rint(planes)).all():
+                return structs.replace(maps, values="classes")
+            if sums_to_one(planes, 1):
+                return structs.replace(maps, values="softmax")
+            if output.dtype.kind == "f":
+                return (
+                    structs.replace(maps, values="sigmoid") if are_probabilities(planes) else maps
+                )
+    raise OptionError("No output is a map of the image; give another --task.")
+
+
+def segmentation(maps: Maps, originals: Sequence[Tensors]) -> Measure:
+    name, softmax = (
+        maps.output,
+        maps.values == "softmax" or (maps.values == "logits" and maps.count > 1),
+    )
+    logits = Logits(
+        "logits" if maps.values == "logits" else "probabilities", 1 if softmax else None
+    )
+
+    def some(tensors: Tensors) -> Array:
+        planes = planes_of(maps, tensors[name])
+        step = max(1, round(np.sqrt(planes[0, 0].size / MEASURED_PIXELS)))
+        return np.ascontiguousarray(planes[:, :, ::step, ::step])
+
+    logits = logits.fitted((some(each), 1.0) for each in originals)
+
+    def weights(original: Tensors) -> Tensors:
+        found = np.empty(original[name].shape, np.float32)
+        planes_of(maps, found)[:] = logits.weights(planes_of(maps, original[name]), 1.0)
+        return {name: found}
+
+    def errors(original: Tensors, other: Tensors) -> Errors:
+        if not np.isfinite(other[name]).all():
+            return np.array([np.inf])
+        return logits.errors(some(original), some(other), 1.0)
+
+    odds = {name: [Odds(logits.holds, (-1 if maps.layout == "nhwc" else -3) if softmax else None)]}
+    return Measure("segmentation", errors, [name], DEFAULT_SEGMENTATION, 2, weights, odds)
+
+
+def _resampled(tables: Sequence[Array]) -> Array:
+    return np.tensordot(resamplings(len(tables)), np.array(tables), 1)
+
+
+def _ious(tables: Array) -> Array:
+    """Return each class's intersection over union, or NaN for one that the first side lacks."""
+    both, first, second = tables[:, :, :-1].swapaxes(0, 1)
+    return np.where(first > 0, both / (first + second - both).clip(1), np.nan)

@@ -1,0 +1,1 @@
+"""A channel's record, its history and its labels."""

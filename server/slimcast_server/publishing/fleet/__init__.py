@@ -1,0 +1,1 @@
+"""What the devices report, and the rollouts that go by it."""

@@ -1,0 +1,146 @@
+"""A rollout that widens while its devices are well, and withdraws itself when they are not.
+
+The watch stores nothing. Where the rollout stands is in the channel's record, so it can be killed
+and started again, and then only soaks the present step anew.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from slimcast_client import LinkError
+from slimcast_client.system import KeyFiles
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, Record
+from slimcast_server.publishing.channels.channel import (
+    Signer,
+    editing,
+    read_channel,
+    read_record,
+    store_holding,
+)
+from slimcast_server.publishing.channels.history import ChannelHistory, Item
+from slimcast_server.publishing.errors import BusyError, PublishError
+from slimcast_server.publishing.fleet.reports import ReportReader
+from slimcast_server.publishing.fleet.verdicts import Census, Policy, Tally
+from slimcast_server.publishing.store.writable import WritableStore
+
+# "paused" has passed a last step under 100, and "waiting" has run out of time.
+Outcome = Literal["complete", "withdrawn", "paused", "waiting"]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Watched:
+    name: str
+    channel: str
+    release: str
+    label: str | None
+    outcome: Outcome
+    percent: float
+    tally: Tally | None  # the last one, if the rollout was still under way
+
+
+def watch(
+    store: str | Path,
+    name: str,
+    *,
+    key: str | Path,
+    channel: str = DEFAULT_CHANNEL,
+    trust: KeyFiles = (),
+    policy: Policy | None = None,
+    interval: float = 30,
+    timeout: float | None = None,
+) -> Watched:
+    """Take the channel's rollout through the policy's steps, reading reports every `interval`.
+
+    If the rollout has already ended, this says how.
+    """
+    if not (0 < interval <= 86_400 and (timeout is None or timeout >= 0)):
+        raise PublishError(
+            "The interval must be above 0 and up to a day, and the time-out 0 or more."
+        )
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    watcher = _Watcher(
+        store_holding(store, name), name, channel, Signer.load(key, trust), policy or Policy()
+    )
+    while True:
+        try:
+            if watched := watcher.look():
+                return watched
+        except (LinkError, BusyError) as error:
+            log.warning("The watch goes on. %s", error)
+        if (left := deadline - time.monotonic()) <= 0:
+            return watcher.result("waiting")
+        time.sleep(min(interval, left))
+
+
+class _Watcher:
+    def __init__(
+        self, store: WritableStore, name: str, channel: str, signer: Signer, policy: Policy
+    ) -> None:
+        self._store, self._name, self._channel = store, name, channel
+        self._signer, self._policy = signer, policy
+        history = self._history()
+        if not history.items:
+            raise PublishError(f"{name}/{channel} has no release; `publish --rollout` starts one.")
+        self._item: Item = history.first("candidate") or history.items[0]
+        self._percent = self._item.percent
+        self._reader = ReportReader(store)
+        self._census = Census(policy.soak, self._item.published)
+        self._tally: Tally | None = None
+
+    def look(self) -> Watched | None:
+        """Read the reports, and act on them. Return the result if the rollout has ended."""
+        record = read_record(self._store, self._name, self._channel)[1]
+        rollout = record.candidate
+        if not rollout or rollout.release.id != self._item.release.id:
+            item = self._history().find(self._item.release.id)
+            if item and item.role == "candidate":  # it has been put back just now
+                return None
+            return self.result("withdrawn" if not item or item.role == "withdrawn" else "complete")
+        tally = self._census.tally(record, self._reader.read(self._name, rollout.includes))
+        if (tally, rollout.percent) != (self._tally, self._percent):
+            log.info("%s at %g%%: %s.", rollout.release.title, rollout.percent, tally)
+        self._tally, self._percent = tally, rollout.percent
+        if tally.fails(self._policy):
+            return self._move(record, 0)
+        if not tally.passes(self._policy):
+            return None
+        step = self._policy.step_after(rollout.percent)
+        return self.result("paused") if step is None else self._move(record, step)
+
+    def result(self, outcome: Outcome) -> Watched:
+        release = self._item.release
+        percent = {"complete": 100, "withdrawn": 0}.get(outcome, self._percent)
+        return Watched(
+            self._name, self._channel, release.id, release.label, outcome, percent, self._tally
+        )
+
+    def _move(self, judged: Record, percent: float) -> Watched | None:
+        """Change the rollout only if it is as it was judged, so that no step is ever skipped."""
+
+        def change(history: ChannelHistory) -> ChannelHistory:
+            item = history.first("candidate")
+            if not item or history.rollout != judged.candidate:
+                return history
+            return history.moving(item, percent)
+
+        with editing(self._store, self._name, self._signer) as editor:
+            if not editor.edit(self._channel, change).changed:
+                return None
+        if 0 < percent < 100:
+            log.info("Widened to %g%%.", percent)
+            self._percent = percent
+            return None
+        return self.look()
+
+    def _history(self) -> ChannelHistory:
+        with editing(self._store, self._name, self._signer) as editor:
+            snapshot = read_channel(editor.blobs, self._channel)
+        return snapshot.require_signed_by(self._signer.trusted).history

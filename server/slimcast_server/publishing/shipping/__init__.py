@@ -1,0 +1,1 @@
+"""Releases as blobs: checking and uploading them, copying them, and removing them."""

@@ -1,0 +1,84 @@
+"""Removing the blobs that no channel needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from slimcast_client import MissingError
+from slimcast_client.stores import blobs_prefix
+from slimcast_codec.files import TEMPORARY_SUFFIX
+from slimcast_codec.releases.records import SHA256
+from slimcast_server.publishing.channels.channel import (
+    ChannelSnapshot,
+    read_channels,
+    store_holding,
+)
+from slimcast_server.publishing.errors import PublishError
+from slimcast_server.publishing.store.blobs import Blobs, open_blobs
+from slimcast_server.publishing.store.inventory import inventory_of
+from slimcast_server.publishing.store.leases import collecting
+
+DEFAULT_KEEP = 5
+
+
+@dataclass(frozen=True)
+class Collected:
+    removed: tuple[str, ...]
+    freed_bytes: int
+    dry_run: bool
+
+
+def gc(
+    store: str | Path, name: str, *, keep: int = DEFAULT_KEEP, dry_run: bool = False
+) -> Collected:
+    """Keep what each channel offers, what a rollback would return to, and `keep` earlier releases.
+
+    Nothing is removed while a publish is in progress, or if any channel cannot be read.
+    """
+    if keep < 0:
+        raise PublishError("The number of earlier releases to keep cannot be negative.")
+    opened, prefix = store_holding(store, name), blobs_prefix(name)
+    with collecting(opened, name) as lease, open_blobs(opened, name) as blobs:
+        needed = {
+            sha256 for channel in read_channels(blobs) for sha256 in _needs(blobs, channel, keep)
+        }
+        garbage = [
+            entry
+            for entry in opened.entries(prefix)
+            if is_ours(file := entry.key.removeprefix(prefix)) and file not in needed
+        ]
+        for entry in () if dry_run else garbage:
+            lease.require_held()
+            opened.delete(entry.key)
+    return Collected(
+        tuple(entry.key for entry in garbage), sum(entry.size for entry in garbage), dry_run
+    )
+
+
+def _needs(blobs: Blobs, channel: ChannelSnapshot, keep: int) -> Iterator[str]:
+    if channel.salvaged:
+        raise PublishError(
+            f"The history of channel {channel.record.channel} is lost, so nothing is removed; "
+            "restore it, or publish to the channel, which starts a new one."
+        )
+    history = channel.history
+    earlier = [item for item in history.items if item.role in ("superseded", "withdrawn")]
+    roles = (history.first("stable"), history.first("candidate"), history.first("superseded"))
+    for item in (*filter(None, roles), *earlier[:keep]):
+        try:
+            yield from (blob.sha256 for blob in inventory_of(blobs, item.release).blobs)
+        except MissingError:
+            if item.role in ("stable", "candidate"):  # an earlier one may have been collected
+                raise
+        if item.release.shipment:
+            yield item.release.shipment.inventory.sha256
+    yield from (page.sha256 for page in channel.pages)
+
+
+def is_ours(file: str) -> bool:
+    """A blob, or what a killed upload left in a folder. Anything else is someone's, and stays."""
+    return bool(SHA256.fullmatch(file)) or (
+        file.startswith(".") and file.endswith(TEMPORARY_SUFFIX)
+    )

@@ -1,0 +1,191 @@
+"""Turning a release's members into blobs in the store: each whole, and patches where they pay."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from slimcast_codec.packages.bundle import BUNDLE_FORMAT
+from slimcast_codec.packages.file_patch import compress_file, expand_file
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.parcels import Index, Parcel
+from slimcast_codec.packages.patch import apply_patch, make_patch
+from slimcast_codec.releases.encryption import Secret
+from slimcast_codec.releases.records import SOLE, Blob, Member, Patch, Release, Shipment
+from slimcast_server.publishing.channels.history import ChannelHistory
+from slimcast_server.publishing.shipping.interfaces import UNREADABLE, Interface
+from slimcast_server.publishing.shipping.library import Library, require_rebuilds
+from slimcast_server.publishing.store.inventory import Inventory
+
+PATCH_BASES = 3  # the newest releases, besides the stable one, that get a patch
+PATCH_PAYS = 0.8  # of the whole's size; above it, a patch is not worth a second way to fail
+
+log = logging.getLogger(__name__)
+
+
+class Shipper:
+    """Uploads one release, whose members are in the library. Each blob is made at most once.
+
+    With a `secret`, nothing reaches the store unencrypted but the inventory's hashes and sizes.
+    """
+
+    def __init__(
+        self,
+        library: Library,
+        file: Blob,
+        members: Sequence[Member],
+        secret: Secret | None,
+        own: Secret,
+    ) -> None:
+        self._library, self._blobs = library, library.blobs
+        self._file, self._members, self._secret, self._own = file, members, secret, own
+        self._wholes: dict[Member, Blob] = {}
+        self._patches: dict[tuple[Blob, Member], Patch | None] = {}
+        self.interface = Interface.of((each, self._blobs.local(each.content)) for each in members)
+        self.secret = secret.id if secret else None
+        self.outline = self._outline()
+
+    def ship(self, history: ChannelHistory, *, retired: bool) -> Release:
+        """Upload all that the release needs on a channel with this history.
+
+        `retired` says that the release's secret has been replaced.
+        """
+        bases = self._bases(history, exposed=retired or not self.secret)
+        parcels = tuple(self._parcel(member, bases) for member in self._members)
+        if not self._secret and self._members[0].name == SOLE:
+            return replace(self.outline, patches=parcels[0].patches)
+        index = self._upload(self._document(Index(parcels)))
+        inventory = Inventory(
+            (index, *(parcel.blob for parcel in parcels)),
+            tuple(patch.blob for parcel in parcels for patch in parcel.patches),
+            self.interface.encrypted(self._own) if self._secret else b"",
+        )
+        whole = _download_bytes(parcels, ())
+        costs = ((base.id, _download_bytes(parcels, had)) for base, had in bases.items())
+        shipment = Shipment(
+            index,
+            self._blobs.put(self._document(inventory)),
+            self.secret,
+            bundle=self._members[0].name != SOLE,
+            patch_bytes=tuple((base, index.size + cost) for base, cost in costs if cost < whole),
+        )
+        model = Blob(self._file.sha256, sum(member.served.size for member in self._members))
+        return replace(self.outline, model=model, shipment=shipment)
+
+    def _outline(self) -> Release:
+        """Return what the release is, apart from how it is stored."""
+        versions = [BUNDLE_FORMAT] if self._secret or self._members[0].name != SOLE else []
+        for member in self._members:
+            if member.model:
+                with Package(self._blobs.local(member.content)) as package:
+                    versions.append(package.version)
+        return Release(self._file, max(versions), self._members[0].served)
+
+    def _bases(
+        self, history: ChannelHistory, *, exposed: bool
+    ) -> dict[Release, tuple[Parcel, ...]]:
+        """Return the releases to patch from.
+
+        A patch gives its base away, so an `exposed` release has none from a better kept one.
+        """
+        recent = [item.release for item in history.items if item.release.id != self._file.sha256]
+        bases = {}
+        for rank, base in enumerate(recent):
+            if rank >= PATCH_BASES and base != history.stable:
+                continue
+            if exposed and base.secret not in (None, self.secret):
+                continue
+            if not self._library.can_open(base):
+                log.warning("There will be no patch from %s without its --secret.", base.title)
+                continue
+            try:
+                bases[base] = self._library.parcels(base)
+            except UNREADABLE as error:
+                log.warning("There will be no patch from %s. %s", base.title, error)
+        return bases
+
+    def _parcel(self, member: Member, bases: dict[Release, tuple[Parcel, ...]]) -> Parcel:
+        whole = self._whole(member)
+        patches = (
+            self._patch(base, old, member)
+            for base, parcels in bases.items()
+            for old in parcels
+            if old.member.file_name == member.file_name and old.member.name == member.name
+            if old.member.content != member.content
+        )
+        return Parcel(member, whole, tuple(dict.fromkeys(filter(None, patches))))
+
+    def _whole(self, member: Member) -> Blob:
+        if member not in self._wholes:
+            blob = member.content
+            if not member.model:
+                with self._blobs.draft.open("wb") as out:
+                    compress_file(self._blobs.local(blob), out)
+                blob = self._blobs.seal()
+            self._wholes[member] = self._upload(blob)
+        return self._wholes[member]
+
+    def _patch(self, base: Release, old: Parcel, member: Member) -> Patch | None:
+        key = (old.member.content, member)
+        if key not in self._patches:
+            self._patches[key] = None
+            try:
+                if blob := self._proven_patch(self._library.content(base, old), member):
+                    self._patches[key] = Patch(old.member.content.sha256, self._upload(blob))
+            except UNREADABLE as error:
+                log.warning("There will be no patch from %s. %s", base.title, error)
+            except MemoryError:
+                log.warning(
+                    "Memory ran out, so devices on %s will fetch %s whole; to add the patch, "
+                    "publish again with more memory.",
+                    base.title,
+                    member.name or "the package",
+                )
+        return self._patches[key]
+
+    def _proven_patch(self, old: Path, member: Member) -> Blob | None:
+        """Make a patch, and if it pays, prove it by applying it as a device will."""
+        blobs, new = self._blobs, self._blobs.local(member.content)
+        with blobs.draft.open("wb") as out:
+            if member.model:
+                with Package(old) as base, Package(new) as package:
+                    make_patch(base, package, out)
+            else:
+                compress_file(new, out, old)
+        patch = blobs.seal()
+        if patch.size > PATCH_PAYS * self._whole(member).size:
+            return None
+        with blobs.draft.open("wb") as out:
+            if member.model:
+                with Package(old) as base:
+                    apply_patch(base, blobs.local(patch), out)
+            else:
+                expand_file(blobs.local(patch), member.content, out, old)
+        if member.model:
+            require_rebuilds(blobs.draft)
+        return patch
+
+    def _document(self, document: Index | Inventory) -> Blob:
+        self._blobs.draft.write_bytes(msgspec.json.encode(document))
+        return self._blobs.seal()
+
+    def _upload(self, plain: Blob) -> Blob:
+        if not self._secret:
+            return self._blobs.put(plain)
+        with self._blobs.local(plain).open("rb") as source, self._blobs.draft.open("wb") as out:
+            self._secret.encrypt(source, out)
+        return self._blobs.put(self._blobs.seal())
+
+
+def _download_bytes(parcels: Sequence[Parcel], had: Sequence[Parcel]) -> int:
+    """Return what a device that has these members must fetch, apart from the index."""
+    here = {parcel.member.content.sha256 for parcel in had}
+    return sum(
+        min([parcel.blob.size, *(p.blob.size for p in parcel.patches if p.base in here)])
+        for parcel in parcels
+        if parcel.member.content.sha256 not in here
+    )

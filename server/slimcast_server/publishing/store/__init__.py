@@ -1,0 +1,1 @@
+"""A store that can be written to, and one model's blobs in it."""

@@ -1,0 +1,49 @@
+"""One model's blobs in a store, with a scratch folder for the ones that are being worked on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from slimcast_client.stores import Downloader, blobs_prefix
+from slimcast_codec.files import file_sha256
+from slimcast_codec.releases.records import Blob
+from slimcast_server.publishing.store.writable import LINK, WritableStore
+
+
+class Blobs:
+    def __init__(self, store: WritableStore, name: str, scratch: Path) -> None:
+        self.store, self.name = store, name
+        self.draft = scratch / "draft"  # write a new blob here, then call `seal`
+        self._scratch = scratch
+        self._uploaded: set[Blob] = set()
+
+    def local(self, blob: Blob) -> Path:
+        """Where a blob that has been sealed or fetched lies."""
+        return self._scratch / blob.sha256
+
+    def get(self, blob: Blob) -> Path:
+        """A verified local copy, which is downloaded at most once."""
+        path = self.local(blob)
+        Downloader(self.store, self.name, LINK).fetch(blob, path)
+        return path
+
+    def seal(self) -> Blob:
+        blob = Blob(file_sha256(self.draft), self.draft.stat().st_size)
+        self.draft.replace(self.local(blob))
+        return blob
+
+    def put(self, blob: Blob) -> Blob:
+        """Upload a sealed blob even if the store has one of its name, which mends a damaged one."""
+        if blob not in self._uploaded:
+            self.store.upload(blobs_prefix(self.name) + blob.sha256, self.local(blob))
+            self._uploaded.add(blob)
+        return blob
+
+
+@contextmanager
+def open_blobs(store: WritableStore, name: str) -> Iterator[Blobs]:
+    with TemporaryDirectory(prefix="slimcast-") as scratch:
+        yield Blobs(store, name, Path(scratch))

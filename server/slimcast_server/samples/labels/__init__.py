@@ -1,0 +1,1 @@
+"""The samples' true classes, boxes and masks, from the files of labelling tools."""

@@ -1,0 +1,144 @@
+"""A rollout that watches itself. test_drills.py has it with real agents."""
+
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from click.testing import CliRunner
+
+from slimcast_client.agent.report import DeviceReport
+from slimcast_client.errors import LinkError
+from slimcast_server import publishing
+from slimcast_server.cli import main
+from slimcast_server.publishing import Policy, PublishError
+from slimcast_server.publishing.channels.channel import read_record
+from slimcast_server.publishing.fleet import watching
+from slimcast_server.publishing.store.writable import open_writable
+from tests.support.site import NAME, Site
+
+IDS = [f"unit-{number}" for number in range(20)]
+
+
+class Fleet:
+    """Devices that report at each of the watch's sleeps, by a clock that only those move."""
+
+    def __init__(self, site, monkeypatch):
+        self.site, self.store, self.now = site, open_writable(site.store), time.time()
+        self.says = lambda device, record: {}  # what a device with the candidate reports, if at all
+        self.percents = []
+        clock = SimpleNamespace(sleep=self.report, monotonic=lambda: self.now)
+        monkeypatch.setattr(watching, "time", clock)
+        salt = SimpleNamespace(token_hex=lambda _: "salt")
+        monkeypatch.setattr("slimcast_server.publishing.channels.history.secrets", salt)
+        self.old = site.publish(1)
+        self.report()
+        self.new = site.publish(2, rollout=25, label="2.0")
+
+    def report(self, seconds=0):
+        self.now += seconds
+        record = read_record(self.store, NAME, "stable")[1]
+        if record.candidate and record.candidate.percent not in self.percents:
+            self.percents.append(record.candidate.percent)
+        for device in IDS:
+            release = record.release_for(device)
+            if (said := self.says(device, record) if release != record.stable else {}) is not None:
+                usual = {"channel": "stable", "sequence": record.sequence, "release": release.id}
+                self.write(device, **{**usual, **said})
+
+    def write(self, device, age=0, standing="current", **fields):
+        path = Path(self.site.store, f"reports/{device}/{NAME}.json")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(DeviceReport(client="0", standing=standing, **fields)))
+        os.utime(path, (0, self.now - age))
+
+    def watch(self, **policy):
+        return self.site.do(publishing.watch, policy=Policy(**policy), interval=200, timeout=2000)
+
+
+@pytest.fixture
+def fleet(tmp_path, monkeypatch):
+    return Fleet(Site(tmp_path, tmp_path / "store"), monkeypatch)
+
+
+def test_a_good_release_takes_every_step_though_the_watch_is_killed(fleet):
+    def die(device, record):
+        if record.candidate.percent == 50:
+            raise KeyboardInterrupt
+        return {}
+
+    fleet.says = die
+    with pytest.raises(KeyboardInterrupt):
+        fleet.watch(steps=(50, 75, 100))
+    fleet.says = lambda *_: {}
+    assert fleet.watch(steps=(50, 75)).outcome == "paused"
+    assert fleet.watch().outcome == fleet.watch().outcome == "complete"
+    assert (fleet.percents, fleet.site.roles()[fleet.new]) == ([25, 50, 75], "stable")
+
+
+@pytest.mark.parametrize("standing", ["failed", "damaged", "held"])
+def test_failures_past_the_limit_withdraw_it(fleet, standing):
+    fleet.says = lambda *_: {"standing": standing, "release": fleet.old, "error": "No."}
+    watched = fleet.watch()
+    assert (watched.outcome, watched.tally.cause, fleet.percents) == ("withdrawn", "No.", [25])
+    assert fleet.site.roles() == {fleet.new: "withdrawn", fleet.old: "stable"}
+    command = ["rollout", fleet.site.store, NAME, "--watch", "--key", str(fleet.site.pair.private)]
+    result = CliRunner().invoke(main, command)
+    assert result.exit_code == 1 and "2.0" in result.output and "withdrawn" in result.output
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        None,
+        {"standing": "pending"},
+        {"standing": "failed", "link_trouble": True},
+        {"standing": "failed", "sequence": 1},
+        {"sequence": 1},
+        {"channel": "beta"},
+        {"release": "0" * 64},
+    ],
+)
+def test_silence_is_neither_success_nor_failure(fleet, said):
+    fleet.says = lambda *_: said
+    assert (fleet.watch(soak=0).outcome, fleet.percents) == ("waiting", [25])
+
+
+def test_a_device_that_reports_well_once_and_goes_down_is_not_healthy(fleet):
+    fleet.report()
+    fleet.says = lambda *_: None
+    watched = fleet.watch()
+    assert (watched.outcome, watched.tally.healthy) == ("waiting", 0) and watched.tally.soaking
+
+
+def test_the_shares_count_silent_devices_and_not_retired_ones(fleet):
+    rollout = read_record(fleet.store, NAME, "stable")[1].candidate
+    first, *others = filter(rollout.includes, IDS)
+    for retired in filter(rollout.includes, map(str, range(40))):
+        fleet.write(retired, age=8 * 86_400)
+    fleet.says = lambda device, _: None if device == first else {}
+    assert fleet.watch().tally == publishing.Tally(healthy=len(others), silent=1)
+    fleet.says = lambda device, _: {"standing": "failed"} if device == first else {}
+    tolerant = {"min_healthy": 50, "max_failed": 50}
+    assert fleet.watch(min_devices=len(others) + 1, **tolerant).outcome == "waiting"
+    assert fleet.watch(**tolerant).outcome == "complete"
+
+
+def test_it_outlasts_a_bad_link_and_leaves_a_newer_rollout_alone(fleet, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.setattr(watching, "read_record", read_record)
+        fleet.site.publish(3, rollout=5)
+        raise LinkError("Cut.")
+
+    monkeypatch.setattr(watching, "read_record", overtaken)
+    assert (fleet.watch(soak=0).outcome, fleet.percents) == ("withdrawn", [5])
+
+
+@pytest.mark.parametrize(
+    "policy", [{"steps": (50, 10)}, {"min_healthy": 0}, {"min_devices": 0}, {"soak": float("nan")}]
+)
+def test_a_policy_that_makes_no_sense(policy):
+    with pytest.raises(PublishError):
+        Policy(**policy)
