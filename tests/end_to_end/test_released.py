@@ -32,6 +32,7 @@ ROOT = Path(__file__).parents[2]
 COMMITS = {"0.1.0": "9e90595", "0.2.0": "3cdb0f0"}
 # What the releases' docs name and this version lacks, by the words of its step in the changelog.
 BREAKS = {
+    "give `--time-links`": {"slimcast report --measure"},
     "give `--image-size`": {"slimcast train --size", "slimcast prune --size"},
     "give `--no-mixed-precision`": {"slimcast train --fp32", "slimcast prune --fp32"},
     "replaces `input=Input(": {"slimcast_server.training Settings input"},

@@ -25,9 +25,9 @@ EXTRAS = {
     **dict.fromkeys(("huggingface_hub", "skimage"), "demo"),
 }
 
-# Each of these options has another meaning in `pack`.
+# Each of these words has another meaning in `pack`.
 _RUNS = {"--size": "--image-size", "--fp32": "--no-mixed-precision"}
-RENAMED = {"train": _RUNS, "prune": _RUNS}
+RENAMED = {"train": _RUNS, "prune": _RUNS, "report": {"--measure": "--time-links"}}
 
 
 class ServerCommands(Commands):

@@ -48,7 +48,7 @@ def rate_and_delay(text: str) -> tuple[float, float]:
     "--fleet", type=click.IntRange(1, 10**9), default=1000, show_default=True, help="Devices."
 )
 @click.option(
-    "--measure", is_flag=True, help="Really update over each link, throttled on loopback."
+    "--time-links", is_flag=True, help="Really update over each link, throttled on loopback."
 )
 @click.option(
     "--bench",

@@ -116,7 +116,7 @@ def accuracy_rows(result: "Result") -> list[tuple[str, str]]:
         "agreement with it": result.agreement,
     }
     change = result.change
-    faster = change.times_faster if change and change.step == "pruning" else None
+    faster = change.times_faster if change else None
     return [
         *(
             [("speed", f"{faster:.2f} times the original's, in ONNX Runtime on this CPU")]

@@ -51,7 +51,7 @@ def deliveries(
     rebuilt: Subject,
     package: Path,
     links: Sequence[Connection],
-    measure: bool,
+    time_links: bool,
     scratch: Path,
 ) -> Deliveries:
     keys, store = publishing.keygen(scratch / "key"), scratch / "store"
@@ -84,7 +84,7 @@ def deliveries(
         before = _wait(link.download_seconds(original.bytes), 0.0, plain)
         after = _wait(link.download_seconds(size), rebuild, local - rebuild)
         results.append(
-            Delivery(link, before, after, really(link, after.total) if measure else None)
+            Delivery(link, before, after, really(link, after.total) if time_links else None)
         )
     saved_megabits = 8 * max(0, original.bytes - size) / 1e6
     return Deliveries(tuple(results), saved_megabits / (local - plain) if local > plain else None)

@@ -58,20 +58,23 @@ def report(
     base: str | Path | None = None,
     links: Sequence[Connection] = NAMED_LINKS,
     fleet: int = FLEET,
-    measure: bool = False,
+    time_links: bool = False,
     benches: Sequence[str | Path] = (),
     show_images: bool = False,
     max_drop: float | None = None,
     force: bool = False,
     progress: Progress = silent,
+    measure: None = None,
 ) -> Report:
     """Compare a package with `original`: its ONNX file, that before pruning, or another package.
 
-    `base` is the release before, for the patch's size. `measure` runs the client over each of the
-    `links`, throttled on loopback. `benches` are files from `slimcast-device bench --json`. The
+    `base` is the release before, for the patch's size. `time_links` runs the client over each of
+    the `links`, throttled on loopback. `benches` are files from `slimcast-device bench --json`. The
     result's `gate` says whether the task's figure fell by more than `max_drop` points.
     Against another package, it also fails if any of that one's classes are lost.
     """
+    if measure is not None:  # which in `pack` is a measure of drift
+        raise ReportError("measure= is now time_links=.")
     original, package, benches = (
         local_path(original),
         local_path(package),
@@ -141,7 +144,7 @@ def report(
             patch_bytes=patch_bytes,
             fleet=fleet,
             fleet_saved_bytes=fleet * (before.bytes - opened.size),
-            deliveries=deliveries(before, after, package, links, measure, scratch),
+            deliveries=deliveries(before, after, package, links, time_links, scratch),
             inference=inference(before, after, benched, scratch),
             fidelity=fidelity,
             held_out_drift=opened.description.drift,

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
-from unittest.mock import patch
 from urllib.request import getproxies
 
 from slimcast_server.reporting.links import Connection
@@ -40,9 +39,13 @@ def throttled(store: Path, link: Connection) -> Iterator[str]:
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[CHUNK_SECONDS], daemon=True).start()
-        direct = {"no_proxy": f"127.0.0.1,{getproxies().get('no', '')}"}
+        before = os.environ.get("no_proxy")
+        os.environ["no_proxy"] = f"127.0.0.1,{getproxies().get('no', '')}"
         try:
-            with patch.dict(os.environ, direct):
-                yield f"http://127.0.0.1:{server.server_port}"
+            yield f"http://127.0.0.1:{server.server_port}"
         finally:
+            if before is None:
+                del os.environ["no_proxy"]
+            else:
+                os.environ["no_proxy"] = before
             server.shutdown()

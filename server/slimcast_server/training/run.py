@@ -23,7 +23,14 @@ from slimcast_codec.files import atomic_write
 from slimcast_codec.packages.description import Change
 from slimcast_server.errors import TargetError
 from slimcast_server.fidelity import Evaluator, Fidelity, Gate, record
-from slimcast_server.graphs import Notes, TrainedGrid, count_macs, timed_in_turns, write_notes
+from slimcast_server.graphs import (
+    Notes,
+    Tensors,
+    TrainedGrid,
+    count_macs,
+    timed_in_turns,
+    write_notes,
+)
 from slimcast_server.progress import silent
 from slimcast_server.samples import MAX_SAMPLES, load_samples
 from slimcast_server.training import run_folder
@@ -178,12 +185,8 @@ class Run:
         if original:
             change = _change(step, found)
             self._require_within(found, change)
-            example = judge.original.feeds[0]
-            before, after = timed_in_turns((original, model), [example] * 2, TIMING_SECONDS)
-            share = count_macs(model, example) / count_macs(original, example)
-            change = structs.replace(
-                change, macs=share, times_faster=float(np.median(before / after))
-            )
+            if step == "pruning":
+                change = _with_savings(change, original, model, judge.original.feeds[0])
         elif self.settings.max_drop is not None:
             raise TargetError(
                 "--max-drop needs a trained model that knows the classes; leave it out."
@@ -239,6 +242,14 @@ def open_run(
 def _change(step: str, found: Fidelity) -> Change:
     figure, drop = found.drop()
     return Change(step=step, figure=figure, drop=drop, samples=found.samples)
+
+
+def _with_savings(
+    change: Change, original: onnx.ModelProto, model: onnx.ModelProto, example: Tensors
+) -> Change:
+    before, after = timed_in_turns((original, model), [example] * 2, TIMING_SECONDS)
+    share = count_macs(model, example) / count_macs(original, example)
+    return structs.replace(change, macs=share, times_faster=float(np.median(before / after)))
 
 
 def _result(module: nn.Module, history: History, found: Fidelity, change: Change | None) -> Result:

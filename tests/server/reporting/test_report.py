@@ -111,7 +111,15 @@ def test_the_figures_are_those_of_a_plain_run_and_the_page_keeps_names_as_text(g
 
 
 def test_the_command_measures_a_link_and_shows_images_when_asked(given, tmp_path):
-    options = ["--link", "100,0", "--measure", "--show-images", "--json", "--base", given.package]
+    options = [
+        "--link",
+        "100,0",
+        "--time-links",
+        "--show-images",
+        "--json",
+        "--base",
+        given.package,
+    ]
     words = ["report", given.original, given.package, "--data", given.data, "-o", tmp_path / "r"]
     result = CliRunner().invoke(main, [*map(str, words + options)], catch_exceptions=False)
 
@@ -298,3 +306,10 @@ def test_a_throttled_store_paces_a_file_and_serves_no_other(tmp_path, monkeypatc
         with pytest.raises(OSError, match="404") as refused:
             urllib.request.urlopen(f"{address}/other")
         refused.value.close()
+
+
+def test_the_old_name_for_timing_the_links_names_the_new_one():
+    with pytest.raises(SlimcastError, match="time_links="):
+        report("a.onnx", "a.slim", data="frames", measure=True)
+    result = CliRunner().invoke(main, ["report", "a.onnx", "a.slim", "--measure"])
+    assert result.exit_code == 2 and "--measure is now --time-links" in result.stderr
