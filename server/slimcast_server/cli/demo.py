@@ -8,7 +8,8 @@ import click
 
 from slimcast_client.system import echo_json, echo_table, human_bytes, json_option, printable
 from slimcast_server.cli.model_options import PATH
-from slimcast_server.cli.packing import echo_packed, progress_bar
+from slimcast_server.cli.packing import echo_packed
+from slimcast_server.cli.progress import progress_bar
 
 POOR_WIFI_BITS = 2e6  # a second
 
@@ -21,7 +22,8 @@ def demo(data: Path | None, folder: Path, as_json: bool) -> None:
     """Pack a pretrained ResNet-18, update a device, classify a photo, and ship a patch."""
     from slimcast_server.demo import NAME, NUDGE, demo
 
-    shown = demo(folder, data, progress_bar)
+    with progress_bar() as progress:
+        shown = demo(folder, data, progress)
     if as_json:
         echo_json(shown)
         return

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-import sys
-import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -28,12 +26,12 @@ from slimcast_codec.packages.description import (
 )
 from slimcast_server.cli import bundles
 from slimcast_server.cli.model_options import PATH, choice, model_options, pop_image_options
+from slimcast_server.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from slimcast_server.fidelity import Fidelity
     from slimcast_server.packing import Inspection, Packed
 
-LOG_SECONDS = 5  # between the lines that tell a log of progress
 NOTABLE_SHARE = 0.005  # of the weights: left exact, they are a twentieth of a typical package
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -49,24 +47,6 @@ def byte_count(text: str) -> int:
     if not match:
         raise ValueError(f"{text!r} is not a size such as 2MB, 1.5MiB or 800kB.")
     return round(float(match[1]) * UNITS[match[2]])
-
-
-def progress_bar(items: Iterable[Any], stage: str) -> Iterable[Any]:
-    """Show the stage's time left: on a terminal in a bar, and in a log in a line now and then."""
-    from tqdm import tqdm
-
-    if sys.stderr.isatty():
-        yield from tqdm(items, stage, leave=False, unit="")
-        return
-    total = len(items) if isinstance(items, Sized) else 0
-    click.echo(f"{stage}...", err=True)
-    started = said = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if (now := time.monotonic()) - said >= LOG_SECONDS and done != total:
-            left = tqdm.format_interval((now - started) * (total - done) / done)
-            click.echo(f"{stage}: {done}" + f" of {total}, {left} left" * (total > done), err=True)
-            said = now
 
 
 @click.command()
@@ -101,7 +81,8 @@ def pack(as_json: bool, **options: Any) -> None:
     from slimcast_server import packing
 
     images = pop_image_options(options)
-    packed = packing.pack(**options, preprocess=images, progress=progress_bar)
+    with progress_bar() as progress:
+        packed = packing.pack(**options, preprocess=images, progress=progress)
     echo_json(packed) if as_json else echo_packed(packed)
 
 

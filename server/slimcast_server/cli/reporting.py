@@ -13,7 +13,8 @@ from slimcast_client.system import (
     printable,
 )
 from slimcast_server.cli.model_options import PATH
-from slimcast_server.cli.packing import labels_option, progress_bar
+from slimcast_server.cli.packing import labels_option
+from slimcast_server.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from slimcast_server.reporting import Report
@@ -72,7 +73,8 @@ def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any
     from slimcast_server import reporting
 
     own = [reporting.Connection(f"a link of {rate:g} Mbit/s", rate, delay) for rate, delay in links]
-    result = reporting.report(**options, links=own or reporting.NAMED_LINKS, progress=progress_bar)
+    with progress_bar() as progress:
+        result = reporting.report(**options, links=own or reporting.NAMED_LINKS, progress=progress)
     echo_json(result) if as_json else _echo_report(result)
     if options["output"]:
         click.echo(printable(f"Wrote {options['output']}."), err=True)

@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from slimcast_server.cli import main
-from slimcast_server.cli.packing import byte_count, progress_bar
+from slimcast_server.cli.packing import byte_count
 from tests.support.graphs import classifier, smooth_noise
 
 
@@ -83,14 +82,10 @@ def test_unpack_replaces_the_original_only_by_force(slimcast, tmp_path):
     assert (tmp_path / "m.onnx").read_bytes() != original
 
 
-def test_a_log_is_told_the_time_left(monkeypatch, capsys):
-    clock = iter(range(0, 100, 3))
-    monkeypatch.setattr(
-        "slimcast_server.cli.packing.time", SimpleNamespace(monotonic=clock.__next__)
-    )
-    assert list(progress_bar("abcde", "Weighing")) == list("abcde")
-    lines = ["Weighing...", "Weighing: 2 of 5, 00:09 left", "Weighing: 4 of 5, 00:03 left"]
-    assert capsys.readouterr().err.splitlines() == lines
+def test_a_log_names_each_stage_once(slimcast):
+    lines = slimcast("pack m.onnx -o m.slim --data x.npy --ratio 4 --max-drift inf").stderr
+    stages = [line.partition("...")[0] for line in lines.splitlines() if "..." in line]
+    assert "Rounding layers" in stages and len(stages) == len(set(stages))
 
 
 def test_sizes():

@@ -14,6 +14,7 @@ from slimcast_server import packing
 from slimcast_server.graphs.half.emulation import emulate_half
 from slimcast_server.packing import pipeline
 from slimcast_server.packing.search import allocation
+from slimcast_server.progress import Progress
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 SAMPLES = {"x": smooth_noise(400, 3, 12, 12)}
@@ -167,16 +168,20 @@ def test_the_number_of_cores_changes_nothing(packed, monkeypatch):
     assert on(1) == on(3)
 
 
+class Stages(Progress):
+    def __init__(self):
+        super().__init__()
+        self.begun = []
+
+    def __call__(self, items, stage, count=None):
+        self.begun.append(stage)
+        return items
+
+
 def test_a_large_model_meets_its_budget_after_one_trial(packed, monkeypatch):
     monkeypatch.setattr("slimcast_server.packing.search.goals.MANY_WEIGHTS", 0)
-    stages = []
-    outcome = packed(
-        classifier(width=64),
-        SAMPLES,
-        task="other",
-        progress=lambda x, stage: stages.append(stage) or x,
-    )
-    assert stages.count("Measuring the drift") == 1
+    outcome = packed(classifier(width=64), SAMPLES, task="other", progress=(stages := Stages()))
+    assert stages.begun.count("Measuring the drift") == 1
     assert 0.013 < outcome.result.drift.value < 0.017
 
 
@@ -186,10 +191,8 @@ def test_a_trial_that_is_far_off_is_not_trusted(packed, monkeypatch):
     monkeypatch.setattr(
         allocation, "sensitivities", lambda *a: {q: s / 9 for q, s in weighed(*a).items()}
     )
-    stages = []
-    options = {"task": "other", "progress": lambda x, stage: stages.append(stage) or x}
-    outcome = packed(classifier(width=64), SAMPLES, **options)
-    assert stages.count("Measuring the drift") == 2
+    outcome = packed(classifier(width=64), SAMPLES, task="other", progress=(stages := Stages()))
+    assert stages.begun.count("Measuring the drift") == 2
     assert 0.013 < outcome.result.drift.value < 0.017
 
 

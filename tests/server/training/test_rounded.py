@@ -16,6 +16,7 @@ from slimcast_codec.packages.description import Change
 from slimcast_server import packing
 from slimcast_server.errors import ModelError, TargetError, UsageError
 from slimcast_server.graphs import Notes, find_layers, read_notes, write_notes
+from slimcast_server.progress import Progress
 from slimcast_server.training import DataError, Recipe, export_onnx, fit, load_run, train
 from slimcast_server.training.bases import BasisConv2d
 from slimcast_server.training.loop import RoundedLoss, rounded
@@ -214,7 +215,7 @@ def test_trained_grids_need_no_weighing_and_stay_on_their_base(small, colours, t
     caplog.set_level("INFO")
     stages, options = [], {"data": colours, "ratio": RATIO * 0.9}
     base = packing.pack(
-        small, tmp_path / "a.slim", progress=lambda x, stage: stages.append(stage) or x, **options
+        small, tmp_path / "a.slim", progress=Progress(lambda at: stages.append(at.stage)), **options
     )
     assert "Calibrating" in stages and "Weighing layers" not in stages
     again = packing.pack(small, tmp_path / "b.slim", base=base.path, **options)
