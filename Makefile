@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Each worker takes whole files, so a module's fixtures are built once. Each also loads torch, so
+# more than a few would cost gigabytes and gain little.
+PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test lint bench
 
@@ -9,7 +12,7 @@ demo: $(VENV)/.demo
 	$(BIN)/slimcast demo $(if $(DATA),--data "$(DATA)")
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -20,8 +20,8 @@ from tempfile import TemporaryDirectory
 import click
 
 from slimcast_client.system.terminal import echo_table, human_bytes
-from tests.support import drills, fault_drill
-from tests.support.relay import relay_to
+from tests.support.drills import fault_drill, fleet_drills
+from tests.support.drills.relay import relay_to
 from tests.support.s3 import SAFE_AWS, s3_server
 from tests.support.site import Site
 
@@ -54,7 +54,7 @@ def kills(count, seed):
     """SIGKILL updates at random moments."""
     with new_site() as (site, s3):
         packages = [site.package(s, width=400, tweak=t) for s in (1, 2, 3) for t in (0, 1)]
-        phases, broken = drills.kill_updates(
+        phases, broken = fleet_drills.kill_updates(
             site, s3, packages, count, seed, options=["--max-rate", "1000000"]
         )
     echo_table([*phases.most_common(), ("kills", phases.total()), ("no working model", broken)])
@@ -71,13 +71,13 @@ def faults():
             site.update("before")
         injected, broken = Counter(), 0
         for new in (site.package(width=64, tweak=1), site.package(2, width=64)):
-            release, hashes = site.publish(new), set(map(drills.model_hash, (old, new)))
+            release, hashes = site.publish(new), set(map(fleet_drills.model_hash, (old, new)))
             calls = Counter(re.findall(r"^(\w+)\(", traced_update(site), re.MULTILINE))
             for call, number in [(c, n + 1) for c, count in calls.items() for n in range(count)]:
                 for fault in ("error=ENOSPC", "signal=KILL"):
                     trace = traced_update(site, "-e", f"inject={call}:{fault}:when={number}")
                     injected[call] += "(INJECTED)" in trace or "killed by SIGKILL" in trace
-                    served = drills.works(site.device(), hashes)
+                    served = fleet_drills.works(site.device(), hashes)
                     broken += not (served and site.update().release == release)
     echo_table([*injected.items(), ("faults", injected.total()), ("not survived", broken)])
     sys.exit(broken > 0)
@@ -123,7 +123,7 @@ def cuts(package):
     """Update over a link that is cut every 200 kB."""
     with new_site() as (site, s3):
         package = package or site.package(width=RESNET_WIDTH)
-        relay = drills.update_over_a_cut_link(site, s3, package, every=200_000)
+        relay = fleet_drills.update_over_a_cut_link(site, s3, package, every=200_000)
         size = package.stat().st_size
     extra = relay.sent / size - 1
     echo_table([("package", human_bytes(size)), ("cuts", relay.cuts), ("extra", f"{extra:.1%}")])
@@ -135,7 +135,7 @@ def cuts(package):
 def agents(count):
     """Take agents through a staged rollout, a rollback, and a good and a bad watched rollout."""
     with new_site() as (site, _):
-        for stage, takers in drills.follow_a_rollout(site, count, [10, 50, 100], interval=10):
+        for stage, takers in fleet_drills.follow_a_rollout(site, count, [10, 50, 100], interval=10):
             click.echo(f"{stage}: all {count} where they should be, {takers} on the new release")
 
 

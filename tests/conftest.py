@@ -14,6 +14,11 @@ for name in list(os.environ):
     if name.startswith(("AWS_", "SLIMCAST_")) or name.lower().endswith("_proxy"):
         del os.environ[name]
 os.environ.update(SAFE_AWS)
+# The workers share the cores, and models this small are faster on one thread. numpy and torch read
+# this as they are imported, so a worker and its children also add up their sums in one order.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+# Container images often set this, and then each of hundreds of children compiles Slimcast anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_collection_finish():

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support import drills
-from tests.support.fault_drill import FAULTS, FaultDrill
-from tests.support.relay import relay_to
+from tests.support.drills import fleet_drills
+from tests.support.drills.fault_drill import FAULTS, FaultDrill
+from tests.support.drills.relay import relay_to
 from tests.support.site import Site
 
 
@@ -15,7 +15,9 @@ def site(tmp_path, bucket):
 
 def test_killed_updates_leave_a_working_model(site, s3):
     packages = [site.package(seed, width=200, tweak=tweak) for seed in (1, 2) for tweak in (0, 1)]
-    _, broken = drills.kill_updates(site, s3, packages, 5, seed=0, options=["--max-rate", "200000"])
+    _, broken = fleet_drills.kill_updates(
+        site, s3, packages, 5, seed=0, options=["--max-rate", "200000"]
+    )
     assert broken == 0
 
 
@@ -28,11 +30,11 @@ def test_an_encrypted_bundle_is_never_broken_or_mixed(site, s3):
 
 def test_a_link_cut_every_200_kb_costs_at_most_a_tenth_more(site, s3):
     package = site.package(width=700)
-    relay = drills.update_over_a_cut_link(site, s3, package, every=200_000)
+    relay = fleet_drills.update_over_a_cut_link(site, s3, package, every=200_000)
     assert relay.cuts >= 4
     assert relay.sent <= 1.1 * package.stat().st_size
 
 
 def test_agents_follow_a_rollout_a_rollback_and_watched_rollouts(site):
-    counts = [count for _, count in drills.follow_a_rollout(site, 3, [50, 100], interval=1)]
+    counts = [count for _, count in fleet_drills.follow_a_rollout(site, 3, [50, 100], interval=1)]
     assert (counts[0], counts[2:]) == (0, [3, 0, 3, 3])

@@ -34,8 +34,8 @@ from slimcast_client.system.keyfiles import read_secrets
 from slimcast_codec.files import file_sha256
 from slimcast_codec.packages.patch import make_patch
 from slimcast_server import packing, publishing
-from tests.support import expected_device as expected
-from tests.support.fault_drill import STEPPER
+from tests.support.drills import expected_device as expected
+from tests.support.drills.fault_drill import STEPPER
 from tests.support.site import NAME, Site
 
 STEPS = int(os.environ.get("WALK_STEPS", 400))

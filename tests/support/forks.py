@@ -1,7 +1,7 @@
 """Processes that start with their imports done.
 
 A Python process has one fork server, which keeps the environment of whichever test started it. So
-a child must set up all that it relies on, such as its number of threads, by itself.
+a child must set whatever it needs beyond the variables of tests/conftest.py by itself.
 """
 
 import multiprocessing

@@ -1,5 +1,6 @@
 """A real S3 server on loopback, and AWS settings that can reach nothing else."""
 
+import atexit
 import os
 import shutil
 import socket
@@ -44,10 +45,16 @@ def available():
     return bool(shutil.which("minio") or find_spec("moto"))
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def reserved_port():
+    """A port that refuses connections until a server that is told of it listens there.
+
+    It stays bound while this process lives, so Linux hands it to no test on another worker.
+    """
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def wait_for(condition, what, seconds=120):
@@ -64,7 +71,7 @@ def wait_for(condition, what, seconds=120):
 def s3_server(folder):
     import urllib3
 
-    server = S3Server(free_port(), is_minio=bool(shutil.which("minio")))
+    server = S3Server(reserved_port(), is_minio=bool(shutil.which("minio")))
     if server.is_minio:
         command = ["minio", "server", folder / "data", "--certs-dir", folder / "certs"]
         command += ["--address", f"127.0.0.1:{server.port}"]

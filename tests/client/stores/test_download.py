@@ -14,7 +14,7 @@ import pytest
 from slimcast_client import Link, errors
 from slimcast_client.stores import download, open_store
 from tests.support.repository import IMPATIENT, Repository
-from tests.support.s3 import free_port, wait_for
+from tests.support.s3 import reserved_port, wait_for
 from tests.support.web import Answer, certificate, portal, web_server
 
 pytestmark = pytest.mark.usefixtures("no_child")
@@ -179,7 +179,7 @@ def behind_a_proxy(request, monkeypatch):
     """A function that gives the address of a store at a closed port, for a URL scheme."""
 
     def address(scheme):
-        url = f"{scheme}://127.0.0.1:{free_port()}"
+        url = f"{scheme}://127.0.0.1:{reserved_port()}"
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
         return f"{url}/store" if request.param == "web" else "s3://store"
 
@@ -203,7 +203,7 @@ def test_a_failing_proxy_is_named_without_its_password(repo, behind_a_proxy, mon
     with web_server(repo.folder) as proxy:
         for port, cause in (
             (proxy.server_port, "wants a password"),
-            (free_port(), "the proxy for"),
+            (reserved_port(), "the proxy for"),
         ):
             monkeypatch.setenv("https_proxy", f"http://me:hunter2@127.0.0.1:{port}")
             with pytest.raises(errors.StoreError, match=cause) as caught:
@@ -285,7 +285,7 @@ def clock(monkeypatch):
 
 def test_waits_grow_with_jitter_until_patience_runs_out(repo, clock):
     with pytest.raises(errors.LinkError, match="refused"):
-        repo.update(f"http://127.0.0.1:{free_port()}", link=Link(patience=60))
+        repo.update(f"http://127.0.0.1:{reserved_port()}", link=Link(patience=60))
     assert clock[:7] == sorted(clock[:7])
     assert len(set(clock)) == len(clock)
     assert max(clock) <= download.LONGEST_WAIT
@@ -376,7 +376,7 @@ def test_credentials_in_the_address_are_sent_and_never_shown(repo, web, caplog):
     repo.update(address)
     assert all(e.headers["Authorization"] and e.path.endswith("=hunter2") for e in web.log)
     web.record_fault = lambda answer: Answer(403)
-    for place in (address, address.replace(str(web.server_port), str(free_port()))):
+    for place in (address, address.replace(str(web.server_port), str(reserved_port()))):
         with pytest.raises(errors.StoreError) as caught:
             repo.update(place, link=Link(patience=0.01))
         assert "hunter2" not in f"{caught.value}{repo.device.status('model')}{caplog.text}"

@@ -1,3 +1,3 @@
-from tests.server.training.conftest import colours, one_thread, quick, seeded
+from tests.server.training.conftest import colours, quick, seeded
 
-__all__ = ["colours", "one_thread", "quick", "seeded"]
+__all__ = ["colours", "quick", "seeded"]

@@ -8,15 +8,6 @@ from slimcast_server.training import Settings, train
 from tests.server.training import toys
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """Faster for models this small, and the same sums as in the processes that tests start."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

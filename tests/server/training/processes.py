@@ -2,23 +2,22 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 from multiprocessing.connection import wait
 from pathlib import Path
 
-import torch
 from click.testing import CliRunner
 
 from slimcast_server.cli import main
 from slimcast_server.training.loop import fitting
 from tests.support.forks import forks_with
+from tests.support.s3 import reserved_port
 
 ROOT = Path(__file__).parents[3]
 SLIMCAST = str(Path(sys.executable).with_name("slimcast"))
-ON_LOOPBACK_CPUS = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+ON_LOOPBACK_CPUS = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 PATIENCE = 300  # seconds
 
 # Importing takes a new process longer than its work does, so all are forked from one that has.
@@ -44,7 +43,7 @@ def die_in_second_epoch(arguments):
 
 
 def torchrun(*arguments):
-    where = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+    where = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
     command = [sys.executable, "-m", "torch.distributed.run", *where, "--no-python", SLIMCAST]
     environment = os.environ | ON_LOOPBACK_CPUS
     return subprocess.run(
@@ -54,7 +53,7 @@ def torchrun(*arguments):
 
 def forked(work, argument, processes=1, **environment):
     """Call `work(argument)` in new processes, which are told of each other as torchrun's are."""
-    environment |= ON_LOOPBACK_CPUS | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()}
+    environment |= ON_LOOPBACK_CPUS | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": reserved_port()}
     places = [{"RANK": n, "LOCAL_RANK": n, "WORLD_SIZE": processes} for n in range(processes)]
     with tempfile.TemporaryDirectory() as folder:
         streams = Path(folder, "stdout"), Path(folder, "stderr")
@@ -70,7 +69,6 @@ def forked(work, argument, processes=1, **environment):
 
 def _child(work, argument, environment, streams):
     os.environ.update({name: str(value) for name, value in environment.items()})
-    torch.set_num_threads(1)  # it read OMP_NUM_THREADS when the fork server imported it
     for descriptor, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     work(argument)
@@ -90,8 +88,3 @@ def _first_failure(children):
         for child in running.values():
             child.kill()
             child.join()
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]

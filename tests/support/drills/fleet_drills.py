@@ -17,8 +17,8 @@ from slimcast_codec.packages.package import Package
 from slimcast_server import publishing
 from slimcast_server.publishing.channels.channel import read_record
 from slimcast_server.publishing.store.writable import open_writable
+from tests.support.drills.relay import relay_to
 from tests.support.forks import forks_with
-from tests.support.relay import relay_to
 from tests.support.s3 import wait_for
 from tests.support.site import DEVICE_COMMAND, NAME
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[3] / "deploy" / "jetson" / "install.sh"
+SCRIPT = Path(__file__).parents[2] / "deploy" / "jetson" / "install.sh"
 NO_DLA = "ImportError: libnvdla_compiler.so: cannot open shared object file"
 # One program under each name. It logs its calls, and fails to import what has a file in faults/.
 PROGRAM = r"""#!/usr/bin/env bash
