@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from slimcast_client.errors import AlteredError, LinkError, MissingError, SettingError, StoreError
 from slimcast_client.system.lazy_names import on_first_use
+from slimcast_codec.errors import SlimcastError
 
 if TYPE_CHECKING:
     from slimcast_client.device import Device, Status
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from slimcast_client.install.updater import Update
     from slimcast_client.serving.live import LiveBundle, LiveModel
     from slimcast_client.stores import Link
-    from slimcast_codec.errors import SlimcastError
-
 __all__ = [
     "AlteredError",
     "Device",
@@ -35,15 +34,12 @@ __all__ = [
     "Update",
 ]
 
-_HOMES = {
-    "Device": "slimcast_client.device",
-    "HealthCheck": "slimcast_client.install.health",
-    "Link": "slimcast_client.stores",
-    "LiveBundle": "slimcast_client.serving.live",
-    "LiveModel": "slimcast_client.serving.live",
-    "OnSwitch": "slimcast_client.install.on_switch",
-    "SlimcastError": "slimcast_codec.errors",
-    "Status": "slimcast_client.device",
-    "Update": "slimcast_client.install.updater",
-}
-__getattr__ = on_first_use(__name__, _HOMES)
+__getattr__ = on_first_use(
+    __name__,
+    __all__,
+    ".device",
+    ".install.on_switch",
+    ".install.health",
+    ".install.updater",
+    ".serving.live",
+)

@@ -29,11 +29,6 @@ def _by_name(ports: Sequence[Port], inputs: Any) -> Mapping[str, Any]:
     return inputs
 
 
-def fixed_batch(port: Port) -> int | None:
-    first = port.shape[0] if port.shape else None
-    return first if isinstance(first, int) else None
-
-
 def _conform(port: Port, value: ArrayLike) -> Any:
     if port.dtype == "other":
         return value

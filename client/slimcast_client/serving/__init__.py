@@ -1,5 +1,6 @@
 """A loaded model: calling it, reading its answers, and taking up a new release."""
 
+from slimcast_client.runtimes.feeds import convert
 from slimcast_client.serving.answers import Prediction, batch_of, detections_in, mask_in
 from slimcast_client.serving.tensor_files import TENSOR_SUFFIXES, Inference, read_arrays, samples_in
 
@@ -8,6 +9,7 @@ __all__ = [
     "Inference",
     "Prediction",
     "batch_of",
+    "convert",
     "detections_in",
     "mask_in",
     "read_arrays",

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimcast_client.runtimes.errors import InferenceError, InputError
-from slimcast_client.runtimes.feeds import fixed_batch
 from slimcast_client.runtimes.interface import Tensors
 from slimcast_client.vision.boxes import Candidates, Detection, detections
 from slimcast_client.vision.images import Picture
@@ -28,7 +27,7 @@ class Prediction:
 def batch_of(described: Description, picture: Picture) -> NDArray[Any]:
     """Return the model's input. A model with a fixed batch of more than one gets copies."""
     sample = preprocess(picture, _preprocessing(described))[np.newaxis]
-    copies = fixed_batch(described.inputs[0]) or 1
+    copies = described.inputs[0].fixed_batch or 1
     return sample.repeat(copies, 0) if copies > 1 else sample
 
 
@@ -54,7 +53,7 @@ def detections_in(
     assert head is not None
     if not 0 <= threshold <= 1:
         raise InputError(f"A threshold is from 0 to 1, not {threshold}.")
-    batch = fixed_batch(described.inputs[0]) or 1
+    batch = described.inputs[0].fixed_batch or 1
     boxes = Candidates(head, outputs, (how.width, how.height), 0, batch).boxes(threshold)
     boxes = boxes[_are_kept(described, boxes.classes)]
     return detections(boxes, head, Placement.of(image, how), described.class_names)

@@ -11,7 +11,6 @@ import numpy as np
 from PIL.Image import Image
 
 from slimcast_client.runtimes.errors import InputError
-from slimcast_client.runtimes.feeds import fixed_batch
 from slimcast_client.runtimes.interface import Tensors
 from slimcast_client.serving.answers import batch_of
 from slimcast_client.serving.model import Model
@@ -85,7 +84,7 @@ def _batches(model: Model, arrays: Tensors) -> Iterator[tuple[int, Tensors]]:
             return
     samples = samples_in(arrays, described.inputs, model.run)
     total, each = len(samples[first.name]), _rows({first.name: samples[first.name][0]})
-    size = fixed_batch(first) or 1
+    size = first.fixed_batch or 1
     if each != 1 or size == 1:
         for index in range(total):
             yield each, {name: array[index] for name, array in samples.items()}

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimcast_client.runtimes.errors import InputError
-from slimcast_client.runtimes.feeds import conform, fixed_batch
+from slimcast_client.runtimes.feeds import conform
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.packages.description import Port
 
@@ -65,7 +65,7 @@ def samples_in(arrays: Arrays, ports: Sequence[Port], run: Inference) -> Arrays:
         if port.shape is not None and arrays[port.name].ndim == len(port.shape) + 1
     }
     rows = {n: a if n in stacked else np.atleast_1d(a)[:, None] for n, a in arrays.items()}
-    counts, sizes = {len(array) for array in rows.values()}, set(map(fixed_batch, ports))
+    counts, sizes = {len(array) for array in rows.values()}, {port.fixed_batch for port in ports}
     whole = {name: array[None] for name, array in arrays.items()}
     if all(port.fits(arrays[port.name].shape) for port in ports):
         even = len(counts) == len(sizes) == 1 and counts != {1}
@@ -85,7 +85,7 @@ def _with_batch_axis(array: NDArray[Any], port: Port) -> NDArray[Any]:
 def _independent(arrays: Arrays, ports: Sequence[Port], run: Inference) -> bool:
     """Say whether the first and the last of some rows answer the same whatever the others are."""
     total = len(next(iter(arrays.values())))
-    count = fixed_batch(ports[0]) or min(total, ROWS_TRIED)
+    count = ports[0].fixed_batch or min(total, ROWS_TRIED)
 
     def answers(rows: Sequence[int]) -> list[NDArray[Any]]:
         outputs = run(conform(ports, {name: array[list(rows)] for name, array in arrays.items()}))

@@ -48,14 +48,7 @@ __all__ = [
 ]
 
 # These import libraries that take longer than most commands need to start.
-_HOMES = {
-    "CONNECTIONS": "slimcast_client.stores.s3",
-    "Downloader": "slimcast_client.stores.download",
-    "FolderStore": "slimcast_client.stores.folder",
-    "S3Store": "slimcast_client.stores.s3",
-    "status_of": "slimcast_client.stores.s3",
-}
-__getattr__ = on_first_use(__name__, _HOMES)
+__getattr__ = on_first_use(__name__, __all__, ".folder", ".download", ".s3")
 
 # URLs that would otherwise pass for folders: with a broken scheme, or none and a password or query.
 _MISTYPED = re.compile(r"(s3|https?)(:|//)|[^/]*:.*@|.*\?\w+=")

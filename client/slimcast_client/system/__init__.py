@@ -54,19 +54,4 @@ __all__ = [
 ]
 
 # These import libraries that take longer than most commands need to start.
-_HOMES = {
-    "Commands": "slimcast_client.system.terminal",
-    "KeyFiles": "slimcast_client.system.keyfiles",
-    "echo_json": "slimcast_client.system.terminal",
-    "echo_table": "slimcast_client.system.terminal",
-    "force_option": "slimcast_client.system.terminal",
-    "human_bytes": "slimcast_client.system.terminal",
-    "json_option": "slimcast_client.system.terminal",
-    "layer_precision": "slimcast_client.system.precisions",
-    "precision_name": "slimcast_client.system.precisions",
-    "printable": "slimcast_client.system.terminal",
-    "read_pem": "slimcast_client.system.keyfiles",
-    "read_public_keys": "slimcast_client.system.keyfiles",
-    "read_secrets": "slimcast_client.system.keyfiles",
-}
-__getattr__ = on_first_use(__name__, _HOMES)
+__getattr__ = on_first_use(__name__, __all__, ".terminal", ".precisions", ".keyfiles")

@@ -40,6 +40,11 @@ class Port(Struct, frozen=True):
     dtype: str  # numpy's name for it, or "other" for a sequence, a map or a type that numpy lacks
     shape: Optional[Tuple[Union[int, str, None], ...]]  # None when even the rank is unknown
 
+    @property
+    def fixed_batch(self) -> Optional[int]:
+        """The length of the first axis, unless that is dynamic."""
+        return self.shape[0] if self.shape and isinstance(self.shape[0], int) else None
+
     def fits(self, shape: Sequence[int]) -> bool:
         """Say whether a tensor of this shape is one that the port declares."""
         return self.shape is None or (

@@ -47,8 +47,8 @@ def _validate_size(name: str, shape: Sequence[int]) -> None:
 
 
 def _validate_preprocessing(how: Preprocessing, described: Description) -> None:
-    first = next((port.shape[0] for port in described.inputs if port.shape), None)
-    if (first if isinstance(first, int) else 1) * how.height * how.width > limits.INPUT_VALUES:
+    batch = next((port.fixed_batch for port in described.inputs if port.shape), None)
+    if (batch or 1) * how.height * how.width > limits.INPUT_VALUES:
         raise LimitError(f"a batch of its images has over {limits.INPUT_VALUES} pixels")
     counts = {1, 1 if how.channels == "grey" else 3}
     if not (

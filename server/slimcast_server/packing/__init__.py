@@ -45,11 +45,6 @@ __all__ = [
 ]
 
 # These import onnx, which takes far longer than inspecting or unpacking does.
-_HOMES = {
-    "ImageOptions": "slimcast_server.samples",
-    "LeftExact": "slimcast_server.packing.exact",
-    "Packed": "slimcast_server.packing.pipeline",
-    "pack": "slimcast_server.packing.pipeline",
-    "read_grids": "slimcast_server.packing.quantiser.anchoring",
-}
-__getattr__ = on_first_use(__name__, _HOMES)
+__getattr__ = on_first_use(
+    __name__, __all__, "..samples", ".exact", ".quantiser.anchoring", ".pipeline"
+)

@@ -104,11 +104,7 @@ def spool_samples(samples: Iterable[Sample], ports: Sequence[Port], file: IO[byt
 
 def _batch_size(ports: Sequence[Port], feed: Tensors) -> int:
     """How many such samples make a feed."""
-    sizes = {
-        port.shape[0] // len(feed[port.name])
-        for port in ports
-        if port.shape and isinstance(port.shape[0], int)
-    }
+    sizes = {port.fixed_batch // len(feed[port.name]) for port in ports if port.fixed_batch}
     if len(sizes) > 1:
         raise SamplesError(
             "The model's inputs share no batch size; give arrays that stack whole inputs along a "

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from slimcast_client.runtimes import InputError, convert, fixed_batch
-from slimcast_client.serving import TENSOR_SUFFIXES, Inference, read_arrays, samples_in
+from slimcast_client.runtimes import InputError
+from slimcast_client.serving import TENSOR_SUFFIXES, Inference, convert, read_arrays, samples_in
 from slimcast_client.vision import SUFFIXES, preprocess
 from slimcast_codec.packages.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
@@ -104,7 +104,7 @@ def _shuffled(names: Sequence[str], rng: random.Random) -> list[str]:
 def _checked(port: Port, array: np.ndarray) -> np.ndarray:
     """Return one sample in the port's type. It may be a row of the batch that the port takes."""
     array = convert(port.name, np.array(array, order="C"), np.dtype(port.dtype))
-    if not port.fits(array.shape) and not port.fits((fixed_batch(port) or 1, *array.shape[1:])):
+    if not port.fits(array.shape) and not port.fits((port.fixed_batch or 1, *array.shape[1:])):
         raise InputError(
             f"A sample has the shape {array.shape}, and input {port.name!r} {port.shape}; stack "
             "the samples along the first axis."
