@@ -42,7 +42,7 @@ from slimcast_server.graphs.macs import count_macs, is_parameter, parameters
 from slimcast_server.graphs.metadata import (
     Notes,
     TrainedGrid,
-    drop_grids,
+    drop_training_notes,
     read_notes,
     write_notes,
 )
@@ -100,7 +100,7 @@ __all__ = [
     "channel_gains",
     "computes_in_half",
     "count_macs",
-    "drop_grids",
+    "drop_training_notes",
     "dtype_name",
     "emulate_half",
     "ends_as_classifier",

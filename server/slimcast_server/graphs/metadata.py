@@ -77,8 +77,10 @@ def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
     onnx.helper.set_model_props(model, texts)
 
 
-def drop_grids(model: onnx.ModelProto) -> None:
-    kept = {each.key: each.value for each in model.metadata_props if each.key != PREFIX + "grids"}
+def drop_training_notes(model: onnx.ModelProto) -> None:
+    """Drop the grids and the bases, which hold only for the weights as they were trained."""
+    dropped = (PREFIX + "grids", PREFIX + "bases")
+    kept = {each.key: each.value for each in model.metadata_props if each.key not in dropped}
     onnx.helper.set_model_props(model, kept)
 
 

@@ -13,7 +13,7 @@ from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import (
     Tensors,
     computes_in_half,
-    drop_grids,
+    drop_training_notes,
     find_layers,
     fold,
     guardable,
@@ -49,7 +49,7 @@ class Precisions:
         model: onnx.ModelProto, options: Options, base: Description | None, feeds: Sequence[Tensors]
     ) -> Precisions:
         folded = guardable(fold(model))
-        drop_grids(folded)  # no device needs them
+        drop_training_notes(folded)  # no device needs them
         plain = base is not None and not (computes_in_half(folded) or is_quantised(folded))
         int8 = options.int8 or (base.int8 if plain and base else None) or "off"
         inherited = plain and base is not None and base.precision == "fp16" and int8 != "cpu"

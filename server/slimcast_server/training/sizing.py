@@ -16,7 +16,7 @@ from slimcast_codec.packages.description import Change, Preprocessing
 from slimcast_codec.packages.package import Package
 from slimcast_server import packing
 from slimcast_server.errors import OptionError, SamplesError, TargetError
-from slimcast_server.graphs import MIN_WEIGHTS, Floats, drop_grids, find_layers, fold
+from slimcast_server.graphs import MIN_WEIGHTS, Floats, drop_training_notes, find_layers, fold
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.loop import Start, find_starts
 
@@ -66,7 +66,7 @@ class Sizing:
         self, model: onnx.ModelProto, kept: float, trellis: bool
     ) -> Iterator[tuple[Package, onnx.ModelProto, int]]:
         """Yield the package, its model, and the bytes that it leaves of the size."""
-        drop_grids(model)  # an earlier run's
+        drop_training_notes(model)  # an earlier run's
         # The ratio must hold against the given file, and for `pack` against the trained one too.
         whole = min(size := model.ByteSize(), self.original_bytes or size)
         most = max(int(whole / self.ratio - kept), 1)

@@ -211,13 +211,15 @@ def test_a_transposed_convolution_keeps_its_grid_under_batch_norm(tmp_path, side
     assert packed.drift.value < 0.01 and "left their grids" not in caplog.text and grids
 
 
-def test_trained_grids_need_no_weighing_and_stay_on_their_base(small, colours, tmp_path, caplog):
+def test_trained_grids_skip_sensitivity_and_stay_on_their_base(
+    small, colours, tmp_path, caplog
+):
     caplog.set_level("INFO")
     stages, options = [], {"data": colours, "ratio": RATIO * 0.9}
     base = packing.pack(
         small, tmp_path / "a.slim", progress=Progress(lambda at: stages.append(at.stage)), **options
     )
-    assert "Calibrating" in stages and "Weighing layers" not in stages
+    assert "Calibrating" in stages and "Measuring sensitivities" not in stages
     again = packing.pack(small, tmp_path / "b.slim", base=base.path, **options)
     assert again.patch_bytes < base.bytes / 3 and "fetch all of it" not in caplog.text
 
@@ -272,6 +274,9 @@ def test_new_bases_recover_first_and_reach_the_package(
     packed = packing.pack(tmp_path / "run/model.onnx", tmp_path / "a.slim", data=colours, ratio=10)
     assert_shipped(tmp_path / "run/model.onnx", packed)
     assert 3 in {layer.bases for layer in packing.inspect(packed.path).layers}
+    trained = read_notes(onnx.load(tmp_path / "run/model.onnx"))
+    shipped = read_notes(onnx.load(packed.path.with_suffix(".rebuilt")))
+    assert trained.bases and trained.grids and not shipped.bases and not shipped.grids
 
 
 def test_a_model_of_bytes_is_packed_from_bytes(wide_run, quick, tmp_path):

@@ -20,7 +20,7 @@ from slimcast_server.graphs import (
     Runner,
     Tensors,
     array_of,
-    drop_grids,
+    drop_training_notes,
     fold,
     learned_layers,
     opset_of,
@@ -104,7 +104,7 @@ class _Writer:
         RemoveUnusedNodesPass()(self._edit.model)
         model = self._edit.result()
         del model.graph.value_info[:]  # which has the old widths
-        drop_grids(model)  # which held for the old weights
+        drop_training_notes(model)  # which held for the old weights
         return model
 
     def _write_layer(self, module: Convolution | nn.Linear, uses: Sequence[Learned]) -> None:
