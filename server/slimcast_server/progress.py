@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from operator import length_hint
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -100,17 +100,3 @@ class Progress:
 
 
 silent = Progress()
-
-
-@dataclass(frozen=True)
-class Counted:
-    """Items that are still to be made, with their number, from which the time left follows."""
-
-    items: Iterable[Any]
-    count: int
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.items)
-
-    def __len__(self) -> int:
-        return self.count

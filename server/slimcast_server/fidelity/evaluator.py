@@ -15,7 +15,7 @@ from slimcast_server.fidelity.measures.measure import Errors, Measure
 from slimcast_server.fidelity.recording import Recording, floored
 from slimcast_server.fidelity.tasks.task import Task
 from slimcast_server.graphs import Runner, Tensors, emulate_half
-from slimcast_server.progress import Counted, Progress, silent
+from slimcast_server.progress import Progress, silent
 
 MOST_CHANGED = 8
 
@@ -47,9 +47,7 @@ class Evaluator:
     ) -> Fidelity:
         """Work out every figure. `aliases` are the model's own names for the original's tensors."""
         task, feeds, errors, compared = self.task, self.original.feeds, [], []
-        pairs = progress(
-            Counted(self._pairs(model, task.reads, aliases or {}), len(feeds)), "Checking"
-        )
+        pairs = progress(self._pairs(model, task.reads, aliases or {}), "Checking", len(feeds))
         for batch, (before, after) in enumerate(pairs):
             errors.append(task.measure.errors(before, after))
             if np.isfinite(errors[-1]).all():
@@ -64,8 +62,9 @@ class Evaluator:
     def _errors(
         self, model: onnx.ModelProto, measure: Measure, progress: Progress = silent
     ) -> Errors:
-        pairs = Counted(self._pairs(model, measure.reads, {}), len(self.original))
-        return np.array([measure.errors(*pair) for pair in progress(pairs, "Measuring the drift")])
+        pairs = self._pairs(model, measure.reads, {})
+        pairs = progress(pairs, "Measuring the drift", len(self.original))
+        return np.array([measure.errors(*pair) for pair in pairs])
 
     def _pairs(
         self, model: onnx.ModelProto, names: Sequence[str], aliases: Mapping[str, str]

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from slimcast_server.cli.packing import echo_packed
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.packing.quantiser.model import calibrate
-from slimcast_server.packing.search import sensitivity as weighing
+from slimcast_server.packing.search import sensitivity
 from slimcast_server.progress import silent
 from tests.support.graphs import Builder, classifier, smooth_noise
 
@@ -104,7 +104,7 @@ def test_int8_beside_an_opaque_weight(packed):
 
 
 def test_a_branch_that_no_sample_takes_stays_exact_and_is_named(packed, monkeypatch, capsys):
-    monkeypatch.setattr(weighing, "MOST_RUNS", 1)
+    monkeypatch.setattr(sensitivity, "MOST_RUNS", 1)
     outcome = packed(model_of(lambda b: b.Add(branches(b, 1e9), b.weight(2, 1, 32, name="places"))))
     (untaken,) = reasons(outcome)["with no effect that the samples show"]
     assert reasons(outcome)["read by Add"] == ("places",)
@@ -130,8 +130,8 @@ def test_many_layers_without_gradients_take_no_more_runs(packed, monkeypatch):
         return h
 
     runs, disturbance = [], Evaluator.disturbance
-    monkeypatch.setattr(weighing, "MOST_RUNS", 2)
-    monkeypatch.setattr(weighing, "WEIGHING_TRIES", 1)
+    monkeypatch.setattr(sensitivity, "MOST_RUNS", 2)
+    monkeypatch.setattr(sensitivity, "MOST_TRIALS", 1)
     monkeypatch.setattr(Evaluator, "disturbance", lambda *a: runs.append(1) or disturbance(*a))
     outcome = packed(model_of(chain))
     assert len(runs) == 2 and all(map(outcome.compressed, outcome.layers))

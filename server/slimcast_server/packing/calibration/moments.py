@@ -13,7 +13,7 @@ import onnx
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Floats, Layer, Tensors
 from slimcast_server.packing.calibration.observation import observe
-from slimcast_server.progress import Counted, Progress
+from slimcast_server.progress import Progress
 
 # A layer gets so many windows for each of its inputs over all the samples, within these bounds.
 WINDOWS_PER_INPUT, WINDOWS = 32, (2048, 32768)
@@ -77,8 +77,8 @@ def input_moments(
         layer: np.clip(WINDOWS_PER_INPUT * layer.weights.shape[2], *WINDOWS) for layer in sums
     }
     counts = {layer: -(-int(total) // len(feeds)) for layer, total in totals.items()}
-    batches = Counted(observe(model, counts, feeds, measure), len(feeds))
-    for seen in chain.from_iterable(progress(batches, "Calibrating")):
+    batches = observe(model, counts, feeds, measure)
+    for seen in chain.from_iterable(progress(batches, "Calibrating", len(feeds))):
         for each in sums[seen.layer]:
             each.add(seen.windows, seen.importances)
     for layer, _ in wanted:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import TypeVar
 
@@ -14,7 +14,6 @@ from slimcast_server.errors import ModelError
 from slimcast_server.fidelity import Measure, floored
 from slimcast_server.graphs import Backward, Floats, Runner, Tensors
 from slimcast_server.packing.cores import on_every_core
-from slimcast_server.progress import Counted
 
 T = TypeVar("T")
 # Takes one batch's tensors and gradients, and its own source of chance.
@@ -45,14 +44,14 @@ class Trace:
         self._complain = cache(log.info)
         self.unknown = self._backward.unknown
 
-    def over(self, feeds: Sequence[Tensors], digest: Digest[T], seed: int = 0) -> Counted:
+    def over(self, feeds: Sequence[Tensors], digest: Digest[T], seed: int = 0) -> Iterator[T]:
         """Trace the batches on every core, and yield what `digest` keeps of each, in order."""
 
         def trace(numbered: tuple[int, Tensors]) -> T:
             rng = np.random.default_rng(numbered[0])
             return digest(*self._trace(numbered[1], rng), rng)
 
-        return Counted(on_every_core(trace, enumerate(feeds, seed)), len(feeds))
+        return on_every_core(trace, enumerate(feeds, seed))
 
     def _trace(self, feed: Tensors, rng: np.random.Generator) -> tuple[Tensors, dict[str, Floats]]:
         if self._measure is None:

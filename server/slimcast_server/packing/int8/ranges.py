@@ -74,7 +74,7 @@ def choose_ranges(
         return found
 
     trace = Trace(model, list(histograms), list(histograms), measure)
-    for tallies in progress(trace.over(feeds, tally), "Choosing INT8's ranges"):
+    for tallies in progress(trace.over(feeds, tally), "Choosing INT8's ranges", len(feeds)):
         for name, histogram in histograms.items():
             histogram.add(tallies[name])
     scales, losses = dict[str, Scale](), dict[str, float]()

@@ -19,7 +19,7 @@ from slimcast_server.packing.quantiser.bases import fit_bases
 from slimcast_server.packing.quantiser.grids import new_quantiser
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
 from slimcast_server.packing.quantiser.trained import on_trained_grids
-from slimcast_server.progress import Counted, Progress
+from slimcast_server.progress import Progress
 
 T = TypeVar("T")
 
@@ -49,8 +49,8 @@ def calibrate(
     moments = input_moments(model, fitted + kept, feeds, measure, progress)
     new = [(*each, found) for each in fitted if (found := next(moments))]
     old = [(*each, found) for each in before.items() if (found := next(moments))]
-    made = Counted(on_every_core(lambda each: new_quantiser(*each), _handed_over(new)), len(new))
-    quantisers = list(progress(made, "Fitting the grids"))
+    made = on_every_core(lambda each: new_quantiser(*each), _handed_over(new))
+    quantisers = list(progress(made, "Fitting the grids", len(new)))
     anchored = on_every_core(lambda each: anchor(*each), _handed_over(old))
     serving = {each.quantiser.layer: each for each in anchored if each}
     return Grids(quantisers, serving, on_trained_grids(quantisers, trained))

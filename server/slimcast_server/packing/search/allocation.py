@@ -15,7 +15,7 @@ from slimcast_server.packing.assembly import Rounding
 from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
 from slimcast_server.packing.search.sensitivity import sensitivities
-from slimcast_server.progress import Counted, Progress
+from slimcast_server.progress import Progress
 
 # A layer that needs under this share of its finest step would add 20 times its share of the drift.
 # Making up for that in the others costs as many bits as leaving it exact does.
@@ -76,8 +76,8 @@ class Allocation:
 def round_each(
     jobs: Mapping[Layer, Callable[[], Rounded]], progress: Progress
 ) -> dict[Layer, Rounded]:
-    rounded = Counted(on_every_core(lambda job: job(), jobs.values()), len(jobs))
-    return dict(zip(jobs, progress(rounded, "Rounding layers"), strict=True))
+    rounded = on_every_core(lambda job: job(), jobs.values())
+    return dict(zip(jobs, progress(rounded, "Rounding layers", len(jobs)), strict=True))
 
 
 def allocate(

@@ -17,14 +17,14 @@ from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.calibration.tracing import Trace
 from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
-from slimcast_server.progress import Counted, Progress
+from slimcast_server.progress import Progress
 
-# A layer is weighed with steps of this share of its coefficients' spread: about 4 bits a weight,
+# A layer is tried with steps of this share of its coefficients' spread: about 4 bits a weight,
 # which stands well clear of FP16's and int8's own noise.
-WEIGHING_STEP = 0.3
+TRIAL_STEP = 0.3
 # Past this many default budgets, drift no longer grows as the error does, so try a finer step.
 LINEAR_RANGE = 4.0
-WEIGHING_TRIES = 4
+MOST_TRIALS = 4
 MOST_RUNS = 32  # so that the time stays linear in the graph
 
 
@@ -36,8 +36,8 @@ def sensitivities(
 ) -> dict[Quantiser, float]:
     """Return, for each layer, the default budgets that a unit of its error costs."""
     visible = [quantiser for quantiser in quantisers if quantiser.layer.nodes]
-    made = Counted(on_every_core(_trial, visible), len(visible))
-    trials = dict(zip(visible, progress(made, "Trying the grids"), strict=True))
+    made = progress(on_every_core(_trial, visible), "Trying the grids", len(visible))
+    trials = dict(zip(visible, made, strict=True))
     losses = _by_gradients(
         model, {q.layer: trial for q, (trial, _) in trials.items()}, evaluator, progress
     )
@@ -46,13 +46,13 @@ def sensitivities(
         if quantiser.layer in losses and error > 0:
             found[quantiser] = losses[quantiser.layer] / guide.default_budget**guide.power / error
     if others := [quantiser for quantiser in quantisers if quantiser not in found]:
-        for group in progress(_groups(others), "Weighing the rest"):
+        for group in progress(_groups(others), "Measuring other layers"):
             found |= _by_running(model, group, evaluator)
     return {quantiser: found[quantiser] for quantiser in quantisers}
 
 
 def _trial(quantiser: Quantiser) -> tuple[Rounded, float]:
-    rounded = quantiser.round(WEIGHING_STEP * quantiser.spread, trellis=False)
+    rounded = quantiser.round(TRIAL_STEP * quantiser.spread, trellis=False)
     return rounded, quantiser.error(rounded.quantised)
 
 
@@ -68,7 +68,7 @@ def _by_gradients(
     traced, errors = _with_errors(model, trials)
     trace = Trace(traced, list(errors), list(errors.values()), evaluator.task.guide)
 
-    def weigh(tensors: Tensors, gradients: dict[str, Floats], _: object) -> dict[Layer, float]:
+    def losses(tensors: Tensors, gradients: dict[str, Floats], _: object) -> dict[Layer, float]:
         found = {}
         for layer, trial in trials.items():
             outputs = [node.output[0] for node in layer.nodes]
@@ -78,7 +78,8 @@ def _by_gradients(
                 found[layer] = float(np.square(moves, dtype=np.float64).sum())
         return found
 
-    batches = list(progress(trace.over(evaluator.original.feeds, weigh), "Weighing layers"))
+    feeds = evaluator.original.feeds
+    batches = list(progress(trace.over(feeds, losses), "Measuring sensitivities", len(feeds)))
     whole = {layer: np.mean([each.get(layer, math.nan) for each in batches]) for layer in trials}
     return {layer: float(loss) for layer, loss in whole.items() if 0 < loss < math.inf}
 
@@ -143,8 +144,8 @@ def _by_running(
     model: onnx.ModelProto, group: Sequence[Quantiser], evaluator: Evaluator
 ) -> dict[Quantiser, float]:
     """Round layers that no gradient reaches, and share out how far that moves the outputs."""
-    share = WEIGHING_STEP
-    for _ in range(WEIGHING_TRIES):
+    share = TRIAL_STEP
+    for _ in range(MOST_TRIALS):
         rounding = {q.layer: q.round(share * q.spread, trellis=False) for q in group}
         disturbance = evaluator.disturbance(Shipped(model, {}).assemble(rounding).model)
         if disturbance <= LINEAR_RANGE:

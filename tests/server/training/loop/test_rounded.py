@@ -211,9 +211,7 @@ def test_a_transposed_convolution_keeps_its_grid_under_batch_norm(tmp_path, side
     assert packed.drift.value < 0.01 and "left their grids" not in caplog.text and grids
 
 
-def test_trained_grids_skip_sensitivity_and_stay_on_their_base(
-    small, colours, tmp_path, caplog
-):
+def test_trained_grids_skip_sensitivity_and_stay_on_their_base(small, colours, tmp_path, caplog):
     caplog.set_level("INFO")
     stages, options = [], {"data": colours, "ratio": RATIO * 0.9}
     base = packing.pack(
