@@ -67,7 +67,7 @@ def test_at_a_limit_on_threads_each_item_is_still_done_once(monkeypatch, allowed
 def test_a_thread_that_outlives_the_main_one_still_rebuilds():
     program = """if True:
         import io, sys, threading
-        from slimcast_codec import package, parallel, rebuild
+        from slimcast_codec.packages import package, parallel, rebuild
         parallel.cores = rebuild.cores = lambda: 2
         def work():
             threading.main_thread().join()
@@ -88,7 +88,7 @@ def test_a_slow_disk_gets_each_batch_before_its_buffer_is_filled_again(monkeypat
             return super().write(data)
 
     for module in ("parallel", "rebuild"):
-        monkeypatch.setattr(f"slimcast_codec.{module}.cores", lambda: 2)
+        monkeypatch.setattr(f"slimcast_codec.packages.{module}.cores", lambda: 2)
     monkeypatch.setattr("slimcast_codec.packages.rebuild.BATCH_BYTES", batch)
     with Package(GOLDEN / "cnn.slim") as package:
         rebuild(package, out := Slow())
