@@ -7,7 +7,13 @@ import click
 import msgspec
 
 from slimcast_client.system import echo_json, echo_table
-from slimcast_server.cli.runs import accuracy_rows, run_options, settings_from, speaks_for_all
+from slimcast_server.cli.runs import (
+    accuracy_rows,
+    run_options,
+    run_progress,
+    settings_from,
+    speaks_for_all,
+)
 
 if TYPE_CHECKING:
     from slimcast_server.pruning import Summary
@@ -70,10 +76,11 @@ def prune(
                 chosen[name] = value
     from slimcast_server import pruning
 
-    speaks = speaks_for_all()
     budget, how = pruning.Budget(macs, multiple), pruning.Method(method, **chosen)
-    summary = pruning.prune(model, data, output, budget, how, settings_from(**options))
-    if speaks:
+    with run_progress() as progress:
+        settings = settings_from(**options)
+        summary = pruning.prune(model, data, output, budget, how, settings, progress=progress)
+    if speaks_for_all():
         _print(summary, output / "model.onnx", as_json)
 
 

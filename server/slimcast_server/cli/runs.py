@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ import click
 
 from slimcast_client.system import json_option
 from slimcast_server.cli.model_options import model_options, pop_image_options
+from slimcast_server.cli.progress import progress_bar
+from slimcast_server.progress import Progress, silent
 
 if TYPE_CHECKING:
     from slimcast_server.training import Result, Settings
@@ -102,11 +105,16 @@ def settings_from(*, no_flip: bool, classes: str | None, **options: Any) -> "Set
 
 
 def speaks_for_all() -> bool:
-    """Under torchrun one process does, and this silences the others' logs."""
-    speaks = os.environ.get("RANK", "0") == "0"
-    if not speaks:
-        logging.getLogger("slimcast_server").setLevel(logging.ERROR)
-    return speaks
+    """Under torchrun, one process does."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def run_progress() -> AbstractContextManager[Progress]:
+    """Show the progress in the process that speaks, and silence the others' logs."""
+    if speaks_for_all():
+        return progress_bar()
+    logging.getLogger("slimcast_server").setLevel(logging.ERROR)
+    return nullcontext(silent)
 
 
 def accuracy_rows(result: "Result") -> list[tuple[str, str]]:

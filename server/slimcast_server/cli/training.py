@@ -7,7 +7,13 @@ import click
 import msgspec
 
 from slimcast_client.system import echo_json, echo_table
-from slimcast_server.cli.runs import accuracy_rows, run_options, settings_from, speaks_for_all
+from slimcast_server.cli.runs import (
+    accuracy_rows,
+    run_options,
+    run_progress,
+    settings_from,
+    speaks_for_all,
+)
 
 if TYPE_CHECKING:
     from slimcast_server.training import Parts, Result
@@ -67,11 +73,11 @@ def train(
         raise click.UsageError("--kind needs --bases.")
     from slimcast_server import training
 
-    speaks = speaks_for_all()
     bases = None if count is None else _parts(count, kinds, options["seed"])
     settings = settings_from(bases=bases, **options)
-    result = training.train(model, data, output, settings)
-    if speaks:
+    with run_progress() as progress:
+        result = training.train(model, data, output, settings, progress=progress)
+    if speaks_for_all():
         _print(result, output / "model.onnx", as_json)
 
 

@@ -32,6 +32,7 @@ CROPS_PER_PHOTO = 12
 # So few samples measure a drift loosely. The first release gets the size that real photos give it
 # by default, and the second has room for their noise.
 RATIO, PATCH_DRIFT = 13, 0.05
+FIRST, SECOND = "Packing the first release", "Packing the second release"
 NUDGE = 0.01  # of each weight, at random: it stands in for a light fine-tune
 
 
@@ -60,7 +61,7 @@ def demo(
     log.info("Fetching %s.", MODEL)
     weights, class_names = pretrained()
 
-    def release(name: str, model: onnx.ModelProto, **goal: Any) -> Packed:
+    def release(name: str, model: onnx.ModelProto, stage: str, **goal: Any) -> Packed:
         onnx.save(model, source := folder / f"{name}.onnx")
         log.info("Packing %s, signing it and publishing it to %s.", source, store)
         packed = pack(
@@ -69,14 +70,15 @@ def demo(
             data=samples,
             preprocess="imagenet",
             int8="cpu",
-            progress=progress,
+            progress=progress.part(stage),
             **goal,
         )
         publish(packed.path, store, NAME, key=key)
         return packed
 
+    progress.plan((FIRST, 2), (SECOND, 1))
     update = partial(device.update, store, NAME, trust=key.with_suffix(".pub"))
-    first = release(NAME, original := resnet(weights, class_names), ratio=RATIO)
+    first = release(NAME, original := resnet(weights, class_names), FIRST, ratio=RATIO)
     started = time.perf_counter()
     update()
     seconds = time.perf_counter() - started
@@ -87,6 +89,7 @@ def demo(
     release(
         f"{NAME}-nudged",
         resnet(_nudged(weights), class_names),
+        SECOND,
         base=first.path,
         max_drift=PATCH_DRIFT,
     )

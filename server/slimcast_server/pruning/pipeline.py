@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
+from slimcast_server.progress import Progress, silent
 from slimcast_server.pruning.analysis.channels import Cost, analyse
 from slimcast_server.pruning.budget import Budget
 from slimcast_server.pruning.errors import PruningError
@@ -15,11 +16,11 @@ from slimcast_server.pruning.methods.gradual import check_reach, gradual
 from slimcast_server.pruning.methods.recovery import LONG_RECOVERY, MixupDistillation, refine
 from slimcast_server.pruning.methods.weak_layer import NU, weak_layer
 from slimcast_server.pruning.surgery import rehearse_cut
-from slimcast_server.pruning.trainer import Pruned, Trainer
+from slimcast_server.pruning.trainer import STAGES, Pruned, Trainer
 from slimcast_server.training import DataError, Result, Run, Settings, open_run
 from slimcast_server.training.models import EVALUATION_BATCH, widths
 from slimcast_server.training.run_folder import onnx_source
-from slimcast_server.training.sources import OnnxSource, TorchSource
+from slimcast_server.training.sources import OnnxSource, Source, TorchSource
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ def prune(
     budget: Budget | None = None,
     method: Method | Name | None = None,
     settings: Settings | None = None,
+    *,
+    progress: Progress = silent,
     **options: Any,
 ) -> Summary:
     """Prune a torch classifier or an ONNX model into the run `folder`, as `slimcast prune` does.
@@ -81,7 +84,7 @@ def prune(
         raise PruningError(
             f"{method.name} needs labels and a torch model; an ONNX file takes curl."
         )
-    with open_run(model, data, folder, settings, budget, method) as run:
+    with open_run(model, data, folder, settings, budget, method, progress=progress) as run:
         source, example = run.source, run.source.samples(2)
         channels = analyse(source.module, example)
         whole = {
@@ -90,6 +93,7 @@ def prune(
         _warn_of(whole)
         if method.name == "curl":
             (check_reach if isinstance(source, OnnxSource) else check_budget)(channels, budget)
+        run.plan(*_stages(source, method))
         run.begin(rehearse_cut(source.module, channels, example))
         if isinstance(source, OnnxSource):
             pruned = gradual(run, source, channels, budget, method.scoring)
@@ -110,6 +114,19 @@ def _with(given: T, options: dict[str, Any]) -> T:
     )
 
 
+def _stages(source: Source, method: Method) -> list[tuple[str, float]]:
+    """Guess each stage's share of the training."""
+    if isinstance(source, OnnxSource):
+        return [("Cutting", 0.45), ("Training", 0.55)]
+    if method.name == "weak-layer":
+        return [(STAGES["soft"], 2 / 3), ("Training", 1 / 3)]
+    if method.name == "adjust":
+        return [*[(STAGES["round"], 0.5 / method.rounds)] * method.rounds, ("Training", 2 / 3)]
+    dense = [] if source.original else [(STAGES["dense"], 1.0)]
+    refinement = [(STAGES["refinement"], 0.1)] if source.card.recipe.epochs >= LONG_RECOVERY else []
+    return [*dense, ("Scoring channels", 0.1), ("Training", 1.0), *refinement]
+
+
 def _warn_of(left_whole: dict[str, str]) -> None:
     for reason in dict.fromkeys(left_whole.values()):
         names = [name for name, why in left_whole.items() if why == reason]
@@ -121,7 +138,9 @@ def _as_in_the_papers(run: Run, source: TorchSource, budget: Budget, method: Met
         raise DataError(f"{method.name} needs labels; give --labels, or use --method curl.")
     model, example = source.module, source.samples(source.fitting_samples)
     stage = source.stage(model, 0, 1, {})
-    trainer = Trainer(stage.loader, stage.recipe, None, stage.score, run.stages, not source.trained)
+    trainer = Trainer(
+        stage.loader, stage.recipe, None, stage.score, run.stages, not source.trained, run.progress
+    )
     if method.name == "weak-layer":
         return weak_layer(model, example, budget, trainer, nu=method.nu)
     if method.name == "adjust":

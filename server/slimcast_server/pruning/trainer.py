@@ -11,11 +11,20 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from slimcast_codec.files import atomic_write
+from slimcast_server.progress import Progress, silent
 from slimcast_server.pruning.analysis.channels import Cost
 from slimcast_server.pruning.widths import Scores
 from slimcast_server.training import RunError, joined_world
 from slimcast_server.training.loop import FINE_TUNING, History, Loss, Recipe, classification, fit
 from slimcast_server.training.models import same_model, sketch
+
+# What the user is told of each stage but the recovery, by its folder's name.
+STAGES = {
+    "dense": "Learning the classes",
+    "soft": "Zeroing filters",
+    "round": "Trying widths",
+    "refinement": "Refining the labels",
+}
 
 
 @dataclass(frozen=True)
@@ -28,12 +37,14 @@ class Trainer:
     score: Callable[[nn.Module], float] | None = None
     folder: Path | str | None = None
     from_scratch: bool = False  # then the recipe is too rough for a second training
+    progress: Progress = silent
 
     def fit(self, model: nn.Module, stage: str, epochs: int | None = None, **more: Any) -> History:
         recipe = self.recipe if epochs is None else structs.replace(self.recipe, epochs=epochs)
         folder = Path(self.folder, stage) if self.folder else None
         options: dict[str, Any] = {"loss": self.loss or classification, "score": self.score}
-        return fit(model, self.loader, recipe, folder=folder, **options | more)
+        progress = self.progress.part(STAGES.get(stage.partition("-")[0], "Training"))
+        return fit(model, self.loader, recipe, folder=folder, progress=progress, **options | more)
 
     def fine_tuning(self) -> "Trainer":
         """For a model that this trainer has trained already."""

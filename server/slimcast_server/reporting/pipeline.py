@@ -46,6 +46,14 @@ log = logging.getLogger(__name__)
 
 FEWEST_BATCHES = 8  # an interval from fewer says nothing
 FLEET = 1000
+# Each stage's time, in runs over the samples.
+STAGES = {
+    "Reading samples": 0.3,
+    "Running the original": 1,
+    "Checking": 1,
+    "Trying FP16 and INT8": 3,
+    "Timing": 1.5,
+}
 
 
 def report(
@@ -103,6 +111,7 @@ def report(
             check_destination(page, is_page, force)
         base = base or (original if live else None)
         patch_bytes = None if base is None else _patch_bytes(base, opened)
+        progress.plan(*STAGES.items())
         feeds = _feeds(source, files, opened.description, spool, progress)
         rebuilt = read_onnx(packing.unpack(package, scratch / "b").path)
         judged = source.model if live else _as_narrow(source, opened.description, feeds)
@@ -126,10 +135,10 @@ def report(
         if live:
             others = [Download("Live release", live.size, packing.inspect(original).ratio, 0.0)]
         else:
-            others = list(_other_downloads(replace(before, model=judged), evaluator))
+            others = list(_other_downloads(replace(before, model=judged), evaluator, progress))
         lost = lost_classes(live.description, opened.description) if live else None
         gate = None if max_drop is None else Gate.of(fidelity, max_drop)
-        log.info("Timing the update and the inference.")
+        progress.at("Timing", 0)
         result = Report(
             original=original.name,
             package=package.name,
@@ -200,15 +209,14 @@ def _as_narrow(source: OnnxFile, described: Description, feeds: Feeds) -> onnx.M
     return narrowed(source.model, described, feeds[0])
 
 
-def _other_downloads(original: Subject, evaluator: Evaluator) -> Iterator[Download]:
+def _other_downloads(
+    original: Subject, evaluator: Evaluator, progress: Progress
+) -> Iterator[Download]:
     size = alternatives.zstd_bytes(original.model)
     yield Download("ONNX", original.bytes, 1.0, 0.0)
     yield Download("zstd", size, original.bytes / size, 0.0)
-    for name, make in (
-        ("FP16 + zstd", alternatives.as_fp16),
-        ("INT8 + zstd", alternatives.as_int8),
-    ):
-        log.info("Running %s.", name)
+    makers = {"FP16 + zstd": alternatives.as_fp16, "INT8 + zstd": alternatives.as_int8}
+    for name, make in progress(makers.items(), "Trying FP16 and INT8"):
         other = make(original.model)
         if isfinite(drift := evaluator.drift(other.model)):
             yield Download(name, other.bytes, original.bytes / other.bytes, drift)

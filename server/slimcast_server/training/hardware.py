@@ -31,11 +31,6 @@ class World:
     def leads(self) -> bool:
         return self.rank == 0
 
-    @property
-    def hides_progress(self) -> bool | None:
-        """For tqdm, where None shows a bar on a terminal alone."""
-        return None if self.leads else True
-
     def from_leader(self, work: Callable[[], T]) -> T:
         """Do `work` in the leader alone. Every process gets its result or its expected failure."""
         if self.size == 1:

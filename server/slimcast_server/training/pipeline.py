@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from slimcast_server.errors import UsageError
+from slimcast_server.progress import Progress, silent
 from slimcast_server.training.bases import convert, make_dense
-from slimcast_server.training.run import open_run
+from slimcast_server.training.run import FLOATS, open_run
 from slimcast_server.training.run_folder import Result, onnx_source
 from slimcast_server.training.settings import Settings
 
@@ -17,6 +18,8 @@ def train(
     data: Path | str,
     folder: Path | str,
     settings: Settings | None = None,
+    *,
+    progress: Progress = silent,
     **options: Any,
 ) -> Result:
     """Train a torch classifier or an ONNX model into the run `folder`, as `slimcast train` does.
@@ -27,7 +30,7 @@ def train(
     settings = replace(settings or Settings(), **options)
     if onnx_source(model) and not settings.shrinks:
         raise UsageError("An ONNX file is trained only to follow itself; give --bases or --ratio.")
-    with open_run(model, data, folder, settings) as run:
+    with open_run(model, data, folder, settings, progress=progress) as run:
         source, module = run.source, copy.deepcopy(run.source.module)
         if settings.ratio and not source.trained:
             raise UsageError("--ratio is for a trained model; train it first.")
@@ -36,6 +39,7 @@ def train(
             convert(
                 module.apply(make_dense), settings.bases, trained=source.trained, samples=samples
             )
+        run.plan((FLOATS, run.float_share), ("Training", 1 - run.float_share))
         run.begin(module)
         history = run.shrink(module) if settings.ratio else run.recover(module)
         return run.finish(module, history, "training" if settings.bases is None else "bases")

@@ -31,7 +31,7 @@ from slimcast_server.graphs import (
     timed_in_turns,
     write_notes,
 )
-from slimcast_server.progress import silent
+from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import MAX_SAMPLES, load_samples
 from slimcast_server.training import run_folder
 from slimcast_server.training.bases import basis_layers, dense_copy
@@ -50,6 +50,11 @@ FLOAT_SHARE = 0.4  # of a run for a size that must first recover from new bases 
 NORM_BATCHES = 100
 TEST_PIXELS = 100_000_000  # the test images wait on disk, where these take 1.2 GB
 TIMING_SECONDS = 1.0
+# For the time that is left, in forward passes of one image: to train on one, to pack, and to fill
+# whatever time a deadline gives.
+STEP_PASSES, PACK_PASSES, ENDLESS = 4, 3000, 10**9
+JUDGING, PACKING, ROUNDING = "Running the original", "Packing the original", "Rounding the weights"
+FLOATS = "Training in floats"
 SLACK_SECONDS = 6.0  # for starting Python, and writing the result
 
 
@@ -63,6 +68,7 @@ class Run:
     folder: Path
     world: World
     scratch: IO[bytes]
+    progress: Progress
     deadline: float | None  # for the end of the training, by `time.monotonic`
 
     def __post_init__(self) -> None:
@@ -79,6 +85,29 @@ class Run:
     def seconds_left(self) -> float:
         return math.inf if self.deadline is None else self.deadline - time.monotonic()
 
+    @property
+    def float_share(self) -> float:
+        recovers = self.settings.bases is not None or self.source.original is None
+        return FLOAT_SHARE if self.settings.ratio and recovers else 0.0
+
+    def plan(self, *training: tuple[str, float]) -> None:
+        """Name the stages of the training, each with its share, for the time that is left."""
+        train, test = (
+            len(each.names) for each in (self.source.splits.train, self.source.splits.test)
+        )
+        whole = STEP_PASSES * self.card.recipe.epochs * train if self.deadline is None else ENDLESS
+        packs = [(name, PACK_PASSES) for name in (PACKING, ROUNDING) if self.settings.ratio]
+        stages = [(name, share * whole) for name, share in training]
+        self.progress.plan(
+            (JUDGING, test),
+            *packs[:1],
+            *stages[:-1],
+            *packs[1:],
+            stages[-1],
+            ("Checking", test),
+            deadline=self.deadline,
+        )
+
     def begin(self, rehearsal: nn.Module) -> None:
         """Start or resume, once all that could fail at the end has passed on a like module."""
         reserved = self.world.from_leader(lambda: self._begin(rehearsal))
@@ -90,7 +119,9 @@ class Run:
         self.source.original = original = self.source.export(module)
         self._judge = self._evaluator(original) if self.world.leads else None
 
-    def fit(self, module: nn.Module, name: str, stage: Stage, last: bool = False) -> History:
+    def fit(
+        self, module: nn.Module, name: str, stage: Stage, progress: Progress, last: bool = False
+    ) -> History:
         """The `last` stage logs into the run's own folder, unless it was begun among the stages."""
         folder = self.stages / name
         return fit(
@@ -101,25 +132,29 @@ class Run:
             score=stage.score,
             folder=self.folder if last and not folder.exists() else folder,
             deadline=self.deadline and time.monotonic() + stage.share * self.seconds_left,
+            progress=progress,
         )
 
     def recover(self, module: nn.Module, places: Places | None = None) -> History:
         """Train for all the epochs or the time that is left, as the rate falls to nothing."""
-        return self.fit(module, "recovery", self.source.stage(module, 0, 1, places or {}), True)
+        stage = self.source.stage(module, 0, 1, places or {})
+        return self.fit(module, "recovery", stage, self.progress, last=True)
 
     def shrink(self, module: nn.Module) -> History:
         """Round the weights for the ratio and train on, once new bases or a new head recovered."""
-        source, start = self.source, 0.0
-        if self.settings.bases is not None or source.original is None:
-            start = FLOAT_SHARE
-            self.fit(module, "floats", source.stage(module, 0, start, {}))
+        source, start = self.source, self.float_share
+        if start:
+            self.fit(
+                module, "floats", source.stage(module, 0, start, {}), self.progress.part(FLOATS)
+            )
         stage = source.stage(module, start, 1, {})
+        self.progress.at(ROUNDING, 0)
         rounding = self.world.from_leader(lambda: self._sized().start(module, self._export(module)))
         updates = stage.recipe.epochs * len(stage.loader)
         loss = RoundedLoss(module, stage.loss, *rounding, updates, self.deadline)
         recipe = structs.replace(stage.recipe, learning_rate=source.usual_rate)
         stage = replace(stage, recipe=recipe, loss=loss, score=None)
-        history = self.fit(module, "rounded", stage, last=True)
+        history = self.fit(module, "rounded", stage, self.progress, last=True)
         self._grids = loss.finish()
         # Batch norm's running figures are of earlier integers.
         update_bn(islice(stage.loader, NORM_BATCHES), module, self.world.device)
@@ -133,9 +168,10 @@ class Run:
         """Return the seconds that are not left for training."""
         exported, started = self._export(rehearsal), time.monotonic()
         if self.source.original:
-            self._judge = self._evaluator(self.source.original)
+            self._judge = self._evaluator(self.source.original, self.progress)
         judging = 2 * (time.monotonic() - started)  # the result is judged in less than this
         if self.settings.ratio and (judge := self._judge):
+            self.progress.at(PACKING, 0)
             self._untrained = self._sized().untrained_cost(
                 self._export(self.source.module),
                 lambda model: _change("packing", judge.fidelity(model)),
@@ -145,11 +181,11 @@ class Run:
         run_folder.begin_run(self.card, self.folder)
         return judging + TIMING_SECONDS + SLACK_SECONDS + seconds_spent(self.folder)
 
-    def _evaluator(self, original: onnx.ModelProto) -> Evaluator:
+    def _evaluator(self, original: onnx.ModelProto, progress: Progress = silent) -> Evaluator:
         how, files = self.card.preprocessing, self.source.splits.test
         most = max(TEST_PIXELS // (how.height * how.width), MAX_SAMPLES)
         feeds = load_samples(files, original, how, self.scratch, silent, most)
-        answers = record(original, feeds, self.scratch, silent)
+        answers = record(original, feeds, self.scratch, progress)
         return Evaluator(self.source.task_on(answers), answers)
 
     def _sized(self) -> Sizing:
@@ -181,7 +217,7 @@ class Run:
     def _finish(self, module: nn.Module, history: History, step: str) -> Result:
         model, original, change = self.source.export(module), self.source.original, None
         judge = self._judge or self._evaluator(model)
-        found = judge.fidelity(model)
+        found = judge.fidelity(model, self.progress)
         if original:
             change = _change(step, found)
             self._require_within(found, change)
@@ -214,12 +250,18 @@ class Run:
 
 @contextmanager
 def open_run(
-    model: Path | str, data: Path | str, folder: Path | str, settings: Settings, *pruning: object
+    model: Path | str,
+    data: Path | str,
+    folder: Path | str,
+    settings: Settings,
+    *pruning: object,
+    progress: Progress = silent,
 ) -> Iterator[Run]:
     """Hold the folder, split the images and load the model. `pruning` is what `prune` adds."""
     started, folder, onnx_file = time.monotonic(), local_path(folder), run_folder.onnx_source(model)
     labels = local_path(settings.labels) if settings.labels else None
     with joined_world() as world, ExitStack() as held:
+        progress = progress if world.leads else silent
         world.from_leader(lambda: held.enter_context(run_folder.claimed_folder(folder)))
         hold_out = world.from_leader(lambda: run_folder.hold_out_for(model, folder))
         splits = world.leader_first(lambda: load_splits(data, labels, hold_out))
@@ -227,7 +269,9 @@ def open_run(
         source: Source = (
             OnnxSource(onnx_file, splits, settings, world, scratch)
             if onnx_file
-            else TorchSource(model, splits, settings, world, settings.shrinks or bool(pruning))
+            else TorchSource(
+                model, splits, settings, world, settings.shrinks or bool(pruning), progress
+            )
         )
         train, test = source.splits.train.names, source.splits.test.names
         log.info("There are %d images to train on, and %d to test.", len(train), len(test))
@@ -236,7 +280,7 @@ def open_run(
         fingerprint = hashlib.sha256(ascii(facts).encode()).hexdigest()
         card = structs.replace(source.card, fingerprint=fingerprint, hold_out=hold_out)
         deadline = source.minutes and started + 60 * source.minutes
-        yield Run(source, settings, card, folder, world, scratch, deadline)
+        yield Run(source, settings, card, folder, world, scratch, progress, deadline)
 
 
 def _change(step: str, found: Fidelity) -> Change:

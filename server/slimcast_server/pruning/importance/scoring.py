@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from tqdm import tqdm
 
+from slimcast_server.progress import Progress, silent
 from slimcast_server.pruning.analysis.channels import Channels, Group
 from slimcast_server.pruning.errors import PruningError
 from slimcast_server.pruning.refitting import InputMoments, rows_of
@@ -41,6 +41,7 @@ def score_channels(
     divergence: Criterion | None = None,
     scoring: Scoring = "auto",
     moments: Mapping[str, InputMoments] | None = None,
+    progress: Progress = silent,
 ) -> Scores:
     """Score each unit of `groups` on a batch of `images`, which the processes share out.
 
@@ -71,9 +72,7 @@ def score_channels(
             masks = max(1, rows // max(1, len(share))) if batched else 1
             measure = _Exact(model, channels, groups, divergence, masks).scores
         total = torch.zeros(channels.units, dtype=torch.float64, device=world.device)
-        for start in tqdm(
-            range(0, len(share), rows), "Scoring", leave=False, disable=world.hides_progress
-        ):
+        for start in progress(range(0, len(share), rows), "Scoring channels"):
             total += measure(share[start : start + rows].to(world.device))
         scores: Scores = world.sum(total).cpu().numpy() / len(images)
     if not np.isfinite(scores).all():

@@ -39,7 +39,11 @@ def curl(
     check_budget(channels, budget)
     torch.manual_seed(trainer.recipe.seed)
     scores = trainer.remembered(
-        "scores", model, lambda: score_channels(model, channels, groups, proxy, divergence, scoring)
+        "scores",
+        model,
+        lambda: score_channels(
+            model, channels, groups, proxy, divergence, scoring, progress=trainer.progress
+        ),
     )
     copies = plan(channels, groups, scores, budget)
     smaller = cut(model, channels, copies, proxy)

@@ -40,6 +40,7 @@ def gradual(
     """Prune a copy of the source's trunk, whose `channels` these are."""
     trunk = source.module.to(run.world.device)
     now, places, number, cuts = channels, dict[str, Tensor](), 0, MOST_CUTS
+    cutting = run.progress.part("Cutting")
     while number < cuts:
         number, started = number + 1, time.monotonic()
         seed = run.card.recipe.seed + number
@@ -55,6 +56,7 @@ def gradual(
             affordable = SCORING_SHARE * run.seconds_left / (time.monotonic() - started)
             count = np.clip([affordable], 1, MOST_CUTS)
             cuts = int(remembered(run.stages / "cuts.npz", trunk, count.copy)[0])
+            cutting.plan(*[("Training", 1)] * (cuts - 1))
         rest = Budget(min(budget.macs * channels.cost.macs / now.cost.macs, 1), budget.multiple)
         copies, is_last = _next_cut(trunk, now, proxy, scores, rest, cuts - number + 1)
         trunk = cut(refitted(trunk, now, copies, moments), now, copies, proxy)
@@ -73,7 +75,7 @@ def gradual(
         if is_last:
             break
         stage = source.between_cuts(trunk, number, CUTTING_SHARE / (cuts - 1), places)
-        run.fit(trunk, f"cut-{number}", stage)
+        run.fit(trunk, f"cut-{number}", stage, cutting.part("Training"))
     history = run.recover(trunk, places)
     return Pruned(trunk, channels.cost, now.cost, channels.left_whole, history)
 

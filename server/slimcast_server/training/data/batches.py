@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
-from tqdm import tqdm
 
 from slimcast_client.vision import preprocess, read_image
 from slimcast_codec.packages.description import Preprocessing
+from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import ImageReader, SampleFiles
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import World
@@ -78,6 +78,7 @@ class Images(Batched[Batch]):
         labels: Mapping[str, int] | None = None,
         shift: float = 0.0,
         flip: bool = False,
+        progress: Progress = silent,
     ) -> None:
         self.how, self.shift, self.flip, self._root = how, shift, flip, files.root
         names = [name for name in files.names if not labels or name in labels]
@@ -86,9 +87,8 @@ class Images(Batched[Batch]):
         shape = len(names), how.height, how.width, 1 if how.channels == "grey" else 3
         cache = np.empty(shape, np.uint8) if math.prod(shape) <= MOST_CACHED_BYTES else None
         self.names, reader = list[str](), ImageReader(files.root, len(names))
-        decoded = self._decode(names, reader.read)
-        shown = tqdm(decoded, "Decoding", len(names), leave=False, disable=None)
-        for name, pixels in zip(names, shown, strict=True):
+        decoded = progress(self._decode(names, reader.read), "Reading samples")
+        for name, pixels in zip(names, decoded, strict=True):
             if pixels is not None:
                 if cache is not None:
                     cache[len(self.names)] = pixels

@@ -42,7 +42,7 @@ class LoopState(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    progress: LoopState
+    state: LoopState
     latest: Weights
     best: Weights
     optimiser: dict[int, Weights]  # by the parameter's position
@@ -56,8 +56,8 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
         for group, members in groups.items()
         for name, tensor in members.items()
     }
-    header = {"progress": msgspec.json.encode(checkpoint.progress).decode()}
-    write_metrics(checkpoint.progress.epochs, folder)
+    header = {"progress": msgspec.json.encode(checkpoint.state).decode()}
+    write_metrics(checkpoint.state.epochs, folder)
     with atomic_write(folder / CHECKPOINT) as file:
         file.write(safetensors.torch.save(tensors, header))
 
@@ -70,7 +70,7 @@ def write_metrics(epochs: Sequence[Epoch], folder: Path) -> None:
 def seconds_spent(run: Path) -> float:
     """Add up the epochs that the trainings in a run's folder have finished."""
     found = filter(None, (load_checkpoint(path.parent) for path in run.rglob(CHECKPOINT)))
-    return sum(epoch.seconds for checkpoint in found for epoch in checkpoint.progress.epochs)
+    return sum(epoch.seconds for checkpoint in found for epoch in checkpoint.state.epochs)
 
 
 def load_checkpoint(folder: Path) -> Checkpoint | None:
@@ -81,7 +81,7 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = (file.metadata() or {}).get("progress", "")
-            progress = msgspec.json.decode(header, type=LoopState)
+            state = msgspec.json.decode(header, type=LoopState)
             for key in file.offset_keys():
                 group, _, name = key.partition("/")
                 groups[group][name] = file.get_tensor(key)
@@ -90,4 +90,4 @@ def load_checkpoint(folder: Path) -> Checkpoint | None:
             f"{path} cannot be resumed from ({gist(error)}); delete it to start again."
         ) from error
     optimiser = {int(group): state for group, state in groups.items() if group.isdecimal()}
-    return Checkpoint(progress, groups["latest"], groups["best"], optimiser)
+    return Checkpoint(state, groups["latest"], groups["best"], optimiser)

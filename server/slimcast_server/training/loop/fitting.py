@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
-from tqdm import tqdm
 
 from slimcast_client.system import local_path
+from slimcast_server.progress import Progress, silent
 from slimcast_server.training.errors import RunError, TrainingError
 from slimcast_server.training.hardware import World, joined_world
 from slimcast_server.training.loop.checkpoint import (
@@ -33,8 +33,6 @@ from slimcast_server.training.models import Weights, same_model, sketch, weights
 from slimcast_server.training.observation import evaluating
 
 log = logging.getLogger(__name__)
-
-BAR = "{l_bar}{bar}| {elapsed}<{remaining}"
 
 
 @dataclass(frozen=True)
@@ -54,6 +52,7 @@ def fit(
     after_epoch: Callable[[int], None] | None = None,
     most_steps: int | None = None,
     deadline: float | None = None,
+    progress: Progress = silent,
 ) -> History:
     """Train `model` in place, and leave it on the training device with its best weights.
 
@@ -81,7 +80,7 @@ def fit(
             seconds = (
                 None if deadline is None else (deadline - started) / (recipe.epochs - number + 1)
             )
-            mean_loss = _train_epoch(number, step, loader, steps, seconds)
+            mean_loss = _train_epoch(number, step, loader, steps, seconds, progress)
             if after_epoch:
                 after_epoch(number)
             with evaluating(model):
@@ -120,26 +119,29 @@ def _sampler(loader: DataLoader[Any]) -> DistributedSampler[Any] | None:
 
 
 def _train_epoch(
-    number: int, step: Step, loader: DataLoader[Any], steps: int, seconds: float | None
+    number: int,
+    step: Step,
+    loader: DataLoader[Any],
+    steps: int,
+    seconds: float | None,
+    progress: Progress,
 ) -> float:
     recipe, world = step.recipe, step.world
     _seed_epoch(number, recipe.seed, world.rank, loader)
     step.model.train()
     total = torch.zeros((), device=world.device)
-    label = f"Epoch {number}/{recipe.epochs}"
     started, done, place = time.monotonic(), 0, 0.0  # the place is in steps, or in their time
-    bar = tqdm(desc=label, total=steps, leave=False, disable=world.hides_progress, bar_format=BAR)
-    with bar:
-        for done, batch in enumerate(islice(loader, steps), 1):
-            total += step(batch, recipe.rate((number - 1) * steps + place, recipe.epochs * steps))
-            place = done
-            if seconds is not None:
-                # Each process has its own clock, and all must keep one rate and stop at one step.
-                used = total.new_tensor((time.monotonic() - started) / max(seconds, 1e-9))
-                place = max(done, steps * world.sum(used).item() / world.size)
-            if place > steps - 1:
-                break
-            bar.update(int(place) - bar.n)
+    first, last = (number - 1) * steps, recipe.epochs * steps
+    for done, batch in enumerate(islice(loader, steps), 1):
+        progress.at("Training", (first + place) / last)
+        total += step(batch, recipe.rate(first + place, last))
+        place = done
+        if seconds is not None:
+            # Each process has its own clock, and all must keep one rate and stop at one step.
+            used = total.new_tensor((time.monotonic() - started) / max(seconds, 1e-9))
+            place = max(done, steps * world.sum(used).item() / world.size)
+        if place > steps - 1:
+            break
     mean_loss = world.sum(total).item() / world.size / done
     if not math.isfinite(mean_loss):
         raise TrainingError(
@@ -179,28 +181,28 @@ def _save(
     folder: Path, step: Step, steps: int, start: tuple[float, ...], history: History, best: Weights
 ) -> None:
     scaler = step.scaler.state_dict()
-    progress = LoopState(1, step.recipe, steps, history.epochs, history.best_epoch, scaler, start)
+    state = LoopState(1, step.recipe, steps, history.epochs, history.best_epoch, scaler, start)
     optimiser = step.optimiser.state_dict()["state"]
     folder.mkdir(parents=True, exist_ok=True)
-    save_checkpoint(Checkpoint(progress, weights_of(step.model), best, optimiser), folder)
+    save_checkpoint(Checkpoint(state, weights_of(step.model), best, optimiser), folder)
 
 
 def _resume(saved: Checkpoint, step: Step, steps: int, start: tuple[float, ...]) -> History:
-    progress = saved.progress
+    state = saved.state
     shapes = [{n: t.shape for n, t in w.items()} for w in (saved.latest, step.model.state_dict())]
-    if (progress.recipe, progress.steps_per_epoch, shapes[0]) != (step.recipe, steps, shapes[1]):
+    if (state.recipe, state.steps_per_epoch, shapes[0]) != (step.recipe, steps, shapes[1]):
         raise RunError(
             "The folder's checkpoint is for another model, recipe or loader; use a new folder."
         )
-    if not same_model(progress.start, start):
+    if not same_model(state.start, start):
         raise RunError(
             "The folder's checkpoint began from other weights; use a new folder, or to resume, "
             "start from the same weights or the same seed."
         )
     step.model.load_state_dict(saved.latest)
     step.optimiser.load_state_dict(step.optimiser.state_dict() | {"state": saved.optimiser})
-    if progress.scaler:
-        step.scaler.load_state_dict(progress.scaler)
+    if state.scaler:
+        step.scaler.load_state_dict(state.scaler)
     if step.world.leads:
-        log.info("Resuming after epoch %d.", len(progress.epochs))
-    return History(progress.epochs, progress.best_epoch)
+        log.info("Resuming after epoch %d.", len(state.epochs))
+    return History(state.epochs, state.best_epoch)

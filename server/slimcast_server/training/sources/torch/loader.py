@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from slimcast_server.fidelity import Recording, Task, classifier_of
 from slimcast_server.graphs import Notes
+from slimcast_server.progress import Progress
 from slimcast_server.training import run_folder
 from slimcast_server.training.bases import basis_layers
 from slimcast_server.training.data import Images, Splits
@@ -55,7 +56,13 @@ class TorchSource(Source):
     fitting_samples = 64
 
     def __init__(
-        self, model: Path | str, splits: Splits, settings: Settings, world: World, shrinks: bool
+        self,
+        model: Path | str,
+        splits: Splits,
+        settings: Settings,
+        world: World,
+        shrinks: bool,
+        progress: Progress,
     ) -> None:
         """A run that `shrinks` a trained model has that model for its teacher."""
         onnx_file = "an ONNX file, such as RUN/model.onnx"
@@ -76,7 +83,7 @@ class TorchSource(Source):
         share = sum(name in self._labels for name in splits.train.names) / len(splits.train.names)
         self.labelled = share >= 0.5 or not (known and shrinks)
         labels = self._labels if self.labelled else {}
-        self.images = Images(self.splits.train, how, labels, settings.shift, flip)
+        self.images = Images(self.splits.train, how, labels, settings.shift, flip, progress)
         self.validation = Images(self.splits.validation, how, labels)
         self.original = self.export(self.module) if known else None
 
