@@ -18,8 +18,8 @@ from onnxruntime import quantization
 from benchmarks.int8_rule import seconds, session
 from slimcast_codec.packages.package import Package
 from slimcast_server import packing
-from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
-from slimcast_server.graphs import fold, ready_for_int8
+from slimcast_server.fidelity import load_original
+from slimcast_server.graphs import fold, read_onnx, ready_for_int8
 from slimcast_server.progress import silent
 from slimcast_server.samples import find_samples, load_samples
 
@@ -66,17 +66,13 @@ def main():
         entries.append((f"`{form}`, {len(packed.int8_layers)} layers", model, packed.bytes, took))
     with Package(path) as package, tempfile.TemporaryFile() as scratch:
         described, files = package.description, find_samples(args.validation)
-        some, feeds = (
-            load_samples(each, original, described.preprocessing, scratch, silent)
-            for each in (find_samples(args.calibration), files)
-        )
+        calibration = find_samples(args.calibration)
+        some = load_samples(calibration, original, described.preprocessing, scratch, silent)
         started = time.perf_counter()
         peer = by_onnx_runtime(original, some[:PEER_SAMPLES], args.work)
         entries.append(("`quantize_static`", *peer, time.perf_counter() - started))
-        recorded = record(original, feeds, scratch, silent)
-        judge = Evaluator(
-            settle_task(Stated.by(described), described, recorded, files)[0], recorded
-        )
+        judge, _ = load_original(read_onnx(args.model), described, files, scratch).settle()
+        feeds = judge.original.feeds
         for name, model, size, took in entries:
             found, pair = judge.fidelity(model), (session(original), session(model))
             with patch("slimcast_server.graphs.runner.as_written", lambda model, unsigned: model):

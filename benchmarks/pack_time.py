@@ -17,9 +17,9 @@ import onnx
 
 from benchmarks.pretrained import rebuilt
 from slimcast_codec.packages.package import Package
-from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
-from slimcast_server.progress import silent
-from slimcast_server.samples import find_samples, load_samples
+from slimcast_server.fidelity import load_original
+from slimcast_server.graphs import read_onnx
+from slimcast_server.samples import find_samples
 
 COMMAND = [sys.executable, "-c", "from slimcast_server.cli import main; main()", "pack"]
 
@@ -46,13 +46,11 @@ def main(other, model, calibration, validation, *options):
             runs.append((checkout, path, *times))
         with Package(path) as package:
             described = package.description
-        original, files = onnx.load(model), find_samples(Path(validation))
-        feeds = load_samples(files, original, described.preprocessing, spool, silent)
-        recorded = record(original, feeds, spool, silent)
-        task, _ = settle_task(Stated.by(described), described, recorded, files)
+        source, files = read_onnx(Path(model)), find_samples(Path(validation))
+        judge, _ = load_original(source, described, files, spool).settle()
         print("| checkout | CPU, s | clock, s | times smaller | drift |")
         for checkout, path, cpu, clock in runs:
-            drift = Evaluator(task, recorded).drift(onnx.load_from_string(rebuilt(path)), 0)
+            drift = judge.drift(onnx.load_from_string(rebuilt(path)), 0)
             ratio = Path(model).stat().st_size / path.stat().st_size
             print(f"| {checkout} | {cpu:.0f} | {clock:.0f} | {ratio:.1f} | {drift:.4f} |")
 

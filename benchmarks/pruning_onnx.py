@@ -16,13 +16,12 @@ import numpy as np
 
 from benchmarks.int8_rule import seconds, session
 from slimcast_server import packing, pruning, training
-from slimcast_server.fidelity import Evaluator, Told, describe, narrowed, record, settle_task
+from slimcast_server.fidelity import Spec, load_original, narrowed
 from slimcast_server.graphs import count_macs, read_onnx
-from slimcast_server.progress import silent
 from slimcast_server.pruning.importance.criteria import weight_sums
 from slimcast_server.pruning.methods import gradual
 from slimcast_server.pruning.widths import knobs_for
-from slimcast_server.samples import find_samples, load_samples
+from slimcast_server.samples import find_samples
 
 MOST_IMAGES, TURNS = 10_000, 30
 
@@ -39,17 +38,14 @@ def l1_scores(trunk, channels, *_):
 def compare(original, results, validation):
     """Print a row for each result, which is its name, its ONNX file and the bytes to be sent."""
     source, files = read_onnx(original), find_samples(validation)
-    described, stated = describe(read_onnx(results[0][1]), Told())
     with tempfile.TemporaryFile() as spool:
-        model = source.model
-        feeds = load_samples(files, model, described.preprocessing, spool, silent, MOST_IMAGES)
-        if described.kept_classes:
-            _, described = settle_task(
-                stated, described, record(model, feeds[:16], spool, silent), None
-            )
-            model = narrowed(model, described, feeds[0])
-        recording = record(model, feeds, spool, silent)
-        judge = Evaluator(settle_task(stated, described, recording, files)[0], recording)
+        # The first result's metadata says what the original is, and which classes were kept.
+        loaded = load_original(read_onnx(results[0][1]), Spec(), files, spool, most=MOST_IMAGES)
+        loaded, feeds = replace(loaded, model=source.model), loaded.feeds
+        if loaded.described.kept_classes:
+            _, described = replace(loaded, files=None).settle(loaded.record(feeds[:16]))
+            loaded = replace(loaded, model=narrowed(source.model, described, feeds[0]))
+        judge, _ = loaded.settle()
         print("| step | MACs | times smaller | times faster | agreement | figure |")
         for name, path, size in results:
             changed = read_onnx(path).model

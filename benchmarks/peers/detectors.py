@@ -19,12 +19,11 @@ from onnx import numpy_helper
 from benchmarks.peers.standard import ALWAYS, FOLDED_QP
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.rebuild import rebuild
-from slimcast_server.fidelity import Evaluator, Stated, record, settle_task
-from slimcast_server.graphs import find_layers, fold, set_data
+from slimcast_server.fidelity import load_original
+from slimcast_server.graphs import find_layers, fold, read_onnx, set_data
 from slimcast_server.packing import pack, unpack
-from slimcast_server.progress import silent
 from slimcast_server.reporting.alternatives import as_int8
-from slimcast_server.samples import find_samples, load_samples
+from slimcast_server.samples import find_samples
 
 # Each model's options for `pack`, its fixed ratios, and NNCodec's steps.
 CASES = {
@@ -95,9 +94,7 @@ def compare(name, args, scratch):
         described = package.description
     # Labels that are boxes say nothing of a segmenter, which is judged by agreement alone.
     files = find_samples(args.data / "validation")
-    feeds = load_samples(files, original, described.preprocessing, scratch, silent)
-    recorded = record(original, feeds, scratch, silent)
-    judge = Evaluator(settle_task(Stated.by(described), described, recorded, files)[0], recorded)
+    judge, _ = load_original(read_onnx(source), described, files, scratch).settle()
 
     score = judge.fidelity(original).score
     figure = f"mAP, from {100 * score.original.value:.1f}" if score else "pixels the same, %"

@@ -7,9 +7,8 @@ from slimcast_server.fidelity.measures.measure import Measure, Odds, UserMeasure
 from slimcast_server.fidelity.measures.probabilities import LEAST_PROBABILITY
 from slimcast_server.fidelity.measures.spread import Spread
 from slimcast_server.fidelity.narrowing import chosen_classes, narrowed
-from slimcast_server.fidelity.recognising.describing import Told, describe
-from slimcast_server.fidelity.recognising.feeding import load_feeds
-from slimcast_server.fidelity.recognising.settling import Stated, settle_task
+from slimcast_server.fidelity.recognising.original import Original, load_original
+from slimcast_server.fidelity.recognising.spec import Spec
 from slimcast_server.fidelity.recording import (
     NotFiniteError,
     Recording,
@@ -30,21 +29,19 @@ __all__ = [
     "Measure",
     "NotFiniteError",
     "Odds",
+    "Original",
     "Recording",
+    "Spec",
     "Spread",
-    "Stated",
     "Task",
-    "Told",
     "UserMeasure",
     "chosen_classes",
     "classifier_of",
-    "describe",
     "floored",
     "kind_of_scores",
-    "load_feeds",
+    "load_original",
     "narrowed",
     "record",
     "require_finite",
-    "settle_task",
     "true_classes",
 ]

@@ -49,7 +49,7 @@ class Notes(msgspec.Struct, frozen=True):
     changes: tuple[Change, ...] = ()
     task: TaskName | None = None
     head: HeadName | None = None
-    keypoint_values: int = 0
+    keypoint_values: int | None = None
     preset: str | None = None  # stands in for `preprocessing`
     image_size: tuple[int, int] | None = None  # height and width, if the model takes any
 

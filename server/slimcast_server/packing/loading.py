@@ -3,49 +3,42 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import IO
-
-import onnx
 
 from slimcast_codec.packages import selftest
 from slimcast_codec.packages.description import Description, SelfTest
 from slimcast_server.errors import UnloadableError
-from slimcast_server.fidelity import NotFiniteError, Stated, record, settle_task
-from slimcast_server.graphs import Runner
+from slimcast_server.fidelity import NotFiniteError, Original
+from slimcast_server.graphs import Runner, ends_as_classifier
 from slimcast_server.packing.self_test.probes import candidate_probes
 from slimcast_server.packing.self_test.recording import first_accepted
-from slimcast_server.progress import silent
-from slimcast_server.samples import Feeds, Origin, Sample, SampleFiles, spool_samples
+from slimcast_server.samples import Feeds, Origin, Sample, spool_samples
 
 TASK_SAMPLES = 128  # for a lossless package, whose samples only show its task
 SYNTHETIC_SAMPLES = 16
 
 
-def lossless_task(
-    model: onnx.ModelProto,
-    described: Description,
-    stated: Stated,
-    samples: tuple[SampleFiles, Feeds] | None,
-    scratch: IO[bytes],
-) -> Description:
+def lossless_task(original: Original) -> Description:
     """Settle the task on the samples or, with none, on synthetic inputs."""
-    may_detect = samples and described.preprocessing
-    if stated.task == "other" or not (stated.task or stated.ends_as_classifier or may_detect):
+    described, spec = original.described, original.spec
+    assert spec is not None
+    may_detect = original.files and described.preprocessing
+    if spec.task == "other" or not (spec.task or may_detect or ends_as_classifier(original.model)):
         return described
     try:
-        files, feeds = samples or (None, _synthetic(model, described, scratch))
-        seen = record(model, feeds[:TASK_SAMPLES], scratch, silent)
+        seen = original.record((original.feeds or _synthetic(original))[:TASK_SAMPLES])
     except (UnloadableError, NotFiniteError):
-        if stated.task is None:
+        if spec.task is None:
             return described
         raise
-    return settle_task(replace(stated, doubted=False), described, seen, files)[1]
+    # Nothing is measured, so it does not matter whether KL could judge a classifier.
+    return replace(original, spec=replace(spec, trusted_classifier=True)).settle(seen)[1]
 
 
-def _synthetic(model: onnx.ModelProto, described: Description, scratch: IO[bytes]) -> Feeds:
-    run = Runner(model, [port.name for port in described.outputs])
+def _synthetic(original: Original) -> Feeds:
+    described, scratch = original.described, original.scratch
+    run = Runner(original.model, [port.name for port in described.outputs])
     probes = first_accepted(run, candidate_probes(described, None))
-    batch = max(probe.shape[0] if probe.shape else 1 for probe in probes[:1])
+    batch = probes[0].shape[0] if probes[0].shape else 1
     feeds = (selftest.inputs(SelfTest(100 * seed, probes, ())) for seed in range(SYNTHETIC_SAMPLES))
     rows = (
         {

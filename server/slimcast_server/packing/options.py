@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from slimcast_codec.packages.description import Int8Form
 from slimcast_server.errors import SamplesError, UsageError
-from slimcast_server.fidelity import Told, UserMeasure
+from slimcast_server.fidelity import Spec, UserMeasure
 from slimcast_server.packing.splits import MIN_SAMPLES
 
 Int8Choice = Literal[Int8Form, "off"]
@@ -56,7 +56,7 @@ class Options:
     labels: Path | None
     fp16: bool | None
     int8: Int8Choice | None
-    told: Told
+    spec: Spec
     measure: UserMeasure | None
 
     def __post_init__(self) -> None:

@@ -40,13 +40,10 @@ from slimcast_server.fidelity import (
     Evaluator,
     Fidelity,
     Gate,
+    Spec,
     Task,
-    Told,
     UserMeasure,
-    describe,
-    load_feeds,
-    record,
-    settle_task,
+    load_original,
 )
 from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
 from slimcast_server.packing.assembly import Rounding
@@ -130,7 +127,7 @@ def pack(
         None if labels is None else local_path(labels),
         fp16,
         int8,
-        Told(task, head, ImageOptions.of(preprocess), class_names),
+        Spec.of_options(task, head, preprocess, class_names),
         measure,
     )
     model, output = local_path(model), local_path(output)
@@ -142,29 +139,27 @@ def pack(
         # 1. Settle the options.
         source = read_onnx(model)
         files = find_samples(options.data, options.labels) if options.data else None
-        inputs = [model, *source.data_files, base, options.told.names_file]
+        inputs = [model, *source.data_files, base, options.spec.names_file]
         refuse_inputs(output, chain(inputs, files.paths() if files else ()))
         check_destination(output, lambda path: opening(path).startswith(MAGIC["package"]), force)
-        described, stated = describe(source, options.told, previous)
-        if described.preprocessing:
-            log.info("Images: %s.", described.preprocessing)
 
         # 2. Load the samples, and settle the task on what the original gives for them.
-        feeds = load_feeds(source.model, described, files, scratch, progress) if files else None
-        described = replace(described, shape_ranges=shape_ranges(feeds) if feeds else ())
-        if lossless or not files or not feeds:
-            given = (files, feeds) if files and feeds else None
-            described = lossless_task(source.model, described, stated, given, scratch)
-            return _write(lossless_package(source.model, described, feeds), output, previous)
+        original = load_original(source, options.spec, files, scratch, progress, previous)
+        feeds = original.feeds
+        ranges = shape_ranges(feeds) if feeds else ()
+        if lossless or not feeds:
+            described = replace(lossless_task(original), shape_ranges=ranges)
+            verified = lossless_package(source.model, described, feeds or None)
+            return _write(verified, output, previous)
         require_enough(feeds)
         before = previous.description if previous else None
         precisions = Precisions.of(source.model, options, before, feeds)
         most_bytes = options.goal.most_bytes(source.size)
         by_drift = most_bytes is None or bool(previous or precisions.int8)
-        run_original = partial(record, source.model, file=scratch, progress=progress)
-        held = record_held_out(feeds, by_drift, run_original)
+        held = record_held_out(feeds, by_drift, original.record)
         unchecked = held[len(feeds) // 4 :]
-        job, described = settle_task(stated, described, unchecked, files, measure)
+        judge, described = original.settle(unchecked, measure)
+        job, described = judge.task, replace(described, shape_ranges=ranges)
         aim = budget = _budget(options.goal, job, source)
 
         drift_before, trained = before.drift if before else None, read_notes(source.model).grids
@@ -197,7 +192,7 @@ def pack(
                 break
             log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
             if attempt < TURNS:
-                splits = split_again(feeds, splits, attempt, run_original)
+                splits = split_again(feeds, splits, attempt, original.record)
             if attempt > 1:
                 aim *= min(max(budget / verified.drift, LOWERING[0]), LOWERING[1])
         _require_goal(verified, options.goal, budget, most_bytes)

@@ -11,7 +11,6 @@ from math import isfinite
 from pathlib import Path
 from typing import IO
 
-import onnx
 from msgspec import structs
 
 from slimcast_client.system import (
@@ -27,7 +26,7 @@ from slimcast_codec.packages.description import Description
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.patch import make_patch
 from slimcast_server import packing
-from slimcast_server.fidelity import Evaluator, Gate, Stated, narrowed, record, settle_task
+from slimcast_server.fidelity import Evaluator, Gate, Original, load_original, narrowed
 from slimcast_server.graphs import OnnxFile, output_ports, read_notes, read_onnx
 from slimcast_server.packing import LayerSummary
 from slimcast_server.progress import Progress, silent
@@ -40,7 +39,7 @@ from slimcast_server.reporting.links import NAMED_LINKS, Connection
 from slimcast_server.reporting.page import is_page, render
 from slimcast_server.reporting.results import Download, Report
 from slimcast_server.reporting.subjects import Subject, pair_up
-from slimcast_server.samples import Feeds, SampleFiles, find_samples, load_samples
+from slimcast_server.samples import SampleFiles, find_samples
 
 log = logging.getLogger(__name__)
 
@@ -112,22 +111,18 @@ def report(
         base = base or (original if live else None)
         patch_bytes = None if base is None else _patch_bytes(base, opened)
         progress.plan(*STAGES.items())
-        feeds = _feeds(source, files, opened.description, spool, progress)
+        # A release answers for all the classes of the live one, whichever it has given up.
+        kept, ports = (live or opened).description.kept_classes, output_ports(source.model)
+        described = structs.replace(opened.description, outputs=ports, kept_classes=kept)
+        loaded = _loaded(source, described, files, spool, progress)
         rebuilt = read_onnx(packing.unpack(package, scratch / "b").path)
-        judged = source.model if live else _as_narrow(source, opened.description, feeds)
-        before, after, parts = pair_up(source, rebuilt, feeds[0])
+        judged = loaded if live else _as_narrow(loaded)
+        before, after, parts = pair_up(source, rebuilt, loaded.feeds[0])
         if live:
             before = replace(before, bytes=new.original_bytes)
         benched = read_benches(benches, before, opened.model_sha256)
 
-        recording = record(judged, feeds, spool, progress, parts)
-        # A release answers for all the classes of the live one, whichever it has given up.
-        kept, ports = (live or opened).description.kept_classes, output_ports(source.model)
-        described = structs.replace(opened.description, outputs=ports, kept_classes=kept)
-        task, described = settle_task(
-            replace(Stated.by(described), judging=True), described, recording, files
-        )
-        evaluator = Evaluator(task, recording)
+        evaluator, described = judged.settle(judged.record(judged.feeds, parts))
         fidelity = evaluator.fidelity(after.model, progress, after.aliases)
         if not isfinite(fidelity.drift.value):
             raise ReportError("The package's model gives NaN or infinity here; check the samples.")
@@ -135,7 +130,9 @@ def report(
         if live:
             others = [Download("Live release", live.size, packing.inspect(original).ratio, 0.0)]
         else:
-            others = list(_other_downloads(replace(before, model=judged), evaluator, progress))
+            others = list(
+                _other_downloads(replace(before, model=judged.model), evaluator, progress)
+            )
         lost = lost_classes(live.description, opened.description) if live else None
         gate = None if max_drop is None else Gate.of(fidelity, max_drop)
         progress.at("Timing", 0)
@@ -186,27 +183,28 @@ def _require_comparable(live: Description, new: Description) -> None:
         raise ReportError("The two packages have different classes; report on each by itself.")
 
 
-def _feeds(
+def _loaded(
     source: OnnxFile,
-    files: SampleFiles,
     described: Description,
+    files: SampleFiles,
     spool: IO[bytes],
     progress: Progress,
-) -> Feeds:
+) -> Original:
     if files.are_images and described.preprocessing is None:
         raise ReportError("The package has no preprocessing for images; give .npy or .npz samples.")
-    feeds = load_samples(files, source.model, described.preprocessing, spool, progress)
-    if len(feeds) < FEWEST_BATCHES:
+    original = load_original(source, described, files, spool, progress)
+    if len(feeds := original.feeds) < FEWEST_BATCHES:
         needed = FEWEST_BATCHES * len(feeds.batches[0])
         raise ReportError(f"There are {feeds.samples} different samples; give at least {needed}.")
-    return feeds
+    return original
 
 
-def _as_narrow(source: OnnxFile, described: Description, feeds: Feeds) -> onnx.ModelProto:
+def _as_narrow(original: Original) -> Original:
     """Return the original, silent on any classes that the package's model gave up on purpose."""
-    if described.kept_classes in ((), read_notes(source.model).kept_classes):
-        return source.model
-    return narrowed(source.model, described, feeds[0])
+    model, described = original.model, original.described
+    if described.kept_classes in ((), read_notes(model).kept_classes):
+        return original
+    return replace(original, model=narrowed(model, described, original.feeds[0]))
 
 
 def _other_downloads(

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from slimcast_codec.packages.description import HeadName, TaskName
 from slimcast_server.errors import UsageError
-from slimcast_server.fidelity import Told
+from slimcast_server.fidelity import Spec
 from slimcast_server.samples import ImageOptions
 from slimcast_server.training.bases import Plan
 from slimcast_server.training.loop import Recipe
@@ -59,8 +59,8 @@ class Settings:
         return self.bases is not None or self.ratio is not None
 
     @property
-    def told(self) -> Told:
-        return Told(self.task, self.head, ImageOptions.of(self.preprocess), self.class_names)
+    def spec(self) -> Spec:
+        return Spec.of_options(self.task, self.head, self.preprocess, self.class_names)
 
     def refuse(self, owner: str, *names: str) -> None:
         """Refuse these settings, which only another kind of model takes."""

@@ -4,7 +4,8 @@ from msgspec import structs
 
 from slimcast_codec.packages.description import Columns, Head
 from slimcast_server.errors import OptionError
-from slimcast_server.fidelity import Told, describe, narrowed
+from slimcast_server.fidelity import Spec, narrowed
+from slimcast_server.fidelity.recognising.describing import describe
 from slimcast_server.graphs import OnnxFile
 from tests.support.graphs import Builder, run, smooth_noise
 
@@ -13,7 +14,7 @@ ANCHORS = 3
 
 
 def narrowed_to(kept, model, **said):
-    described = describe(OnnxFile(model, 0), Told())[0]
+    described = describe(OnnxFile(model, 0), Spec(), None)[0]
     return narrowed(model, structs.replace(described, kept_classes=kept, **said), FEED)
 
 

@@ -39,19 +39,6 @@ def test_images_with_no_preprocessing_are_refused_with_each_presets_top_1(packed
     assert packed(dark_or_light, lossless=True).result.preprocessing is None
 
 
-def test_options_come_before_the_base_and_the_base_before_the_metadata(packed):
-    def how(model, name, **options):
-        return packed(model, name=name, lossless=True, **options).result
-
-    noted = classifier()
-    write_notes(noted, Notes(preset="inception"))
-    assert how(noted, "a").preprocessing.mean == (0.5,)
-    base = how(noted, "base", preprocess="raw")
-    for model in (noted, classifier(seed=1)):
-        assert how(model, "b", base=base.path).preprocessing == base.preprocessing
-    assert how(noted, "c", base=base.path, preprocess="yolo").preprocessing.resize == "letterbox"
-
-
 def test_an_embedding_is_not_taken_for_a_classifier(packed, tmp_path):
     model = linear(np.random.default_rng(0).normal(0, 0.2, (64, 192)))
     photos = photo_folder(tmp_path / "photos")

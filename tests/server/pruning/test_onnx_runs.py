@@ -12,11 +12,11 @@ from slimcast_client.runtimes.release_files import MODEL_FILE, PACKAGE_FILE
 from slimcast_client.serving.model import Model
 from slimcast_server import packing, reporting
 from slimcast_server.errors import OptionError, TargetError
-from slimcast_server.fidelity import Told, describe, record, settle_task
+from slimcast_server.fidelity import Spec, load_original
+from slimcast_server.fidelity.recognising.describing import describe
 from slimcast_server.graphs import OnnxFile, read_notes
-from slimcast_server.progress import silent
 from slimcast_server.pruning import Budget, prune
-from slimcast_server.samples import ImageOptions, find_samples, load_samples
+from slimcast_server.samples import ImageOptions, find_samples
 from slimcast_server.training import DataError, Settings, train
 from slimcast_server.training.data import Frames, load_splits
 from slimcast_server.training.sources import TaskLoss
@@ -158,28 +158,33 @@ def normalised_embedding():
     return b.model({"x": [1, 3, 4, 4]}, {"y": [1, 8]})
 
 
-HOW = describe(OnnxFile(detectors.detector(), 0), Told())[0].preprocessing
+HOW = describe(OnnxFile(detectors.detector(), 0), Spec(), None)[0].preprocessing
 TASKS = {
-    "classifier": (graphs.classifier, Told("classifier", images=UNIT)),
-    "detector": (detectors.detector, Told()),
-    "pose": (lambda: detectors.detector(keypoints=2), Told()),
-    "NMS": (lambda: detectors.with_nms(detectors.detector()), Told(head="boxes", images=UNIT)),
-    "logits": (lambda: detectors.segmenter(layout="nhwc"), Told("segmenter", images=UNIT)),
-    "softmax": (lambda: detectors.segmenter(ending="Softmax"), Told("segmenter", images=UNIT)),
-    "one map": (lambda: detectors.segmenter(1), Told("segmenter", images=UNIT)),
-    "other": (lambda: detectors.detector(metadata=False), Told("other", images=UNIT)),
-    "normalised": (normalised_embedding, Told("other", images=UNIT)),
+    "classifier": (graphs.classifier, Spec.of_options("classifier", preprocess=UNIT)),
+    "detector": (detectors.detector, Spec()),
+    "pose": (lambda: detectors.detector(keypoints=2), Spec()),
+    "NMS": (
+        lambda: detectors.with_nms(detectors.detector()),
+        Spec("detector", "boxes", preprocessing=UNIT),
+    ),
+    "logits": (lambda: detectors.segmenter(layout="nhwc"), Spec("segmenter", preprocessing=UNIT)),
+    "softmax": (
+        lambda: detectors.segmenter(ending="Softmax"),
+        Spec("segmenter", preprocessing=UNIT),
+    ),
+    "one map": (lambda: detectors.segmenter(1), Spec("segmenter", preprocessing=UNIT)),
+    "other": (lambda: detectors.detector(metadata=False), Spec("other", preprocessing=UNIT)),
+    "normalised": (normalised_embedding, Spec("other", preprocessing=UNIT)),
 }
 
 
 @pytest.mark.parametrize("name", TASKS)
 def test_the_loss_in_torch_is_the_tasks_own(name, frames, tmp_path):
     model, files = TASKS[name][0](), find_samples(frames)
-    described, stated = describe(OnnxFile(model, 0), TASKS[name][1])
     with (tmp_path / "spool").open("w+b") as file:
-        feeds = load_samples(files, model, described.preprocessing, file, silent, 32)
-        seen = record(model, feeds, file, silent)
-        guide = settle_task(stated, described, seen, files)[0].guide
+        original = load_original(OnnxFile(model, 0), TASKS[name][1], files, file, most=32)
+        judge, _ = original.settle()
+        feeds, seen, guide = original.feeds, judge.original, judge.task.guide
         imported, images = import_model(model, guide.reads, feeds[:2]), as_batch(feeds)
         ends, loss = imported.trunk(images), TaskLoss(imported.tail, guide)
         torch.manual_seed(0)

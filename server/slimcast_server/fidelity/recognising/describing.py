@@ -1,34 +1,27 @@
-"""What is said of a model before it runs: by the options, then the base, then its own metadata."""
+"""What is known of a model before it runs: from the options, then the base, then its metadata."""
 
 from __future__ import annotations
 
 import io
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TypeVar, get_args
+from contextlib import suppress
+from dataclasses import replace
 
 import onnx
 
-from slimcast_client.system import local_path
-from slimcast_codec.packages.description import (
-    Description,
-    HeadName,
-    Port,
-    Preprocessing,
-    SelfTest,
-    TaskName,
-)
+from slimcast_codec.packages.description import Description, Port, Preprocessing, SelfTest
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.rebuild import rebuild
-from slimcast_server.errors import OptionError, UsageError
-from slimcast_server.fidelity.recognising.settling import Stated
+from slimcast_server.errors import OptionError
+from slimcast_server.fidelity.recognising.spec import (
+    Spec,
+    StatedPreprocessing,
+    merged,
+    without_outdated,
+)
 from slimcast_server.graphs import (
     Notes,
     OnnxFile,
     computes_in_half,
-    ends_as_classifier,
     input_ports,
     opset_of,
     output_ports,
@@ -43,71 +36,21 @@ from slimcast_server.samples import (
     unstated_preprocessing,
 )
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
+Ports = tuple[Port, ...]
 
 
-@dataclass(frozen=True)
-class Told:
-    """What the user says of a model. What is None comes from the base, its metadata or outputs."""
-
-    task: TaskName | None = None
-    head: HeadName | None = None
-    images: ImageOptions = ImageOptions()  # noqa: RUF009
-    class_names: str | Path | Sequence[str] | None = None  # the names, or a file of them
-
-    def __post_init__(self) -> None:
-        for option, value, kind in (
-            ("--task", self.task, TaskName),
-            ("--head", self.head, HeadName),
-        ):
-            if value is not None and value not in get_args(kind):
-                raise UsageError(f"{option} is one of {', '.join(get_args(kind))}.")
-        if self.head and self.task not in (None, "detector"):
-            raise UsageError(f"A {self.task} has no --head; leave one of them out.")
-
-    @property
-    def names_file(self) -> Path | None:
-        return local_path(self.class_names) if isinstance(self.class_names, str | Path) else None
-
-
-def describe(
-    source: OnnxFile, told: Told, base: Package | None = None
-) -> tuple[Description, Stated]:
-    """Return the description, without all that needs samples, and what is stated of the task."""
+def describe(source: OnnxFile, options: Spec, base: Package | None) -> tuple[Description, Spec]:
+    """Return the description, without all that needs samples, and the merged record."""
     model, notes = source.model, read_notes(source.model)
     inputs, outputs = input_ports(model), output_ports(model)
-    before = _Before.of(base, notes)
-    alike = before if before and _answers_alike(before.described, inputs, outputs) else None
+    metadata = _of_metadata(notes, inputs)
+    inherited = _of_base(base, metadata, inputs, outputs) if base else Spec()
+    known = merged(inherited, metadata)
+    spec = merged(options, known)
 
-    stated = _noted_task(notes)
-    if alike:
-        # No measure has borne out a lossless package's task, which 0.1.0 took from the graph alone.
-        inherited = Stated.by(alike.described)
-        unproven = inherited.doubted or alike.described.drift is None
-        inherited = replace(inherited, doubted=unproven and stated.task != "classifier")
-        old_note, new_note = (
-            each if each.task else None for each in (_noted_task(alike.notes), stated)
-        )
-        stated = stated if old_note and new_note and old_note != new_note else inherited
-    if told.task or told.head:
-        task = told.task or "detector"
-        head = told.head or (stated.head if task == "detector" else None)
-        known = stated.known_head if head == stated.head else None
-        points = stated.keypoint_values or notes.keypoint_values
-        stated = replace(
-            stated, task=task, head=head, keypoint_values=points, known_head=known, doubted=False
-        )
-
-    names = notes.class_names
-    if alike:
-        names = _choose("class names", alike.described.class_names, alike.notes.class_names, names)
-    if (given := told.class_names) is not None:
-        names = read_class_names(local_path(given)) if isinstance(given, str | Path) else (*given,)
-        if not names:
-            raise OptionError("--class-names has no names; give one for each class.")
-
+    names = read_class_names(spec.names_file) if spec.names_file else spec.class_names
+    if names is not None and len(names) == 0:
+        raise OptionError("--class-names has no names; give one for each class.")
     described = Description(
         inputs=inputs,
         outputs=outputs,
@@ -116,79 +59,60 @@ def describe(
         self_test=SelfTest(0, (), ()),
         original_bytes=source.size,
         precision="fp16" if computes_in_half(model) else "fp32",
-        class_names=names,
-        preprocessing=_preprocessing(told.images, inputs, notes, before),
+        class_names=() if names is None else tuple(names),
+        preprocessing=_preprocessing(options.preprocessing, known.preprocessing, inputs),
         widths=notes.widths,
         kept_classes=notes.kept_classes,
         changes=notes.changes,
     )
-    return described, replace(stated, ends_as_classifier=ends_as_classifier(model))
+    return described, spec
 
 
-def _noted_task(notes: Notes) -> Stated:
-    return Stated(notes.task, notes.head, notes.keypoint_values, usual_rows=notes.head == "boxes")
+def _of_metadata(notes: Notes, inputs: Ports) -> Spec:
+    how: StatedPreprocessing = notes.preprocessing
+    if notes.preset and not how and takes_images(inputs):
+        fixed = all(isinstance(side, int) for side in (inputs[0].shape or ())[1:])
+        how = preset = ImageOptions(notes.preset, None if fixed else notes.image_size)
+        with suppress(OptionError):  # another source may yet complete it, or replace it
+            how = settle_preprocessing(preset, inputs)
+    return Spec.copied(notes, preprocessing=how, trusted_classifier=notes.task == "classifier")
 
 
-@dataclass(frozen=True)
-class _Before:
-    """The base's description, and the metadata of the model that it was packed from."""
-
-    described: Description
-    notes: Notes
-
-    @staticmethod
-    def of(base: Package | None, notes: Notes) -> _Before | None:
-        if base is None or notes == Notes():
-            return _Before(base.description, notes) if base else None
-        rebuild(base, file := io.BytesIO())
-        return _Before(base.description, read_notes(onnx.load_from_string(file.getvalue())))
-
-
-def _choose(what: str, based: T, old_note: object, new_note: T) -> T:
-    """Keep the base's value, unless the model's metadata has changed since the base was made."""
-    if based and old_note and new_note and old_note != new_note:
-        log.info("The model's metadata has new %s, which replace the base's.", what)
-        return new_note
-    if based and new_note and not old_note and based != new_note:
-        log.info("The base's %s stand, where the model's metadata has others.", what)
-    return based or new_note
+def _of_base(base: Package, metadata: Spec, inputs: Ports, outputs: Ports) -> Spec:
+    """Return as much of what the base says as holds for this model."""
+    spec = Spec.of_package(base.description)
+    if not _answers_alike(base.description, inputs, outputs):
+        spec = Spec(preprocessing=spec.preprocessing)
+    if base.description.drift is None:  # 0.1.0 took a lossless package's task from the graph alone
+        spec = replace(spec, trusted_classifier=None)
+    if metadata == Spec():
+        return spec
+    rebuild(base, file := io.BytesIO())
+    old_notes = read_notes(onnx.load_from_string(file.getvalue()))
+    return without_outdated(spec, _of_metadata(old_notes, inputs), metadata)
 
 
-def _preprocessing(
-    images: ImageOptions, inputs: tuple[Port, ...], notes: Notes, before: _Before | None
-) -> Preprocessing | None:
-    """Return None unless it is stated or known: it is never guessed."""
-    if not takes_images(inputs) and images == ImageOptions():
-        return None
-
-    def noted(notes: Notes) -> Preprocessing | None:
-        if notes.preprocessing or not notes.preset:
-            return notes.preprocessing
-        size = None if _has_fixed_sides(inputs[0]) else notes.image_size
-        return settle_preprocessing(ImageOptions(notes.preset, size), inputs)
-
-    known = noted(notes)
-    if before:
-        known = _choose(
-            "settings for images", before.described.preprocessing, noted(before.notes), known
-        )
-    if known or is_stated(images):
-        return settle_preprocessing(images, inputs, known)
-    if images != ImageOptions():
-        raise unstated_preprocessing()
-    return None
-
-
-def _has_fixed_sides(port: Port) -> bool:
-    return all(isinstance(side, int) for side in (port.shape or ())[1:])
-
-
-def _answers_alike(base: Description, inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> bool:
+def _answers_alike(base: Description, inputs: Ports, outputs: Ports) -> bool:
     """Say whether the outputs are the base's, but for names, the batch, or another image size."""
 
-    def sizes(ports: tuple[Port, ...]) -> list[list[int | None]]:
+    def sizes(ports: Ports) -> list[list[int | None]]:
         return [[s if isinstance(s, int) else None for s in (p.shape or ())[1:]] for p in ports]
 
     if sizes(inputs) == sizes(base.inputs) or base.task == "classifier":
         return sizes(outputs) == sizes(base.outputs)
     return [*map(len, sizes(outputs))] == [*map(len, sizes(base.outputs))]
+
+
+def _preprocessing(
+    options: StatedPreprocessing, known: StatedPreprocessing, inputs: Ports
+) -> Preprocessing | None:
+    """Adjust what is known by the options, and check the result. It is never guessed."""
+    if not isinstance(options, ImageOptions):
+        options, known = ImageOptions(), options or known
+    if isinstance(known, ImageOptions):
+        options, known = merged(options, known), None
+    if options == ImageOptions() and not (known and takes_images(inputs)):
+        return None
+    if not known and not is_stated(options):
+        raise unstated_preprocessing()
+    return settle_preprocessing(options, inputs, known)

@@ -9,15 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import structs
 
-from slimcast_codec.packages.description import (
-    Description,
-    Head,
-    HeadName,
-    Layout,
-    Maps,
-    Scores,
-    TaskName,
-)
+from slimcast_codec.packages.description import Description, Head, Layout, Scores
 from slimcast_server.errors import ModelError, OptionError, SamplesError
 from slimcast_server.fidelity.baseline import baselines_of, with_sure_padding
 from slimcast_server.fidelity.measures.decided import decided
@@ -31,6 +23,7 @@ from slimcast_server.fidelity.recognising.heads import (
     possible_heads,
     sensible_head,
 )
+from slimcast_server.fidelity.recognising.spec import Spec
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.tasks.classifier import (
     Classifier,
@@ -46,7 +39,7 @@ from slimcast_server.fidelity.tasks.classifier import (
 from slimcast_server.fidelity.tasks.detector import Detector, Reader, detection
 from slimcast_server.fidelity.tasks.segmenter import Segmenter, find_maps, segmentation
 from slimcast_server.fidelity.tasks.task import Task
-from slimcast_server.graphs import Part
+from slimcast_server.graphs import Part, ends_as_classifier, read_notes
 from slimcast_server.samples import SampleFiles, class_labels, find_masks, read_boxes
 
 log = logging.getLogger(__name__)
@@ -56,57 +49,30 @@ HEAD_BATCHES = 64  # enough to see a head's form, and whether it finds anything
 Settled = tuple[Task, Description]
 
 
-@dataclass(frozen=True)
-class Stated:
-    """What the options, the base or the model's metadata say. The outputs show the rest."""
-
-    task: TaskName | None = None
-    head: HeadName | None = None
-    keypoint_values: int = 0
-    ends_as_classifier: bool = False  # going by the graph
-    # How a package reads its outputs, which holds for any model whose outputs fit.
-    known_head: Head | None = None
-    known_maps: Maps | None = None
-    usual_rows: bool = False  # finished boxes are in Ultralytics' order, going by the metadata
-    judging: bool = False  # a package that exists, whose samples need not show any object
-    # The task is "classifier", which stands. But that may have been a guess about an embedding, so
-    # the samples decide whether KL can judge it.
-    doubted: bool = False
-
-    @staticmethod
-    def by(described: Description) -> Stated:
-        """Return what a package says."""
-        head, drift = described.head, described.drift
-        return Stated(
-            described.task,
-            head.kind if head else None,
-            head.keypoint_values if head else 0,
-            described.task == "classifier",
-            head,
-            described.maps,
-            doubted=drift is not None and drift.measure == "relative",
-        )
-
-
 def settle_task(
-    stated: Stated,
     described: Description,
+    spec: Spec | None,
     seen: Recording,
     files: SampleFiles | None,
     user_measure: UserMeasure | None = None,
 ) -> Settled:
-    """Return the task and the completed description. With no `files`, inputs were synthetic."""
+    """Return the task, and the description completed from the outputs.
+
+    With no `spec`, the description is already whole, and the samples need not show any object.
+    With no `files`, the inputs were synthetic.
+    """
     plain_numbers = structs.replace(described, task="other", scores=None, head=None, maps=None)
-    settler = _Settler(stated, plain_numbers, seen, files)
+    settler = _Settler(spec or Spec.of_package(described), plain_numbers, seen, files, bool(spec))
     settled = None
-    if stated.task == "classifier" or (stated.task is None and stated.ends_as_classifier):
-        settled = settler.classifier()
-    if stated.task == "detector":
-        settled = settler.detector(settler.head())
-    if stated.task == "segmenter":
-        settled = settler.segmenter()
-    if stated.task is None and not settled and files and files.are_images:
-        settled = settler.unnamed_detector()
+    match settler.spec.task:
+        case "classifier":
+            settled = settler.classifier()
+        case "detector":
+            settled = settler.detector(settler.head())
+        case "segmenter":
+            settled = settler.segmenter()
+        case None:
+            settled = settler.unnamed_classifier() or settler.unnamed_detector()
     task, described = settled or (Task(*[settler.relative()] * 2), plain_numbers)
     if files and files.labels and type(task) is Task:
         raise OptionError(
@@ -120,10 +86,11 @@ def settle_task(
 
 @dataclass(frozen=True)
 class _Settler:
-    stated: Stated
+    spec: Spec
     described: Description
     seen: Recording
     files: SampleFiles | None
+    checking: bool  # whether the samples must bear out how a package reads its outputs
 
     def relative(self, without: Sequence[str] = ()) -> Measure:
         """Measure all the outputs' parts or, if a task reads some outputs, the others whole."""
@@ -136,9 +103,12 @@ class _Settler:
         baselines = baselines_of(self.seen, [part.name for part in parts]) if parts else ()
         return relative(parts, self.seen.outputs, baselines)
 
+    def unnamed_classifier(self) -> Settled | None:
+        return self.classifier() if ends_as_classifier(self.seen.model) else None
+
     def classifier(self) -> Settled | None:
-        name, stated = self.described.outputs[0].name, self.stated.task == "classifier"
-        trusted = stated and not self.stated.doubted
+        name, stated = self.described.outputs[0].name, self.spec.task == "classifier"
+        trusted = stated and bool(self.spec.trusted_classifier)
         outputs = [tensors.get(name, np.zeros(0)) for tensors in self.seen.outputs]
         classes = outputs[0].shape[1] if outputs[0].ndim > 1 else 0
         rows = all(
@@ -205,15 +175,19 @@ class _Settler:
         names, first = [port.name for port in self.described.outputs], self.seen.outputs[0]
         outputs = [{n: t[n] for n in names if n in first} for t in self.seen.outputs[:HEAD_BATCHES]]
         classes = len(self.described.class_names) or None
-        known = classes, self.stated.keypoint_values, bool(self.described.kept_classes)
+        known = classes, self.spec.keypoint_values or 0, bool(self.described.kept_classes)
         return SeenOutputs(outputs, self._input()[0], self.seen.batch, *known)
 
     def head(self) -> Head:
-        seen, stated, real = self.sighting(), self.stated, self.files is not None
-        if (known := stated.known_head) and seen.fits(known):
-            return sensible_head(seen, [known]) if real and not stated.judging else known
-        head = find_head(seen, stated.head, real)
-        if head.kind == "boxes" and not (real or stated.usual_rows):
+        seen, spec, real = self.sighting(), self.spec, self.files is not None
+        if (
+            (known := spec.head_columns)
+            and (known.kind, known.keypoint_values) == (spec.head, spec.keypoint_values)
+            and seen.fits(known)
+        ):
+            return sensible_head(seen, [known]) if real and self.checking else known
+        head = find_head(seen, spec.head, real)
+        if head.kind == "boxes" and not real and read_notes(self.seen.model).head != "boxes":
             raise OptionError("Only real boxes show the order of this head's columns; give --data.")
         return head
 
@@ -222,6 +196,8 @@ class _Settler:
 
         With a YOLO's very grids and no box at all, it is being fed wrongly, and is refused.
         """
+        if not self.files or not self.files.are_images:
+            return None
         seen = self.sighting()
         heads = [
             head for head in possible_heads(seen, None) if head.overlap and not head.normalised
@@ -255,12 +231,12 @@ class _Settler:
         return task, structs.replace(self.described, task="detector", head=head)
 
     def segmenter(self) -> Settled:
-        names, seen, known = self.described.class_names, self.sighting(), self.stated.known_maps
+        names, seen, known = self.described.class_names, self.sighting(), self.spec.maps
         maps = find_maps(seen.outputs, seen.size, seen.batch, self._input()[1])
         if (
             known
             and structs.replace(known, output=maps.output, values=maps.values) == maps
-            and (self.stated.judging or not self.files)
+            and not (self.checking and self.files)
         ):
             maps = structs.replace(maps, values=known.values)
         if maps.values == "classes":
@@ -290,7 +266,7 @@ class _Settler:
             return (how.width, how.height), how.layout
         shapes = {a.shape[1:] for feed in self.seen.feeds for a in feed.values() if a.ndim == 4}
         if len(shapes) != 1:
-            raise OptionError(f"A {self.stated.task} needs images of one size; give --task other.")
+            raise OptionError(f"A {self.spec.task} needs images of one size; give --task other.")
         first, second, third = shapes.pop()
         return ((second, first), "nhwc") if third <= 4 < first else ((third, second), "nchw")
 

@@ -22,7 +22,11 @@ from slimcast_server.training.run_folder import Card
 from slimcast_server.training.settings import Settings
 from slimcast_server.training.sources.onnx.exporting import export_model
 from slimcast_server.training.sources.onnx.importing import import_model
-from slimcast_server.training.sources.onnx.original import count_objects, settle_original
+from slimcast_server.training.sources.onnx.original import (
+    count_objects,
+    held_out_task,
+    settle_original,
+)
 from slimcast_server.training.sources.onnx.task_loss import TaskLoss
 from slimcast_server.training.sources.source import Places, Source, Stage
 
@@ -46,13 +50,13 @@ class OnnxSource(Source):
     ) -> None:
         settings.refuse("a torch model", "weights", "from_scratch", "new_classes")
         file, self.splits, self._settings, self._world = read_onnx(path), splits, settings, world
-        self._settled = settled = settle_original(file, splits.train, settings, scratch)
-        self.original, self.original_bytes = settled.model, file.size
-        self._imported = import_model(settled.model, settled.task.guide.reads, settled.examples[:3])
+        settled, task = settle_original(file, splits.train, settings, scratch)
+        self._settled, self.original, self.original_bytes = settled, settled.model, file.size
+        self._imported = import_model(settled.model, task.guide.reads, settled.feeds[:3])
         self.module = self._trunk = self._imported.trunk
         self._restore_bases(noted := read_notes(file.model))
         self._teacher = dense_copy(self.module).requires_grad_(False)
-        self.loss = TaskLoss(self._imported.tail, settled.task.guide)
+        self.loss = TaskLoss(self._imported.tail, task.guide)
 
         described, how = settled.described, settled.described.preprocessing
         assert how is not None
@@ -79,7 +83,7 @@ class OnnxSource(Source):
             batch_size=batch_size,
             fingerprint=hashlib.sha256(settled.model.SerializeToString()).hexdigest(),
         )
-        objects = count_objects(settled, splits.train, self.minutes)
+        objects = count_objects(settled, task, splits.train, self.minutes)
         self._frames = Frames(splits.train, how, settings.flip and splits.flip, objects)
 
     def samples(self, count: int, seed: int = 0) -> Tensor:
@@ -103,10 +107,10 @@ class OnnxSource(Source):
         return self._stage(module, recipe, share * max(whole.epochs, 1), share, places)
 
     def export(self, module: nn.Module) -> onnx.ModelProto:
-        return export_model(self._imported, module, self._settled.examples[:2])
+        return export_model(self._imported, module, self._settled.feeds[:2])
 
     def task_on(self, answers: Recording) -> Task:
-        return self._settled.task_on(answers, self.splits.test)
+        return held_out_task(self._settled, answers, self.splits.test)
 
     def save(self, module: nn.Module, notes: Notes, card: Card, folder: Path) -> Card:
         self._frames.report()
