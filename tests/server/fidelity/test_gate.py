@@ -79,3 +79,8 @@ def test_a_limit_that_is_given_replaces_the_default_and_is_exact():
     assert Gate.of(classified(650, 528, 152, 16, 53), 25).passed
     gate = Gate.of(classified(16, 13, 2), 12)
     assert not gate.passed and str(gate) == "top-1 fell by 12.5 points, and may fall by 12"
+
+
+def test_labels_on_which_both_models_score_nothing_leave_it_to_the_agreement():
+    assert not Gate.of(classified(200, 0, 0, other=150)).passed
+    assert Gate.of(classified(200, 0, 0, other=5)).passed

@@ -209,3 +209,12 @@ def test_preprocessing_follows_the_models_shape():
     ]:
         with pytest.raises(packing.OptionError, match=cause):
             how(shape, **options)
+
+
+def test_a_few_numbers_are_labels_only_if_the_answers_follow_them():
+    answers = {f"0/{n}.png": n % 2 for n in range(10)}
+    assert (
+        true_classes({name: str(n + 1) for name, n in answers.items()}, (), answers, 3) == answers
+    )
+    assert true_classes(dict.fromkeys(answers, "0"), (), answers, 3) == {}
+    assert true_classes(dict.fromkeys(answers, "a"), "abc", answers, 3) == dict.fromkeys(answers, 0)

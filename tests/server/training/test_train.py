@@ -295,3 +295,29 @@ def test_a_pickle_is_never_opened(dense_run, colours, quick, tmp_path):
 def test_images_without_labels_cannot_train_from_scratch(colours, quick, tmp_path):
     with pytest.raises(DataError, match="have no labels"):
         train(CLASSIFIER, colours / "train" / "red", tmp_path, replace(quick, bases=3))
+
+
+@pytest.mark.parametrize("source", ["", "model.onnx"])
+def test_a_cameras_number_is_no_class(dense_run, quick, tmp_path, source):
+    for colour in COLOURS.values():
+        write_images(tmp_path / "frames" / "0", colour, 10)
+    result = train(
+        dense_run / source, tmp_path / "frames", tmp_path / "run", quick, bases=8, epochs=0
+    )
+    assert (result.top1, result.change.figure) == (None, "agreement")
+
+
+def test_numbered_folders_give_their_names_to_the_classes_that_they_are(dense_run, quick, tmp_path):
+    data = write_classes(tmp_path / "data", 10, dict(zip("123", COLOURS.values(), strict=True)))
+    weights = dense_run / "model.safetensors"
+    assert train(CLASSIFIER, data, tmp_path / "a", quick, weights=weights, epochs=0).top1 == 1
+    assert load_run(tmp_path / "a").classes == ("1", "2", "3")
+    assert train(dense_run / "model.onnx", data, tmp_path / "b", quick, bases=8, epochs=0).top1 == 1
+
+
+def test_labels_are_left_out_of_a_recovery_whose_validation_images_have_none(
+    dense_run, colours, quick, tmp_path
+):
+    data = shutil.copytree(colours, tmp_path / "data")
+    write_images(data / "val", COLOURS["red"], 4)
+    assert train(dense_run, data, tmp_path / "run", quick, bases=8, epochs=1).top1 == 1

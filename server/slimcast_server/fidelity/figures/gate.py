@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slimcast_server.fidelity.figures.fidelity import Fidelity
 
@@ -39,6 +39,8 @@ class Gate:
         sure = least_drop > limit
         if figure not in ("agreement", "fidelity"):
             labelled = fidelity.score or fidelity.accuracy[0]
+            if not (labelled.original.value or labelled.rebuilt.value):  # so no loss could show
+                return Gate.of(replace(fidelity, accuracy=(), score=None))
             limit = min(LABELLED_POINTS, 100 * LABELLED_SHARE * labelled.original.value)
             # Agreement is the less noisy figure, so it can confirm a drop that few labels cannot.
             sure = sure or -100 * labelled.change.high > limit

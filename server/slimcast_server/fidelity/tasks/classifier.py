@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,7 +22,7 @@ from slimcast_server.fidelity.measures.probabilities import (
 )
 from slimcast_server.fidelity.tasks.task import Task, class_name
 from slimcast_server.graphs import Tensors
-from slimcast_server.samples import Origin, class_indices
+from slimcast_server.samples import Origin, class_indices, plain
 
 log = logging.getLogger(__name__)
 
@@ -158,42 +159,63 @@ def true_classes(
     answers: Mapping[str, int],
     classes: int,
     kept: Sequence[int] = (),
+    *,
+    to_train_on: bool = False,
 ) -> dict[str, int]:
     """Say which class each label means. The original's `answers` show if they count from 1.
 
     If any classes are `kept`, the labels of all others are left out.
-    Raises `SamplesError` if the original is no better than chance on them.
+    Raises `SamplesError` if the original is no better than chance on them. Where there are too few
+    to show that, it must follow any numbers that are `to_train_on`, or that name folders, which may
+    be numbered by camera.
     """
     meaning = class_indices(set(labels.values()), names, classes)
     truth = {name: meaning[label] for name, label in labels.items() if label in meaning}
     known = [name for name in answers if name in truth]
     said, wanted = (np.array([each[name] for name in known], int) for each in (answers, truth))
-    from_one = truth and min(truth.values()) > 0
-    if from_one and (
-        classes in truth.values() or (_at_chance(said, wanted) and not _at_chance(said, wanted - 1))
-    ):
+    are_numbers = bool(known) and not {*map(plain, labels.values())} <= {*map(plain, names)}
+    fits_from_one = not _follows(said, wanted) and _follows(said, wanted - 1)
+    if are_numbers and min(truth.values()) > 0 and (classes in truth.values() or fits_from_one):
         log.info("The labels count from 1, so label 1 is taken for the model's first class.")
         truth, wanted = {name: index - 1 for name, index in truth.items()}, wanted - 1
     if kept:
         truth = {name: index for name, index in truth.items() if index in kept}
         said, wanted = said[np.isin(wanted, kept)], wanted[np.isin(wanted, kept)]
-    if _at_chance(said, wanted):
+    if not len(wanted) or _follows(said, wanted):
+        return truth
+    if _are_telling(wanted):
         raise SamplesError(
             f"The original model gets {np.mean(said == wanted):.0%} of the labelled samples right, "
             "which is chance; check --preprocess, and that the labels or the folders' names are "
             "the model's classes."
         )
+    in_folders = all(label in name.split("/")[:-1] for name, label in labels.items())
+    if are_numbers and (in_folders or to_train_on):
+        log.warning(
+            "Top-1 is not measured: the original's answers do not show that the labels' numbers "
+            "are its classes. Give more labelled samples of more classes, or label them by name."
+        )
+        return {}
     return truth
 
 
-def _at_chance(said: Array, wanted: Array) -> bool:
-    if len(wanted) < TELLING_LABELS or np.bincount(wanted).max() > LARGEST_CLASS * len(wanted):
+def _are_telling(wanted: Array) -> bool:
+    """Say whether these labels are many and varied enough to show that a model is at chance."""
+    return len(wanted) >= TELLING_LABELS and Counter(wanted).most_common(1)[0][
+        1
+    ] <= LARGEST_CLASS * len(wanted)
+
+
+def _follows(said: Array, wanted: Array) -> bool:
+    """Say whether the answers are clearly better than ones that ignore the sample."""
+    if not len(wanted):
         return False
-    chance = np.mean(said[:, None] == wanted)  # of answers that have nothing to do with the sample
+    chance = np.mean(said[:, None] == wanted)
     noise = 2 * np.sqrt(chance * (1 - chance) / len(wanted))
-    return bool(
-        np.mean(said == wanted) <= chance + np.clip(noise, *np.multiply((0.05, 0.5), 1 - chance))
+    margin = np.clip(
+        noise, *np.multiply((0.05 if _are_telling(wanted) else 1 / 3, 0.5), 1 - chance)
     )
+    return bool(np.mean(said == wanted) > chance + margin)
 
 
 def classifier_of(output: str, names: Sequence[str], truth: Mapping[str, int]) -> Classifier:

@@ -44,18 +44,23 @@ class Splits:
         train, validation = _share_of_each_folder(self.train, share, self.hold_out)
         return replace(self, train=train, validation=validation)
 
+    @property
+    def _has_test_folder(self) -> bool:
+        return all(_role(name) in ("test", "validation") for name in self.test.names)
+
     @cached_property
     def labels(self) -> dict[str, str]:
         """Each image's class, if it has one. A folder beside train/ and test/ is no class."""
         names = [*self.train.names, *self.validation.names, *self.test.names]
-        if all(_role(name) in ("test", "validation") for name in self.test.names):
-            names = list(filter(_role, names)) if not self.train.labels else names
+        if self._has_test_folder and not self.train.labels:
+            names = list(filter(_role, names))
         return class_labels(_only(self.train, names))
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
-        """The training images' labels in alphabetical order, or by value if all are numbers."""
-        found = sorted({self.labels[name] for name in self.train.names if name in self.labels})
+        """The labels in alphabetical order, or by value if all are numbers."""
+        names = self.train.names if self._has_test_folder else self.labels
+        found = sorted({self.labels[name] for name in names if name in self.labels})
         return tuple(sorted(found, key=int if all(map(str.isdecimal, found)) else plain))
 
     @cached_property

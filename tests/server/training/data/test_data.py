@@ -238,3 +238,8 @@ class TestDownloads:
         assert splits.classes == ("0", "7")
         np.testing.assert_array_equal(Image.open(splits.test.root / "test/0/0.png"), self.PIXELS[0])
         assert not splits.flip
+
+
+def test_a_rare_class_that_is_all_held_out_is_still_a_class(tmp_path):
+    splits = load_splits(write_classes(tmp_path, 1, {f"c{n}": (9 * n, 0, 0) for n in range(20)}))
+    assert len(splits.classes) == len(splits.targets) == 20

@@ -32,13 +32,19 @@ def settle_classes(
     count, classes = class_count(network.module, network.preprocessing), splits.classes
     as_it_is = replace(network, classes=network.classes or tuple(map(str, range(count))))
     keeps = network.trained and shrinks and not settings.new_classes
-    if network.trained and classes and not settings.new_classes:
+    if network.trained and len(classes) > 1 and not settings.new_classes:
         truth = _own_classes(network, splits, count)
         in_table = any(label not in name.split("/") for name, label in splits.labels.items())
-        some_will_do = settings.new_classes is False or (
-            shrinks and (in_table or len(classes) == 1)
-        )
-        if truth and (some_will_do or len({*truth.values()}) == count):
+        called = {index: splits.labels[name] for name, index in truth.items()}
+        if len(called) == count and not (in_table and network.classes):
+            return (
+                replace(network, classes=tuple(map(called.__getitem__, range(count)))),
+                truth,
+                True,
+            )
+        if truth and (
+            len(called) == count or settings.new_classes is False or (shrinks and in_table)
+        ):
             return as_it_is, truth, True
         if count == len(classes) and _knows_by_other_names(network, splits):
             return replace(network, classes=classes), splits.targets, True
@@ -57,8 +63,6 @@ def settle_classes(
             "them in place of its own, add --new-classes. To keep its own, as when folders only "
             "group the frames, add --no-new-classes."
         )
-    if not all({*part.names} & {*splits.targets} for part in (splits.validation, splits.test)):
-        raise DataError("The images that are held out have no labels; label them as the others.")
     if count != len(classes) or network.classes:
         log.info("The model gets a new head, for the images' %d classes.", len(classes))
         replace_head(network.module, network.preprocessing, len(classes))
@@ -76,7 +80,7 @@ def _own_classes(network: Network, splits: Splits, count: int) -> dict[str, int]
             tried = Images(replace(splits.train, names=names), network.preprocessing)
             logits, _ = predict(network.module, tried.in_order(EVALUATION_BATCH))
             answers = dict(zip(tried.names, logits.argmax(1).tolist(), strict=True))
-            return true_classes(splits.labels, network.classes, answers, count)
+            return true_classes(splits.labels, network.classes, answers, count, to_train_on=True)
     return {}
 
 

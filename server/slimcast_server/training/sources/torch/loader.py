@@ -4,7 +4,7 @@ import copy
 import hashlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import onnx
@@ -19,6 +19,7 @@ from slimcast_server.progress import Progress
 from slimcast_server.training import run_folder
 from slimcast_server.training.bases import basis_layers
 from slimcast_server.training.data import Images, Splits
+from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import World
 from slimcast_server.training.loop import (
     FINE_TUNING,
@@ -79,9 +80,7 @@ class TorchSource(Source):
 
         flip = settings.flip and splits.flip
         log.info("Images: %s; those to train on are shifted%s.", how, " and mirrored" * flip)
-        # Where most images have no label, the model's own answers teach more than the labels do.
-        share = sum(name in self._labels for name in splits.train.names) / len(splits.train.names)
-        self.labelled = share >= 0.5 or not (known and shrinks)
+        self.labelled = _trains_on_labels(self.splits, self._labels, must=not (known and shrinks))
         labels = self._labels if self.labelled else {}
         self.images = Images(self.splits.train, how, labels, settings.shift, flip, progress)
         self.validation = Images(self.splits.validation, how, labels)
@@ -147,3 +146,14 @@ class TorchSource(Source):
             return lambda model: accuracy(model, batches)
         wanted, _ = predict(self._teacher, batches)
         return lambda model: -class_divergence(predict(model, batches)[0], wanted, 1.0).item()
+
+
+def _trains_on_labels(splits: Splits, labels: Mapping[str, int], must: bool) -> bool:
+    """Where most images have no label, the model's own answers teach more than the labels do."""
+    train, validation, test = (
+        sum(name in labels for name in each.names) / len(each.names)
+        for each in (splits.train, splits.validation, splits.test)
+    )
+    if must and not (validation and test):
+        raise DataError("The images that are held out have no labels; label them as the others.")
+    return must or (train >= 0.5 and validation > 0)
