@@ -21,6 +21,13 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+def pytest_configure(config):
+    """Give each xdist worker cores of its own, by which Slimcast counts its threads."""
+    if worker := getattr(config, "workerinput", None):
+        cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"][len("gw") :])
+        os.sched_setaffinity(0, cores[number :: worker["workercount"]] or cores)
+
+
 def pytest_collection_finish():
     """Keep the garbage collector from walking all that was imported, time after time."""
     gc.freeze()
