@@ -39,7 +39,11 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         type=click.Path(file_okay=False, path_type=Path),
         help="A new folder, or an unfinished run to resume.",
     ),
-    click.option("--epochs", type=click.IntRange(min=0), help="[default: 30, or 10 if trained]"),
+    click.option(
+        "--epochs",
+        type=click.IntRange(min=0),
+        help="[default: 30, or 10 if trained; ONNX: see --minutes]",
+    ),
     click.option(
         "--minutes",
         type=click.FloatRange(min=0, min_open=True),

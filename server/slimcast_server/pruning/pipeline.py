@@ -94,7 +94,9 @@ def prune(
         if method.name == "curl":
             (check_reach if isinstance(source, OnnxSource) else check_budget)(channels, budget)
         run.plan(*_stages(source, method))
-        run.begin(rehearse_cut(source.module, channels, example))
+        run.begin(
+            rehearse_cut(source.module, channels, example), makes_original=method.name == "curl"
+        )
         if isinstance(source, OnnxSource):
             pruned = gradual(run, source, channels, budget, method.scoring)
         else:

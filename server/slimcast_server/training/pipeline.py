@@ -40,6 +40,6 @@ def train(
                 module.apply(make_dense), settings.bases, trained=source.trained, samples=samples
             )
         run.plan((FLOATS, run.float_share), ("Training", 1 - run.float_share))
-        run.begin(module)
+        run.begin(module, makes_original=bool(settings.ratio))
         history = run.shrink(module) if settings.ratio else run.recover(module)
         return run.finish(module, history, "training" if settings.bases is None else "bases")

@@ -108,8 +108,12 @@ class Run:
             deadline=self.deadline,
         )
 
-    def begin(self, rehearsal: nn.Module) -> None:
+    def begin(self, rehearsal: nn.Module, makes_original: bool = False) -> None:
         """Start or resume, once all that could fail at the end has passed on a like module."""
+        if self.settings.max_drop is not None and not (self.source.original or makes_original):
+            raise TargetError(
+                "--max-drop needs a trained model that knows the classes; leave it out."
+            )
         reserved = self.world.from_leader(lambda: self._begin(rehearsal))
         if self.deadline is not None:
             self.deadline -= reserved
@@ -148,6 +152,8 @@ class Run:
                 module, "floats", source.stage(module, 0, start, {}), self.progress.part(FLOATS)
             )
         stage = source.stage(module, start, 1, {})
+        if source.original is None:
+            self.take_for_original(module)
         self.progress.at(ROUNDING, 0)
         rounding = self.world.from_leader(lambda: self._sized().start(module, self._export(module)))
         updates = stage.recipe.epochs * len(stage.loader)
@@ -223,10 +229,6 @@ class Run:
             self._require_within(found, change)
             if step == "pruning":
                 change = _with_savings(change, original, model, judge.original.feeds[0])
-        elif self.settings.max_drop is not None:
-            raise TargetError(
-                "--max-drop needs a trained model that knows the classes; leave it out."
-            )
         write_notes(model, notes := self._notes(module, *filter(None, [change])))
         write_metrics(history.epochs, self.folder)
         card = self.source.save(module, notes, self.card, self.folder)

@@ -270,6 +270,7 @@ def test_two_trainers_cannot_share_a_folder(colours, quick, tmp_path):
         ("torch.nn:Identity", {}, ModelError, "one score for each"),
         (CLASSIFIER, {"preprocess": ImageOptions(size=(1, 1))}, ModelError, "does not run on 1x1"),
         (CLASSIFIER, {"preprocess": ImageOptions(std=(1, 2))}, OptionError, "one for each channel"),
+        (CLASSIFIER, {"max_drop": 5}, TargetError, "needs a trained model"),
         (CLASSIFIER, {"bases": 9}, BasesError, "save nothing"),
         (CLASSIFIER, {"batch_size": 1}, DataError, "two images a step"),
         ("resnet20", {"weights": GOLDEN / "model.safetensors"}, ModelError, "does not fit"),
@@ -321,3 +322,16 @@ def test_labels_are_left_out_of_a_recovery_whose_validation_images_have_none(
     data = shutil.copytree(colours, tmp_path / "data")
     write_images(data / "val", COLOURS["red"], 4)
     assert train(dense_run, data, tmp_path / "run", quick, bases=8, epochs=1).top1 == 1
+
+
+def test_lopsided_folders_do_not_rename_a_models_classes(dense_run, quick, tmp_path):
+    for folder, count in (("day", 20), ("dusk", 3), ("night", 3)):
+        write_images(tmp_path / "frames" / folder, (40, 40, 200 - count - len(folder)), count)
+    with pytest.raises(DataError, match="--no-new-classes"):
+        train(dense_run, tmp_path / "frames", tmp_path / "run", quick, bases=8)
+
+
+def test_a_model_that_is_to_keep_its_classes_keeps_their_names(dense_run, quick, tmp_path):
+    data = write_classes(tmp_path / "data", 10, dict(zip("123", COLOURS.values(), strict=True)))
+    assert train(dense_run, data, tmp_path / "run", quick, epochs=0, new_classes=False).top1 == 1
+    assert load_run(tmp_path / "run").classes == tuple(COLOURS)

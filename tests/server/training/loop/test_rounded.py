@@ -346,3 +346,13 @@ def test_a_ratio_that_cannot_be_trained_for_is_refused_at_once(wide_run, colours
         others = toys.write_classes(tmp_path / "others", 45, {"a": (9, 9, 9), "b": (99, 99, 99)})
         train(wide_run, others, tmp_path / "run", quick, ratio=500, new_classes=True)
     assert not (tmp_path / "run").exists()
+
+
+def test_with_new_classes_the_rounded_model_is_held_against_the_one_in_floats(
+    wide_run, quick, tmp_path
+):
+    data = toys.write_classes(tmp_path / "data", 45, {"a": (9, 9, 9), "b": (199, 199, 199)})
+    result = train(
+        wide_run, data, tmp_path / "run", quick, ratio=RATIO, new_classes=True, max_drop=100
+    )
+    assert result.change.figure == "top-1" and result.original_top1 is not None

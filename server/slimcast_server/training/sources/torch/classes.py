@@ -1,6 +1,7 @@
 """Whether the images' labels are classes that a torch model knows, or new ones for it to learn."""
 
 import logging
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
@@ -19,10 +20,10 @@ from slimcast_server.training.sources.torch.networks import Network
 
 log = logging.getLogger(__name__)
 
-# A model is taken to know classes that it has no names for, or other names, if its accuracy on them
-# is this far along the way from chance to perfect, and it misses no class on so many images.
+# A model is taken to know classes that it has no names for, or other names, if its mean recall of
+# them is this far from chance to perfect, and it misses no class on so many images.
 FAMILIAR, TELLING_IMAGES = 1 / 3, 5
-TRIED_IMAGES = 128  # show whether the model is better than chance on labels that name its classes
+TRIED_IMAGES = 128  # show whether the model knows the labels
 
 
 def settle_classes(
@@ -34,20 +35,17 @@ def settle_classes(
     keeps = network.trained and shrinks and not settings.new_classes
     if network.trained and len(classes) > 1 and not settings.new_classes:
         truth = _own_classes(network, splits, count)
-        in_table = any(label not in name.split("/") for name, label in splits.labels.items())
         called = {index: splits.labels[name] for name, index in truth.items()}
-        if len(called) == count and not (in_table and network.classes):
-            return (
-                replace(network, classes=tuple(map(called.__getitem__, range(count)))),
-                truth,
-                True,
-            )
+        if len(called) < count == len(classes) and _knows_by_other_names(network, splits):
+            truth, called = splits.targets, dict(enumerate(classes))
+        in_table = any(label not in name.split("/") for name, label in splits.labels.items())
+        keeps_names = settings.new_classes is False or in_table
+        if len(called) == count and not (keeps_names and network.classes):
+            return replace(network, classes=tuple(called[n] for n in range(count))), truth, True
         if truth and (
             len(called) == count or settings.new_classes is False or (shrinks and in_table)
         ):
             return as_it_is, truth, True
-        if count == len(classes) and _knows_by_other_names(network, splits):
-            return replace(network, classes=classes), splits.targets, True
     if keeps and (len(classes) < 2 or settings.new_classes is False):
         return as_it_is, {}, True
     if len(classes) < 2 or settings.new_classes is False:
@@ -89,11 +87,17 @@ def _knows_by_other_names(network: Network, splits: Splits) -> bool:
     doubted = torch.tensor([plain(own) != plain(label) for own, label in pairs])
     if not doubted.any():
         return True
-    images = Images(splits.validation, network.preprocessing, splits.targets)
+    members = defaultdict(list)
+    for name in filter(splits.targets.__contains__, splits.train.names):
+        members[splits.targets[name]].append(name)
+    each = max(TRIED_IMAGES // len(doubted), TELLING_IMAGES)
+    tried = replace(splits.train, names=tuple(n for some in members.values() for n in some[:each]))
+    images = Images(tried, network.preprocessing, splits.targets)
     logits, labels = predict(network.module, images.in_order(EVALUATION_BATCH))
     shown, right = (
-        each.bincount(minlength=len(doubted))[doubted]
-        for each in (labels, labels[logits.argmax(1) == labels])
+        some.bincount(minlength=len(doubted))[doubted]
+        for some in (labels, labels[logits.argmax(1) == labels])
     )
-    chance, missed = 1 / len(doubted), (right == 0) & (shown >= TELLING_IMAGES)
-    return bool(right.sum() / shown.sum() >= chance + FAMILIAR * (1 - chance) and not missed.any())
+    recall, chance = (right / shown).nanmean(), 1 / len(doubted)
+    missed = (right == 0) & (shown >= TELLING_IMAGES)
+    return bool(recall >= chance + FAMILIAR * (1 - chance) and not missed.any())
