@@ -15,14 +15,19 @@ from slimcast_server.packing.bundles import (
 from slimcast_server.packing.inspection import Inspection, LayerSummary, Unpacked, inspect, unpack
 
 if TYPE_CHECKING:
+    from slimcast_server.packing.calibrated import Calibrated, calibrate
     from slimcast_server.packing.exact import LeftExact
+    from slimcast_server.packing.options import Goal, Precision
     from slimcast_server.packing.pipeline import Packed, pack
-    from slimcast_server.packing.quantiser.anchoring import read_grids
+    from slimcast_server.packing.stages import planned_stages
+    from slimcast_server.packing.verification import Verified
     from slimcast_server.samples import ImageOptions
 
 __all__ = [
     "BundleInspection",
     "Bundled",
+    "Calibrated",
+    "Goal",
     "ImageOptions",
     "Inspection",
     "LayerSummary",
@@ -30,21 +35,22 @@ __all__ = [
     "ModelError",
     "OptionError",
     "Packed",
+    "Precision",
     "SamplesError",
     "TargetError",
     "Unpacked",
     "UsageError",
+    "Verified",
     "bundle",
+    "calibrate",
     "inspect",
     "inspect_bundle",
     "is_bundle",
     "pack",
-    "read_grids",
+    "planned_stages",
     "unpack",
     "unpack_bundle",
 ]
 
 # These import onnx, which takes far longer than inspecting or unpacking does.
-__getattr__ = on_first_use(
-    __name__, __all__, "..samples", ".exact", ".quantiser.anchoring", ".pipeline"
-)
+__getattr__ = on_first_use(__name__, __all__, "..samples", ".exact", ".calibrated", ".pipeline")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, get_args
 
+import onnx
+
 from slimcast_codec.packages.description import Int8Form
+from slimcast_codec.packages.package import Package
 from slimcast_server.errors import SamplesError, UsageError
-from slimcast_server.fidelity import Spec, UserMeasure
+from slimcast_server.graphs import computes_in_half, fold, is_quantised
 from slimcast_server.packing.splits import MIN_SAMPLES
 
 Int8Choice = Literal[Int8Form, "off"]
@@ -43,33 +45,52 @@ class Goal:
             if not 0 < value < math.inf:
                 raise UsageError(f"{option} must be a number above zero.")
 
+    @property
+    def has_size(self) -> bool:
+        return bool(self.ratio or self.size)
+
     def most_bytes(self, original_bytes: int) -> int | None:
         return self.size if self.ratio is None else max(1, int(original_bytes / self.ratio))
 
 
 @dataclass(frozen=True)
-class Options:
-    """`pack`'s arguments. What is None comes from the base, the model's metadata or its outputs."""
+class Precision:
+    fp16: bool = False
+    int8: Int8Form | None = None  # with `fp16` for the layers that it leaves
 
-    goal: Goal
-    data: Path | None
-    labels: Path | None
-    fp16: bool | None
-    int8: Int8Choice | None
-    spec: Spec
-    measure: UserMeasure | None
-
-    def __post_init__(self) -> None:
-        if self.int8 not in (None, *get_args(Int8Choice)):
-            raise UsageError(f"--int8 is one of {', '.join(get_args(Int8Choice))}.")
-        if not self.goal.lossless and not self.data:
-            raise SamplesError(
-                f"Loss cannot be measured without samples; give --data with at least {MIN_SAMPLES} "
-                "of the model's real inputs, or use --lossless."
+    @staticmethod
+    def of(
+        fp16: bool | None, int8: Int8Choice | None, model: onnx.ModelProto, base: Package | None
+    ) -> Precision:
+        """What is None comes from the base, unless the model has a precision of its own."""
+        if base and not (computes_in_half(folded := fold(model)) or is_quantised(folded)):
+            int8 = int8 or base.description.int8
+            if fp16 is None:
+                fp16 = base.description.precision == "fp16" and int8 != "cpu"
+        if int8 == "cpu" and fp16:
+            raise UsageError(
+                "INT8 for a CPU, by option or from the base, gains nothing from FP16; leave out "
+                "--fp16, or give --int8 tensorrt or --int8 off."
             )
-        if self.goal.lossless and self.fp16:
-            raise UsageError("FP16 is a loss; give either --lossless or --fp16.")
-        if self.goal.lossless and self.int8 not in (None, "off"):
-            raise UsageError("INT8 is a loss; give either --lossless or --int8.")
-        if self.measure and self.goal == Goal():
-            raise UsageError("Your own measure has no default budget; give max_drift.")
+        return Precision(bool(fp16), None if int8 == "off" else int8)
+
+
+FP32 = Precision()
+
+
+def check_options(
+    goal: Goal, data: object, fp16: bool | None, int8: str | None, measure: object
+) -> None:
+    if int8 not in (None, *get_args(Int8Choice)):
+        raise UsageError(f"--int8 is one of {', '.join(get_args(Int8Choice))}.")
+    if not goal.lossless and data is None:
+        raise SamplesError(
+            f"Loss cannot be measured without samples; give --data with at least {MIN_SAMPLES} "
+            "of the model's real inputs, or use --lossless."
+        )
+    if goal.lossless and fp16:
+        raise UsageError("FP16 is a loss; give either --lossless or --fp16.")
+    if goal.lossless and int8 not in (None, "off"):
+        raise UsageError("INT8 is a loss; give either --lossless or --int8.")
+    if measure and goal == Goal():
+        raise UsageError("Your own measure has no default budget; give max_drift.")

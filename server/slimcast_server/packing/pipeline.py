@@ -1,4 +1,4 @@
-"""`pack`: from an ONNX file and samples to a package, in seven steps."""
+"""`pack`: from an ONNX file and samples to a package."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ import logging
 import os
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
 from itertools import chain
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from slimcast_client.system import (
     check_destination,
@@ -45,31 +42,21 @@ from slimcast_server.fidelity import (
     UserMeasure,
     load_original,
 )
-from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
-from slimcast_server.packing.assembly import Rounding
+from slimcast_server.graphs import read_notes, read_onnx
+from slimcast_server.packing.calibrated import Calibrated, calibrate
 from slimcast_server.packing.exact import LeftExact, left_exact
-from slimcast_server.packing.loading import lossless_task
-from slimcast_server.packing.options import Goal, Int8Choice, Options
-from slimcast_server.packing.precisions import Precisions
-from slimcast_server.packing.quantiser.model import Grids, calibrate
-from slimcast_server.packing.search.allocation import allocate
-from slimcast_server.packing.search.goals import SIZE_TOLERANCE, Searcher
-from slimcast_server.packing.self_test.probes import shape_ranges
-from slimcast_server.packing.splits import (
-    TURNS,
-    record_held_out,
-    require_enough,
-    split,
-    split_again,
-)
-from slimcast_server.packing.verification import Verified, Verifier, lossless_package
+from slimcast_server.packing.options import Goal, Int8Choice, Precision, check_options
+from slimcast_server.packing.search.goals import SIZE_TOLERANCE
+from slimcast_server.packing.splits import CHECKING_QUARTERS
+from slimcast_server.packing.stages import planned_stages
+from slimcast_server.packing.verification import Verified, lossless_package
 from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import ImageOptions, find_samples
 
 log = logging.getLogger(__name__)
 
 # After each quarter has had its turn, the last one checks ever finer steps, and then none at all.
-ATTEMPTS = TURNS + 3
+ATTEMPTS = len(CHECKING_QUARTERS) + 3
 LOWERING = (0.1, 0.7)  # the aim is multiplied by a factor between these
 
 
@@ -121,133 +108,104 @@ def pack(
     was measured. Expected failures raise `SlimcastError` or `OSError`. With no `trellis`, the
     package is a little larger, but any of its integers can change alone, as training needs.
     """
-    options = Options(
-        Goal.of(max_drift, ratio, size, lossless),
-        None if data is None else local_path(data),
-        None if labels is None else local_path(labels),
-        fp16,
-        int8,
-        Spec.of_options(task, head, preprocess, class_names),
-        measure,
-    )
+    goal = Goal.of(max_drift, ratio, size, lossless)
+    spec = Spec.of_options(task, head, preprocess, class_names)
+    check_options(goal, data, fp16, int8, measure)
     model, output = local_path(model), local_path(output)
-    base = None if base is None else local_path(base)
-    with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryFile())
-        previous = None if base is None else stack.enter_context(Package(base))
-
-        # 1. Settle the options.
-        source = read_onnx(model)
-        files = find_samples(options.data, options.labels) if options.data else None
-        inputs = [model, *source.data_files, base, options.spec.names_file]
+    base, data, labels = (None if p is None else local_path(p) for p in (base, data, labels))
+    with tempfile.TemporaryFile() as scratch, Package(base) if base else nullcontext() as previous:
+        source, files = read_onnx(model), find_samples(data, labels) if data else None
+        inputs = [model, *source.data_files, base, spec.names_file]
         refuse_inputs(output, chain(inputs, files.paths() if files else ()))
         check_destination(output, lambda path: opening(path).startswith(MAGIC["package"]), force)
 
-        # 2. Load the samples, and settle the task on what the original gives for them.
-        original = load_original(source, options.spec, files, scratch, progress, previous)
-        feeds = original.feeds
-        ranges = shape_ranges(feeds) if feeds else ()
-        if lossless or not feeds:
-            described = replace(lossless_task(original), shape_ranges=ranges)
-            verified = lossless_package(source.model, described, feeds or None)
-            return _write(verified, output, previous)
-        require_enough(feeds)
-        before = previous.description if previous else None
-        precisions = Precisions.of(source.model, options, before, feeds)
-        most_bytes = options.goal.most_bytes(source.size)
-        by_drift = most_bytes is None or bool(previous or precisions.int8)
-        held = record_held_out(feeds, by_drift, original.record)
-        unchecked = held[len(feeds) // 4 :]
-        judge, described = original.settle(unchecked, measure)
-        job, described = judge.task, replace(described, shape_ranges=ranges)
-        aim = budget = _budget(options.goal, job, source)
-
-        drift_before, trained = before.drift if before else None, read_notes(source.model).grids
-        splits = split(feeds, held, by_drift)
-        for attempt in range(1, ATTEMPTS + 1):
-            folded, samples = precisions.folded, splits.calibration
-
-            # 3. Calibrate the layers.
-            grids = Grids((), {}, {})
-            if not precisions.keeps_floats:
-                grids = calibrate(folded, previous, trained, samples, job.focus, progress)
-            weighing, steering = Evaluator(job, splits.weighing), Evaluator(job, splits.search)
-            weigh = cache(partial(allocate, folded, grids.new, weighing, progress))
-
-            # 4. Rewrite the graph for its precision.
-            shipped = precisions.shipped(aim, weigh, samples, steering, progress)
-
-            # 5. Search.
-            searcher = Searcher(shipped, grids, weigh, steering, progress, attempt > 1, trellis)
-            verifier = Verifier(shipped, described, Evaluator(job, splits.check), feeds, progress)
-            if most_bytes:
-                rounding = searcher.within_size(most_bytes, verifier.size_of, drift_before)
-            else:
-                rounding = searcher.within_drift(aim) if attempt < ATTEMPTS else {}
-
-            # 6. Verify, on samples that steered nothing. If they refuse, they steer the next try.
-            verified = verifier.verify(rounding)
-            lossy = bool(rounding or shipped.int8)
-            if most_bytes or not lossy or verified.drift <= budget:
-                break
-            log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
-            if attempt < TURNS:
-                splits = split_again(feeds, splits, attempt, original.record)
-            if attempt > 1:
-                aim *= min(max(budget / verified.drift, LOWERING[0]), LOWERING[1])
-        _require_goal(verified, options.goal, budget, most_bytes)
-        if most_bytes and max_drift is None:
-            _require_unruined(verifier, rounding)
-
-        # 7. Write.
-        return _write(verified, output, previous, left_exact(folded, shipped, rounding, weigh))
+        precision = Precision.of(fp16, int8, source.model, previous)
+        progress.plan(*planned_stages(goal, precision))
+        original = load_original(source, spec, files, scratch, progress, previous)
+        if lossless:
+            return _write(lossless_package(original), output, previous)
+        calibrated = calibrate(original, goal, precision, previous, measure)
+        if goal.has_size:
+            shipped = calibrated.in_precision(precision, goal, progress)
+            verified = calibrated.round(shipped, goal, progress, trellis)
+            _check_sized(verified, calibrated, goal)
+        else:
+            calibrated, verified = _within_drift(calibrated, goal, precision, progress, trellis)
+        allocation = calibrated.allocation
+        exact = left_exact(calibrated.folded, verified.shipped, verified.rounding, allocation)
+        return _write(verified, output, previous, exact)
 
 
-def _budget(goal: Goal, task: Task, source: OnnxFile) -> float:
+def _within_drift(
+    calibrated: Calibrated, goal: Goal, precision: Precision, progress: Progress, trellis: bool
+) -> tuple[Calibrated, Verified]:
+    """Round until the held-out samples agree. Those that refuse steer the next attempt."""
+    aim = budget = _budget(calibrated, goal)
+    for attempt in range(1, ATTEMPTS + 1):
+        shipped = calibrated.in_precision(precision, Goal(max_drift=aim), progress)
+        if attempt < ATTEMPTS:
+            verified = calibrated.round(shipped, Goal(max_drift=aim), progress, trellis)
+        else:
+            verified = calibrated.verifier(shipped, progress).verify({})
+        if verified.drift <= budget:
+            return calibrated, verified
+        if not verified.rounding and not shipped.int8:
+            break
+        log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
+        if attempt < len(CHECKING_QUARTERS):
+            progress.plan(*planned_stages(goal, precision))
+            calibrated = calibrated.on_next_turn()
+        if attempt > 1:
+            aim *= min(max(budget / verified.drift, LOWERING[0]), LOWERING[1])
+    raise TargetError(
+        f"Even with its weights unrounded the model drifts by {verified.drift:.3g}, over the "
+        f"budget of {budget:g}; raise --max-drift, or use --lossless."
+    )
+
+
+def _budget(calibrated: Calibrated, goal: Goal) -> float:
     """A model's own budget is in nats, so it holds only where the drift is KL."""
-    own = read_notes(source.model).max_drift if task.measure.name == "kl" else None
-    if own and goal == Goal():
+    own = read_notes(calibrated.original.model).max_drift
+    if own and not goal.max_drift and calibrated.task.measure.name == "kl":
         log.info("The model asks for a drift of at most %g.", own)
-    return goal.max_drift or own or task.measure.default_budget
+        return own
+    return calibrated.budget(goal)
 
 
-def _require_goal(verified: Verified, goal: Goal, budget: float, most_bytes: int | None) -> None:
-    size, drift = verified.size, verified.drift
-    if most_bytes and size > most_bytes:
-        raise TargetError(
-            f"The smallest package of this model has {size} bytes, a ratio of "
-            f"{verified.description.original_bytes / size:.1f}; ask for that or less."
-        )
-    if most_bytes and not goal.max_drift:
-        if size < (1 - SIZE_TOLERANCE) * most_bytes:
-            log.info("The package is smaller than asked for, as finer steps gain nothing.")
-    elif drift > budget:
-        cause = "At this size" if most_bytes else "Even with its weights unrounded"
-        advice = "ask for a larger package" if most_bytes else "use --lossless"
-        raise TargetError(
-            f"{cause} the model drifts by {drift:.3g}, over the budget of {budget:g}; "
-            f"raise --max-drift, or {advice}."
-        )
-
-
-def _require_unruined(verifier: Verifier, rounding: Rounding) -> None:
-    """Hold a package that has only a size for its goal to the default limit of its task."""
-    fidelity, checking = verifier.verify(rounding).fidelity, verifier.checking
-    assert fidelity is not None
-    drift = fidelity.drift.value
+def _check_sized(verified: Verified, calibrated: Calibrated, goal: Goal) -> None:
+    """Hold a package of a given size to the goal's drift, or else to its task's default limit."""
+    if goal.max_drift:
+        if verified.drift > goal.max_drift:
+            raise TargetError(
+                f"At this size the model drifts by {verified.drift:.3g}, over the budget of "
+                f"{goal.max_drift:g}; raise --max-drift, or ask for a larger package."
+            )
+        return
+    most, fidelity = goal.most_bytes(verified.description.original_bytes), verified.fidelity
+    assert most and fidelity
+    if verified.size < (1 - SIZE_TOLERANCE) * most:
+        log.info("The package is smaller than asked for, as finer steps gain nothing.")
+    if goal.any_loss:
+        return
     if fidelity.measure == "custom" and not fidelity.agreement:  # its scale is unknown
-        judge = Evaluator(Task(checking.task.guide, checking.task.guide), checking.original)
-        fidelity = judge.fidelity(verifier.shipped.assemble(rounding).model)
+        guide = calibrated.task.guide
+        fidelity = Evaluator(Task(guide, guide), calibrated.roles.check).fidelity(verified.model)
     if not (gate := Gate.of(fidelity)).passed:
         raise TargetError(
             f"This size ruins the model: on {fidelity.samples} held-out samples, {gate}. Ask for a "
-            f"larger package. To accept this one, whose drift is {drift:.3g}, add --max-drift inf."
+            f"larger package. To accept this one, whose drift is {verified.drift:.3g}, add "
+            "--max-drift inf."
         )
 
 
 def _write(
     verified: Verified, output: Path, previous: Package | None, exact: tuple[LeftExact, ...] = ()
 ) -> Packed:
+    if verified.weak_self_test:
+        log.warning(
+            "The model's outputs on synthetic input hardly depend on its weights, so the self-test "
+            "shows little more than that it runs; its hash still guards the weights."
+        )
     patch = io.BytesIO()
     with atomic_write(output) as out:
         out.writelines(verified.pieces)

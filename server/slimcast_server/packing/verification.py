@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from slimcast_codec.packages.description import Description, Drift, SelfTest
 from slimcast_server.errors import TargetError, UnloadableError
-from slimcast_server.fidelity import Evaluator, Fidelity
+from slimcast_server.fidelity import Evaluator, Fidelity, Original
 from slimcast_server.graphs import computes_in_half, guard_for, has_custom_operators, opset_of
 from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
-from slimcast_server.packing.self_test.probes import candidate_probes
+from slimcast_server.packing.loading import lossless_task
+from slimcast_server.packing.self_test.probes import candidate_probes, shape_ranges
 from slimcast_server.packing.self_test.recording import record_self_test
 from slimcast_server.progress import Progress
 from slimcast_server.samples import Feeds
@@ -27,6 +28,13 @@ class Verified:
     pieces: Sequence[bytes]  # of the package
     description: Description
     fidelity: Fidelity | None  # None when it is lossless
+    shipped: Shipped
+    rounding: Rounding
+    weak_self_test: bool  # the model's outputs on it hardly depend on its weights
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        return self.shipped.assemble(self.rounding).model
 
     @property
     def size(self) -> int:
@@ -44,7 +52,7 @@ class Verifier:
     checking: Evaluator
     examples: Feeds  # they give the self-test its shapes and ranges
     progress: Progress
-    _last: tuple[Rounding, Verified] | None = None  # a search for a size ends on the one it chose
+    _last: Verified | None = None  # a search for a size ends on the one it chose
 
     def __post_init__(self) -> None:
         graph = self.shipped.graph
@@ -64,36 +72,39 @@ class Verifier:
 
     def verify(self, rounding: Rounding) -> Verified:
         """Measure the very model that a device will rebuild, and write that into its package."""
-        if self._last and self._last[0] is rounding:
-            return self._last[1]
+        if self._last and self._last.rounding is rounding:
+            return self._last
         assembled = self.shipped.assemble(rounding)
         fidelity = self.checking.fidelity(assembled.model, self.progress)
         if fidelity.drift.value == float("inf"):
             raise TargetError("The packed model gives NaN or infinity; ask for a larger package.")
         probes = candidate_probes(self.described, self.examples)
+        self.progress.at("Recording the self-test", 0)
+        self_test, weak = record_self_test(assembled.model, self.described, probes)
         guard = guard_for(assembled.model)
         described = replace(
             self.described,
             int8_layers=self.described.int8_layers or guard.weights,
             int8_guard=guard.kind,
-            self_test=record_self_test(assembled.model, self.described, probes),
+            self_test=self_test,
             drift=Drift(fidelity.drift.value, fidelity.measure, fidelity.samples),
         )
-        self._last = rounding, Verified(assembled.package(described), described, fidelity)
-        return self._last[1]
+        pieces = assembled.package(described)
+        self._last = Verified(pieces, described, fidelity, self.shipped, rounding, weak)
+        return self._last
 
 
-def lossless_package(
-    model: onnx.ModelProto, described: Description, feeds: Feeds | None
-) -> Verified:
+def lossless_package(original: Original) -> Verified:
+    model, feeds = original.model, original.feeds or None
+    described = replace(lossless_task(original), shape_ranges=shape_ranges(feeds) if feeds else ())
     try:
-        self_test = record_self_test(model, described, candidate_probes(described, feeds))
+        self_test, weak = record_self_test(model, described, candidate_probes(described, feeds))
     except UnloadableError as error:
         # Such as a model with a TensorRT plugin. A device still checks that it runs there.
         if not has_custom_operators(model):
             raise
         log.warning("%s The self-test will check only that it runs on the device.", error)
-        self_test = SelfTest(0, next(candidate_probes(described, feeds)), ())
+        self_test, weak = SelfTest(0, next(candidate_probes(described, feeds)), ()), False
     guard = guard_for(model)
     if guard.kind == "refuse":
         log.warning(
@@ -103,4 +114,5 @@ def lossless_package(
     described = replace(
         described, self_test=self_test, int8_guard=guard.kind, int8_layers=guard.weights
     )
-    return Verified(Assembled(model, {}).package(described), described, None)
+    pieces = Assembled(model, {}).package(described)
+    return Verified(pieces, described, None, Shipped(model, {}), {}, weak)

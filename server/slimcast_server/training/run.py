@@ -154,8 +154,10 @@ class Run:
         stage = source.stage(module, start, 1, {})
         if source.original is None:
             self.take_for_original(module)
-        self.progress.at(ROUNDING, 0)
-        rounding = self.world.from_leader(lambda: self._sized().start(module, self._export(module)))
+        part = self.progress.part(ROUNDING)
+        rounding = self.world.from_leader(
+            lambda: self._sized().start(module, self._export(module), part)
+        )
         updates = stage.recipe.epochs * len(stage.loader)
         loss = RoundedLoss(module, stage.loss, *rounding, updates, self.deadline)
         recipe = structs.replace(stage.recipe, learning_rate=source.usual_rate)
@@ -177,10 +179,10 @@ class Run:
             self._judge = self._evaluator(self.source.original, self.progress)
         judging = 2 * (time.monotonic() - started)  # the result is judged in less than this
         if self.settings.ratio and (judge := self._judge):
-            self.progress.at(PACKING, 0)
             self._untrained = self._sized().untrained_cost(
                 self._export(self.source.module),
                 lambda model: _change("packing", judge.fidelity(model)),
+                self.progress.part(PACKING),
             )
         elif self.settings.ratio:
             self._sized().start(rehearsal, exported)
@@ -199,7 +201,9 @@ class Run:
             assert self.settings.ratio
             how, batch = self.card.preprocessing, self._judge.original.batch if self._judge else 1
             samples = self.source.samples(sample_count(how, batch)).numpy().astype(how.dtype)
-            self._sizing = Sizing(self.settings.ratio, samples, self.source.original_bytes)
+            self._sizing = Sizing(
+                self.settings.ratio, samples, self.scratch, self.source.original_bytes
+            )
         return self._sizing
 
     def _export(self, module: nn.Module) -> onnx.ModelProto:

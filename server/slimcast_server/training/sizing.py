@@ -2,21 +2,28 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import IO
 
-import numpy as np
 import onnx
 from torch import nn
 
 from slimcast_codec.packages.description import Change, Preprocessing
-from slimcast_codec.packages.package import Package
-from slimcast_server import packing
 from slimcast_server.errors import OptionError, SamplesError, TargetError
-from slimcast_server.graphs import MIN_WEIGHTS, Floats, drop_training_notes, find_layers, fold
+from slimcast_server.fidelity import Original, Spec, load_original
+from slimcast_server.graphs import (
+    MIN_WEIGHTS,
+    Floats,
+    OnnxFile,
+    drop_training_notes,
+    find_layers,
+    fold,
+)
+from slimcast_server.packing import Calibrated, Goal, Precision, Verified, calibrate, planned_stages
+from slimcast_server.progress import Progress, silent
+from slimcast_server.samples import Origin, Sample, SampleFiles, spool_samples
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.loop import Start, find_starts
 
@@ -33,62 +40,72 @@ def sample_count(how: Preprocessing, batch: int = 1) -> int:
     return max(least, min(SAMPLE_PIXELS // (how.height * how.width), MOST_SAMPLES))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sizing:
     """Its models are exports with the notes that `pack` reads."""
 
     ratio: float
     samples: Floats
+    scratch: IO[bytes]
     original_bytes: int | None = None  # of the file that the run was given, if one was
+    _calibrated: Calibrated | None = None  # the original, until the training starts
 
     def untrained_cost(
-        self, original: onnx.ModelProto, measure: Callable[[onnx.ModelProto], Change]
+        self,
+        original: onnx.ModelProto,
+        measure: Callable[[onnx.ModelProto], Change],
+        progress: Progress = silent,
     ) -> Change:
         log.info("Packing the original, to see what this size costs with no training.")
-        with self._packed(original, 0, trellis=True) as (_, rebuilt, _):
-            cost = measure(rebuilt)
+        cost = measure(self._rounded(original, 0, progress, trellis=True)[0].model)
         log.info("`pack` alone has %s, which the training has to beat.", cost)
         return cost
 
-    def start(self, model: nn.Module, exported: onnx.ModelProto) -> tuple[list[Start], int]:
+    def start(
+        self, model: nn.Module, exported: onnx.ModelProto, progress: Progress = silent
+    ) -> tuple[list[Start], int]:
         """Round the model's layers, and say how many bytes that leaves."""
         log.info("Rounding the weights, to train on from there.")
         layers = find_layers(fold(exported))
         kept = NOTE_BYTES + BIAS_BYTES * sum(math.prod(each.weights.shape[:2]) for each in layers)
-        with self._packed(exported, kept, trellis=False) as (package, rebuilt, spare):
-            forms = packing.read_grids(package, layers)
-        if not (starts := list(find_starts(model, forms, rebuilt))):
+        # Without a trellis, any integer can change alone.
+        rounded, spare = self._rounded(exported, kept, progress, trellis=False)
+        self._calibrated = None
+        forms = {layer: each.quantised for layer, each in rounded.rounding.items()}
+        if not (starts := list(find_starts(model, forms, rounded.model))):
             raise TargetError(f"No layer has {MIN_WEIGHTS} weights to round; leave out --ratio.")
         return starts, spare
 
-    @contextmanager
-    def _packed(
-        self, model: onnx.ModelProto, kept: float, trellis: bool
-    ) -> Iterator[tuple[Package, onnx.ModelProto, int]]:
-        """Yield the package, its model, and the bytes that it leaves of the size."""
+    def _rounded(
+        self, model: onnx.ModelProto, kept: float, progress: Progress, trellis: bool
+    ) -> tuple[Verified, int]:
+        """Return the rounded model, and the bytes that it leaves of the size."""
         drop_training_notes(model)  # an earlier run's
         # The ratio must hold against the given file, and for `pack` against the trained one too.
         whole = min(size := model.ByteSize(), self.original_bytes or size)
-        most = max(int(whole / self.ratio - kept), 1)
-        with TemporaryDirectory() as name:
-            source, data, path = (Path(name, each) for each in ("a.onnx", "b.npy", "c.slim"))
-            onnx.save(model, source)
-            np.save(data, self.samples)
-            try:
-                with _quietly():
-                    packing.pack(
-                        source, path, data=data, size=most, max_drift=math.inf, trellis=trellis
-                    )
-            except TargetError as error:
-                raise TargetError(f"{error} Leave a tenth to spare for the training.") from error
-            except (OptionError, SamplesError) as error:
-                raise DataError(
-                    "--ratio needs at least 64 different images to train on, in which the model "
-                    "finds what it looks for; add some."
-                ) from error
-            rebuilt = onnx.load(packing.unpack(path, source, force=True).path)
-            with Package(path) as package:
-                yield package, rebuilt, most - package.size
+        goal = Goal(size=(most := max(int(whole / self.ratio - kept), 1)))
+        progress.plan(*planned_stages(goal))
+        try:
+            if self._calibrated is None or self._calibrated.original.model != model:
+                self._calibrated = calibrate(self._with_samples(model, progress), goal)
+            shipped = self._calibrated.in_precision(Precision(), goal)
+            rounded = self._calibrated.round(shipped, goal, progress, trellis)
+        except TargetError as error:
+            raise TargetError(f"{error} Leave a tenth to spare for the training.") from error
+        except (OptionError, SamplesError) as error:
+            raise DataError(
+                "--ratio needs at least 64 different images to train on, in which the model "
+                "finds what it looks for; add some."
+            ) from error
+        return rounded, most - rounded.size
+
+    def _with_samples(self, model: onnx.ModelProto, progress: Progress) -> Original:
+        original = load_original(OnnxFile(model, model.ByteSize()), Spec(), None, self.scratch)
+        (port,) = ports = original.described.inputs
+        images = self.samples[:, None].astype(port.dtype, copy=False)  # each a batch of one
+        rows = (Sample(Origin(""), {port.name: image}) for image in images)
+        feeds, unlabelled = spool_samples(rows, ports, self.scratch), SampleFiles(Path(), (), False)
+        return replace(original, feeds=feeds, files=unlabelled, progress=progress)
 
 
 def require_better(trained: Change, untrained: Change | None) -> None:
@@ -102,15 +119,3 @@ def require_better(trained: Change, untrained: Change | None) -> None:
             "with the same --ratio, or train for longer and on more images, in a new folder; or to "
             "accept it, repeat the command with --max-drop."
         )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """`pack`'s advice is about options that `train` does not have."""
-    server = logging.getLogger("slimcast_server")
-    level = server.level
-    server.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        server.setLevel(level)

@@ -12,7 +12,7 @@ from slimcast_codec.packages import selftest
 from slimcast_codec.packages.package import Package
 from slimcast_server import packing
 from slimcast_server.graphs.half.emulation import emulate_half
-from slimcast_server.packing import pipeline
+from slimcast_server.packing import Calibrated, calibrated, pipeline
 from slimcast_server.packing.search import allocation
 from slimcast_server.progress import Progress
 from tests.support.graphs import Builder, classifier, run, smooth_noise
@@ -42,16 +42,16 @@ def test_the_budget_is_met_on_new_samples_and_not_wasted(packed, budget):
 
 @pytest.mark.parametrize("goal, sizes", [({}, [80, 40, 40]), ({"ratio": 5}, [104, 16, 40])])
 def test_the_three_splits_share_no_sample(packed, monkeypatch, goal, sizes):
-    seen, split = [], pipeline.split
+    seen, split = [], calibrated.split
 
     def spy(*arguments, **options):
-        splits = split(*arguments, **options)
-        steering = splits.search if goal == {} else splits.weighing
-        parts = splits.calibration, steering.feeds, splits.check.feeds
+        roles, unchecked = split(*arguments, **options)
+        steering = roles.search if goal == {} else roles.sensitivity
+        parts = roles.calibration, steering.feeds, roles.check.feeds
         seen.extend({feed["x"].tobytes() for feed in part} for part in parts)
-        return splits
+        return roles, unchecked
 
-    monkeypatch.setattr(pipeline, "split", spy)
+    monkeypatch.setattr(calibrated, "split", spy)
     packed(classifier(), {"x": np.concatenate([smooth_noise(160, 3, 12, 12)] * 3)}, **goal)
     assert [len(part) for part in seen] == sizes and len(set.union(*seen)) == 160
 
@@ -61,30 +61,17 @@ def refused(packed, monkeypatch):
     """Pack with a check that refuses so many times. Return each attempt's samples, by their use."""
 
     def pack(times):
-        attempts, verify = [], pipeline.Verifier.verify
-        calibrate, search = pipeline.calibrate, pipeline.Searcher.within_drift
+        attempts, round_once = [], Calibrated.round
 
-        def note(use, feeds):
-            attempts[-1][use] = {feed["x"].tobytes() for feed in feeds}
-
-        def calibrating(*arguments):
-            attempts.append({})
-            note("calibration", arguments[3])
-            return calibrate(*arguments)
-
-        def searching(searcher, aim):
-            note("search", searcher.steering.original.feeds)
-            return search(searcher, aim)
-
-        def checking(verifier, rounding):
-            note("check", verifier.checking.original.feeds)
-            verified = verify(verifier, rounding)
+        def refusing(model, *arguments):
+            roles, verified = model.roles, round_once(model, *arguments)
+            uses = {"calibration": roles.calibration, "search": roles.search.feeds}
+            uses["check"] = roles.check.feeds
+            attempts.append({use: {f["x"].tobytes() for f in feeds} for use, feeds in uses.items()})
             over = replace(verified.fidelity, drift=replace(verified.fidelity.drift, value=0.06))
             return verified if len(attempts) > times else replace(verified, fidelity=over)
 
-        monkeypatch.setattr(pipeline, "calibrate", calibrating)
-        monkeypatch.setattr(pipeline.Searcher, "within_drift", searching)
-        monkeypatch.setattr(pipeline.Verifier, "verify", checking)
+        monkeypatch.setattr(Calibrated, "round", refusing)
         return packed(classifier(), SAMPLES), attempts
 
     return pack

@@ -14,7 +14,7 @@ from slimcast_codec.packages.package import Package
 from slimcast_server import graphs, packing
 from slimcast_server.graphs.index import Graph, attributes
 from slimcast_server.packing.int8.weights import IntegerLayer
-from slimcast_server.packing.quantiser.model import calibrate
+from slimcast_server.packing.quantiser.model import fit_grids
 from slimcast_server.progress import silent
 from slimcast_server.reporting import delivery, headlines, report
 from tests.support import nvidia, reference
@@ -129,7 +129,7 @@ def test_a_small_kernel_gets_the_step_that_suits_it(monkeypatch):
     b.Conv("x", b.weight(64, 32, 3, 3, name="w"), out="y")
     model = b.model({"x": ["n", 32, 6, 6]}, {"y": None})
     x = smooth_noise(96, 1, 1, 1) + 0.05 * smooth_noise(96, 32, 6, 6)
-    (quantiser,) = calibrate(model, None, (), [{"x": each[None]} for each in x], None, silent).new
+    (quantiser,) = fit_grids(model, None, (), [{"x": each[None]} for each in x], None, silent).new
     chosen = IntegerLayer(quantiser, 1).error({})
     monkeypatch.setattr("slimcast_server.packing.int8.weights.STEPS_TRIED", 1)
     assert chosen < 0.7 * IntegerLayer(quantiser, 1).error({})

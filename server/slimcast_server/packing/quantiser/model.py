@@ -33,7 +33,7 @@ class Grids:
     trained: Mapping[Layer, Rounded]  # the layers that are on grids already
 
 
-def calibrate(
+def fit_grids(
     model: onnx.ModelProto,
     base: Package | None,
     trained: Sequence[TrainedGrid],

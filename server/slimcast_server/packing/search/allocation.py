@@ -86,6 +86,6 @@ def allocate(
     evaluator: Evaluator,
     progress: Progress,
 ) -> Allocation:
-    """Weigh each layer. One whose effect the samples do not show is left out, and stays exact."""
+    """A layer whose effect the samples do not show has no sensitivity, and stays exact."""
     found = sensitivities(model, quantisers, evaluator, progress)
     return Allocation({q: s for q, s in found.items() if 0 < s < math.inf})

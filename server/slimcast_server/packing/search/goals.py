@@ -44,11 +44,11 @@ SizeOf = Callable[[Rounding, bool], int]
 
 @dataclass(frozen=True)
 class Searcher:
-    """Weighing the layers takes time, so a patch or trained grids may do without it."""
+    """A patch or trained grids may do without the `allocation`, which takes time to make."""
 
     shipped: Shipped
     grids: Grids
-    weigh: Callable[[], Allocation]
+    allocation: Callable[[], Allocation]
     steering: Evaluator
     progress: Progress
     # A patch is worth a closer call, so it has no margin until held-out samples have refused one.
@@ -77,14 +77,14 @@ class Searcher:
                 return patch
         if trained := self.grids.trained:
             if len(trained) < len(self.grids.new):
-                weighed = self.weigh().sensitivities.items()
-                others = Allocation({q: s for q, s in weighed if q.layer not in trained})
+                measured = self.allocation().sensitivities.items()
+                others = Allocation({q: s for q, s in measured if q.layer not in trained})
                 trained = self._filling(most, size_of, others, trained)
             if (size := size_of(trained, True)) <= most:
                 return trained
             log.warning("As trained, the model takes %d bytes, so it is rounded again.", size)
         self._leave_the_base("size")
-        return self._filling(most, size_of, self.weigh(), {})
+        return self._filling(most, size_of, self.allocation(), {})
 
     def _filling(
         self, most: int, size_of: SizeOf, allocation: Allocation, fixed: Rounding
@@ -117,11 +117,11 @@ class Searcher:
         return None
 
     def _patch(self, budget: float) -> Rounding | None:
-        """Try the patches that need the layers' weights: some new grids, or some half steps."""
+        """Try the patches that need sensitivities: some new grids, or some half steps."""
         old, others = self.grids.old, {}
         if not old:
             return None
-        patches = on_half_steps(old, self.weigh(), self.progress)
+        patches = on_half_steps(old, self.allocation(), self.progress)
         if len(old) < len(self.grids.new):
             others = dict(self._coarsest(budget))
             patches = chain(on_old_steps(old, self.progress), patches)
@@ -133,7 +133,7 @@ class Searcher:
 
     def _coarsest(self, budget: float) -> Rounding:
         """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""
-        allocation = self.weigh()
+        allocation = self.allocation()
         budget *= 1.0 if self.refused else HEADROOM
 
         def attempt(level: float) -> LevelTrial:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Sequence
 from functools import cache
 
@@ -24,8 +23,6 @@ from slimcast_server.graphs import (
     selected_tensors,
     set_data,
 )
-
-log = logging.getLogger(__name__)
 
 SEEDS = (0, 100, 200, 300)
 # A detector finds nothing in noise, and then any weights give its blank answer. Noise with this
@@ -49,8 +46,8 @@ APPROXIMATION = 1e-6
 
 def record_self_test(
     model: onnx.ModelProto, described: Description, candidates: Iterable[tuple[Probe, ...]]
-) -> SelfTest:
-    """Record the model's answer to the quietest input that tells damage from rounding."""
+) -> tuple[SelfTest, bool]:
+    """Record the answer to the quietest input that tells damage from rounding. Say if none does."""
     names = [port.name for port in described.outputs if port.dtype != "other"][:MAX_SKETCHES]
     runner = cache(lambda: Runner(model, names))
     probes = first_accepted(runner(), candidates)
@@ -65,13 +62,9 @@ def record_self_test(
                 raise
             break  # the model refuses so loud an input
         if power > LEAST_POWER:
-            return test
+            return test, False
         tests.append(test)
-    log.warning(
-        "The model's outputs on synthetic input hardly depend on its weights, so the self-test "
-        "shows little more than that it runs; its hash still guards the weights."
-    )
-    return tests[0]
+    return tests[0], True
 
 
 def _louder(probe: Probe, gain: int) -> Probe:

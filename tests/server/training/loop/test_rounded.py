@@ -1,6 +1,7 @@
 """Training for a package's size."""
 
 import copy
+import io
 import itertools
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from slimcast_server import packing
 from slimcast_server.errors import ModelError, TargetError, UsageError
 from slimcast_server.graphs import Notes, find_layers, read_notes, write_notes
 from slimcast_server.progress import Progress
-from slimcast_server.training import DataError, Recipe, export_onnx, fit, load_run, train
+from slimcast_server.training import DataError, Recipe, export_onnx, fit, load_run, sizing, train
 from slimcast_server.training.bases import BasisConv2d
 from slimcast_server.training.loop import RoundedLoss, rounded
 from slimcast_server.training.sizing import Sizing, require_better
@@ -58,7 +59,7 @@ def loader_of(inputs, targets):
 
 
 def started(model, inputs, ratio):
-    return Sizing(ratio, inputs.numpy()).start(model, checked_onnx(model, inputs))
+    return Sizing(ratio, inputs.numpy(), io.BytesIO()).start(model, checked_onnx(model, inputs))
 
 
 def packed_as_trained(model, inputs, grids, folder, **options):
@@ -247,6 +248,17 @@ def test_a_run_that_is_better_or_worse_by_chance_is_kept(drops):
     require_better(trained, untrained)
     with pytest.raises(TargetError):
         require_better(structs.replace(trained, drop=untrained.drop + 4), untrained)
+
+
+@pytest.mark.parametrize("source", ["", "model.onnx"])
+def test_one_calibration_serves_the_untrained_cost_and_the_start(
+    wide_run, colours, quick, tmp_path, monkeypatch, source
+):
+    calls, calibrate = [], sizing.calibrate
+    monkeypatch.setattr(sizing, "calibrate", lambda *a: calls.append(a) or calibrate(*a))
+    settings = replace(quick, ratio=RATIO, epochs=1, max_drop=100)
+    train(wide_run / source, colours, tmp_path / "run", settings)
+    assert len(calls) == 1
 
 
 def test_a_model_with_nothing_to_round_is_told_so():

@@ -1,0 +1,154 @@
+"""A model that is calibrated once, and can then be rounded for any goal and precision."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import onnx
+from msgspec import structs
+
+from slimcast_codec.packages.description import Description
+from slimcast_codec.packages.package import Package
+from slimcast_server.errors import TargetError
+from slimcast_server.fidelity import Evaluator, Original, Task, UserMeasure
+from slimcast_server.graphs import (
+    drop_training_notes,
+    find_layers,
+    fold,
+    guardable,
+    is_quantised,
+    parameters,
+    read_notes,
+    ready_for_int8,
+    to_half,
+)
+from slimcast_server.packing.assembly import Shipped
+from slimcast_server.packing.int8.arrived import quantised_weights
+from slimcast_server.packing.int8.selection import Int8Options, in_int8
+from slimcast_server.packing.options import FP32, Goal, Precision
+from slimcast_server.packing.quantiser.model import Grids, fit_grids
+from slimcast_server.packing.search.allocation import Allocation, allocate
+from slimcast_server.packing.search.goals import HEADROOM, Searcher
+from slimcast_server.packing.self_test.probes import shape_ranges
+from slimcast_server.packing.splits import SampleRoles, split, split_again
+from slimcast_server.packing.verification import Verified, Verifier
+from slimcast_server.progress import Progress, silent
+
+# Of a budget for both, INT8 may take this share of the loss. Twice the loss buys the codec only
+# half a bit a weight, so it is the one that gives way.
+INT8_SHARE = 0.8
+FEW_FLOATS = 0.1  # of a quantised model's weights: rounding so few is not worth other outputs
+
+
+@dataclass
+class Calibrated:
+    """Take a graph from `in_precision`, and `round` it. Neither changes the calibration."""
+
+    original: Original
+    folded: onnx.ModelProto
+    described: Description
+    task: Task
+    roles: SampleRoles
+    base: Package | None
+    grids: Grids
+    _allocation: Allocation | None = field(default=None, init=False)
+
+    def allocation(self, progress: Progress = silent) -> Allocation:
+        """Measure the layers' sensitivities, once. A patch or trained grids may never need them."""
+        if self._allocation is None:
+            judge = Evaluator(self.task, self.roles.sensitivity)
+            self._allocation = allocate(self.folded, self.grids.new, judge, progress)
+        return self._allocation
+
+    def budget(self, goal: Goal) -> float:
+        return goal.max_drift or self.task.measure.default_budget
+
+    def in_precision(
+        self, precision: Precision, goal: Goal, progress: Progress = silent
+    ) -> Shipped:
+        """With a size to meet and no drift, INT8 may take all of the default budget."""
+        model, every_feed = self.folded, self.original.feeds  # FP16 must overflow on none of them
+        feeds, judge = self.roles.calibration, Evaluator(self.task, self.roles.search)
+        if precision.int8:
+            budget = self.budget(goal)
+            if goal.max_drift or not goal.has_size:
+                budget *= HEADROOM * INT8_SHARE ** (1 / self.task.measure.power)
+            allocation = self.allocation(progress)
+            options = Int8Options.of(model, precision.int8, allocation, feeds, judge, progress)
+            half_feeds = every_feed if precision.fp16 else None
+            if found := in_int8(options, budget, judge, half_feeds, progress):
+                return found
+        if precision.fp16:
+            model = to_half(model, progress(every_feed, "Finding FP16's limits"))
+        return Shipped(model, quantised_weights(model, feeds[0]))
+
+    def round(
+        self, shipped: Shipped, goal: Goal, progress: Progress = silent, trellis: bool = True
+    ) -> Verified:
+        """Search for the goal, and measure the result on samples that steered nothing.
+
+        A size is met, or else refused. A drift is only aimed at, so the caller must check it.
+        """
+        steering, refused = Evaluator(self.task, self.roles.search), self.roles.turn > 0
+        allocation, verifier = partial(self.allocation, progress), self.verifier(shipped, progress)
+        searcher = Searcher(shipped, self.grids, allocation, steering, progress, refused, trellis)
+        if not (most := goal.most_bytes(self.described.original_bytes)):
+            return verifier.verify(searcher.within_drift(self.budget(goal)))
+        base_drift = self.base.description.drift if self.base else None
+        verified = verifier.verify(searcher.within_size(most, verifier.size_of, base_drift))
+        if verified.size > most:
+            raise TargetError(
+                f"The smallest package of this model has {verified.size} bytes, a ratio of "
+                f"{self.described.original_bytes / verified.size:.1f}; ask for that or less."
+            )
+        return verified
+
+    def verifier(self, shipped: Shipped, progress: Progress = silent) -> Verifier:
+        checking = Evaluator(self.task, self.roles.check)
+        return Verifier(shipped, self.described, checking, self.original.feeds, progress)
+
+    def on_next_turn(self) -> Calibrated:
+        """Calibrate again, so that the samples that checked now steer, and new ones check."""
+        roles = split_again(self.original, self.roles)
+        grids = _fit(self.original, self.folded, self.base, self.task, roles)
+        return replace(self, roles=roles, grids=grids)
+
+
+def calibrate(
+    original: Original,
+    goal: Goal,
+    precision: Precision = FP32,
+    base: Package | None = None,
+    measure: UserMeasure | None = None,
+) -> Calibrated:
+    """Fold the model, divide its samples, settle its task, and fit each layer's grid.
+
+    The result serves other goals and precisions too, with two limits: INT8 needs a calibration for
+    INT8, and one for a size alone keeps too few samples apart to search well for a drift.
+    """
+    folded = guardable(fold(original.model))
+    drop_training_notes(folded)  # no device needs them
+    if precision.int8:
+        folded = ready_for_int8(folded)
+    roles, unchecked = split(original, searching=bool(not goal.has_size or base or precision.int8))
+    judge, described = original.settle(unchecked, measure)
+    described = structs.replace(described, shape_ranges=shape_ranges(original.feeds))
+    grids = Grids((), {}, {})
+    if goal != Goal() or not _has_few_floats(folded):
+        grids = _fit(original, folded, base, judge.task, roles)
+    return Calibrated(original, folded, described, judge.task, roles, base, grids)
+
+
+def _fit(
+    original: Original, model: onnx.ModelProto, base: Package | None, task: Task, roles: SampleRoles
+) -> Grids:
+    trained = read_notes(original.model).grids
+    return fit_grids(model, base, trained, roles.calibration, task.focus, original.progress)
+
+
+def _has_few_floats(model: onnx.ModelProto) -> bool:
+    """Say whether the model arrived so fully quantised that its outputs should not change."""
+    if not is_quantised(model):
+        return False
+    return sum(layer.weights.size for layer in find_layers(model)) < FEW_FLOATS * parameters(model)
