@@ -23,7 +23,7 @@ from slimcast_client.runtimes import Prepared, prepare
 from slimcast_client.stores.download import Downloader, OnBytes
 from slimcast_client.system.identity import device_identity
 from slimcast_codec.errors import SlimcastError, UnsupportedVersionError
-from slimcast_codec.packages.package import FORMAT_VERSION
+from slimcast_codec.packages.container import FORMAT_VERSION
 from slimcast_codec.releases.encryption import Secret
 from slimcast_codec.releases.records import SOLE, Record, Release
 

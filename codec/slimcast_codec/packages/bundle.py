@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import unicodedata
-from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO, Iterator, Sequence, Tuple
@@ -70,36 +69,27 @@ def starts_as_bundle(path: Path) -> bool:
         return file.read(len(magic)) == magic
 
 
-class Bundle:
+class Bundle(Container):
     """An open bundle, to be used in a `with` block. It reads one frame at a time."""
 
     def __init__(self, path: Path) -> None:
-        with ExitStack() as stack:
-            self._container = Container(stack.enter_context(path.open("rb")), path, "bundle")
-            with self._container.naming_errors():
-                self.members = self._container.manifest(BundleManifest).members
-                validate_members(self.members)
-                frames = [_frame_lengths(member) for member in self.members]
-                if [n for each in frames for n in each] != list(self._container.block_lengths):
-                    raise MalformedError("its frames do not match its manifest")
-            self._starts = dict(zip(self.members, accumulate(map(len, frames), initial=0)))
-            self._stack = stack.pop_all()
-        self.size, self.version = self._container.size, self._container.version
-
-    def __enter__(self) -> Bundle:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        super().__init__(path, "bundle")
+        with self._opening():
+            self.members = self.read_manifest(BundleManifest).members
+            validate_members(self.members)
+            frames = [_frame_lengths(member) for member in self.members]
+            if [n for each in frames for n in each] != list(self.block_lengths):
+                raise MalformedError("its frames do not match its manifest")
+        self._starts = dict(zip(self.members, accumulate(map(len, frames), initial=0)))
 
     def extract(self, member: Member, out: BinaryIO) -> None:
         """Write a member's content. If this raises, what was written must be thrown away."""
         digest = hashlib.sha256()
         for index, _ in enumerate(_frame_lengths(member), self._starts[member]):
-            digest.update(frame := self._container.block(index))
+            digest.update(frame := self.encoded_block(index))
             out.write(frame)
         if digest.hexdigest() != member.content.sha256:
-            with self._container.naming_errors():
+            with self.naming_errors():
                 raise ChecksumError(f"{member.name!r} does not have the hash that it names")
 
 
@@ -119,8 +109,7 @@ def write_bundle(out: BinaryIO, sources: Sequence[Tuple[Member, Path]]) -> None:
     members = tuple(member for member, _ in sources)
     lengths = [length for member in members for length in _frame_lengths(member)]
     manifest = BundleManifest(members)
-    for piece in container.encode("bundle", BUNDLE_FORMAT, manifest, lengths, frames()):
-        out.write(piece)
+    out.writelines(container.encode("bundle", BUNDLE_FORMAT, manifest, lengths, frames()))
 
 
 def _frame_lengths(member: Member) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import BinaryIO, Iterable, Iterator, Sequence, Type, TypeVar
@@ -54,30 +54,39 @@ def encode(
 def write(
     out: BinaryIO, kind: str, version: int, manifest: msgspec.Struct, blocks: Sequence[bytes]
 ) -> None:
-    for piece in encode(kind, version, manifest, list(map(len, blocks)), blocks):
-        out.write(piece)
+    out.writelines(encode(kind, version, manifest, list(map(len, blocks)), blocks))
 
 
 class Container:
-    """An open file whose length and checksum hold. It reads one frame at a time."""
+    """An open file whose length and checksum hold, to be used in a `with` block.
 
-    def __init__(self, file: BinaryIO, path: Path, kind: str) -> None:
-        self._file, self._path, self._kind = file, path, kind
-        self.size = os.fstat(file.fileno()).st_size
-        with self.naming_errors():
+    It reads one frame at a time.
+    """
+
+    def __init__(self, path: Path | str, kind: str) -> None:
+        self.path, self._kind = Path(path), kind
+        self._file = self.path.open("rb")
+        with self._opening():
+            self.size = os.fstat(self._file.fileno()).st_size
             self._lengths = self._read_header()
-            self._offsets = list(accumulate(self._lengths, initial=file.tell()))
+            self._offsets = list(accumulate(self._lengths, initial=self._file.tell()))
             self._verify(self._offsets[-1])
         self.block_lengths = self._lengths[1:]
 
-    def manifest(self, schema: Type[T]) -> T:
+    def __enter__(self: T) -> T:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def read_manifest(self, schema: Type[T]) -> T:
         text = frames.decompress(self._frame(0), limits.MANIFEST_BYTES)
         try:
             return msgspec.json.decode(text, type=schema)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise MalformedError(f"its manifest is invalid ({error})") from error
 
-    def block(self, index: int) -> bytes:
+    def encoded_block(self, index: int) -> bytes:
         return self._frame(index + 1)
 
     @contextmanager
@@ -90,7 +99,15 @@ class Container:
                 NotAPackageError: "make one with `slimcast pack`",
                 UnsupportedVersionError: "upgrade Slimcast",
             }.get(type(error), "fetch or make it again")
-            raise type(error)(f"Cannot use {self._path}: {error}; {advice}.") from error
+            raise type(error)(f"Cannot use {self.path}: {error}; {advice}.") from error
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        """Close the file if a check fails, since no `with` block has it yet."""
+        with ExitStack() as on_failure, self.naming_errors():
+            on_failure.push(self)
+            yield
+            on_failure.pop_all()
 
     def _frame(self, index: int) -> bytes:
         self._file.seek(self._offsets[index])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 
 from slimcast_codec.errors import MalformedError
 from slimcast_codec.packages import container
-from slimcast_codec.packages.container import FORMAT_VERSION, Container
+from slimcast_codec.packages.container import Container
 from slimcast_codec.packages.description import Description
 from slimcast_codec.packages.manifest import Manifest, Tensor, exact_layouts, validate_tensor
 from slimcast_codec.packages.parallel import in_order
@@ -21,51 +20,37 @@ from slimcast_codec.weights import blocks
 from slimcast_codec.weights.blocks import Block, Exact, ExactLayout, Grid, Layout
 from slimcast_codec.weights.quantised import Quantised
 
-__all__ = ["FORMAT_VERSION", "Hole", "Package", "encode_package"]
 
-
-class Package:
+class Package(Container):
     """An open package, to be used in a `with` block. Opening checks all but the blocks' insides.
 
     Its contents come in parts: part 0 is the graph, and part `i + 1` is `manifest.tensors[i]`.
     """
 
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
-        with ExitStack() as stack:
-            self.container = Container(
-                stack.enter_context(self.path.open("rb")), self.path, "package"
-            )
-            with self.container.naming_errors():
-                self.manifest = self.container.manifest(Manifest)
-                self.manifest.validate()
-                parts = self.manifest.layouts()
-                self.layouts = [layout for part in parts for layout in part]
-                if len(self.layouts) != len(self.container.block_lengths):
-                    raise MalformedError("its frames do not match its manifest")
-            self._starts = list(accumulate(map(len, parts), initial=0))
-            self._stack = stack.pop_all()
+        super().__init__(path, "package")
+        with self._opening():
+            self.manifest = self.read_manifest(Manifest)
+            self.manifest.validate()
+            parts = self.manifest.layouts()
+            self.layouts = [layout for part in parts for layout in part]
+            if len(self.layouts) != len(self.block_lengths):
+                raise MalformedError("its frames do not match its manifest")
+        self._starts = list(accumulate(map(len, parts), initial=0))
         self.description = self.manifest.description
         self.model_sha256 = self.manifest.model_sha256
         self.model_bytes = self.manifest.model_bytes
-        self.size, self.version = self.container.size, self.container.version
-
-    def __enter__(self) -> Package:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def indices(self, part: int) -> range:
         """The numbers of a part's blocks."""
         return range(self._starts[part], self._starts[part + 1])
 
     def block(self, index: int) -> Block:
-        with self.container.naming_errors():
-            return blocks.decode(self.container.block(index), self.layouts[index])
+        with self.naming_errors():
+            return blocks.decode(self.encoded_block(index), self.layouts[index])
 
     def stored_bytes(self, part: int) -> int:
-        return sum(self.container.block_lengths[index] for index in self.indices(part))
+        return sum(self.block_lengths[index] for index in self.indices(part))
 
 
 @dataclass(frozen=True)

@@ -37,15 +37,16 @@ def make_patch(base: Package, new: Package, out: BinaryIO) -> None:
     """Any two packages have a patch. It is small when `new` was packed on `base`'s grids."""
     steps, frames = [], []
     for index, source in enumerate(_sources(base, new)):
-        step, frame = PatchStep("whole"), new.container.block(index)
-        if source is not None and base.container.block(source) == frame:
+        step, frame = PatchStep("whole"), new.encoded_block(index)
+        if source is not None and base.encoded_block(source) == frame:
             step, frame = PatchStep("copy", source), b""
         elif source is not None:
             block, old = new.block(index), base.block(source)
             for way in (PatchStep("change", source), PatchStep("refine", source)):
                 if way.kind == "change" or isinstance(old, Quantised):
                     change = blocks.encode(_combine(np.subtract, block, _expected(way, old)))
-                    step, frame = (way, change) if len(change) < len(frame) else (step, frame)
+                    if len(change) < len(frame):
+                        step, frame = way, change
         steps.append(step)
         frames.append(frame)
     manifest = PatchManifest(base.model_sha256, new.manifest, tuple(steps))
@@ -57,20 +58,18 @@ def apply_patch(base: Package, patch: Path, out: BinaryIO) -> None:
 
     It rebuilds to the same model, and the next patch applies to it.
     """
-    with patch.open("rb") as file:
-        source = Container(file, patch, "patch")
-        with source.naming_errors():
-            header = source.manifest(PatchManifest)
-            if header.base_model_sha256 != base.model_sha256:
-                raise WrongBaseError("it is a patch for another package")
-            header.manifest.validate()
-            layouts = [layout for part in header.manifest.layouts() for layout in part]
-            if not len(layouts) == len(header.steps) == len(source.block_lengths):
-                raise MalformedError("its frames do not match its manifest")
-            frames = [
-                _apply(step, source.block(index), layout, base)
-                for index, (step, layout) in enumerate(zip(header.steps, layouts))
-            ]
+    with Container(patch, "patch") as source, source.naming_errors():
+        header = source.read_manifest(PatchManifest)
+        if header.base_model_sha256 != base.model_sha256:
+            raise WrongBaseError("it is a patch for another package")
+        header.manifest.validate()
+        layouts = [layout for part in header.manifest.layouts() for layout in part]
+        if not len(layouts) == len(header.steps) == len(source.block_lengths):
+            raise MalformedError("its frames do not match its manifest")
+        frames = [
+            _apply(step, source.encoded_block(index), layout, base)
+            for index, (step, layout) in enumerate(zip(header.steps, layouts))
+        ]
     container.write(out, "package", source.version, header.manifest, frames)
 
 
@@ -79,7 +78,7 @@ def _apply(step: PatchStep, frame: bytes, layout: Layout, base: Package) -> byte
         return frame
     if not 0 <= step.source < len(base.layouts) or base.layouts[step.source] != layout:
         raise WrongBaseError("it needs a block that the base does not have")
-    old = base.container.block(step.source)
+    old = base.encoded_block(step.source)
     if step.kind == "copy":
         return old
     expected = _expected(step, blocks.decode(old, layout))

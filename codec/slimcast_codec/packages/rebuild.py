@@ -35,7 +35,7 @@ def rebuild(package: Package, out: BinaryIO) -> None:
     for _ in in_order(take, batches, most=1):
         pass
     if digest.hexdigest() != package.model_sha256:
-        with package.container.naming_errors():
+        with package.naming_errors():
             raise ChecksumError("the rebuilt model does not have the hash that it names")
 
 
@@ -59,7 +59,7 @@ def _bytes(package: Package, part: int, dtype: str) -> Iterator[NDArray[Any]]:
         if isinstance(block, Exact):
             yield block.data
             continue
-        with package.container.naming_errors():
+        with package.naming_errors():
             for chunk in block.chunks(dtype):
                 yield chunk.reshape(-1).view(np.uint8)
 

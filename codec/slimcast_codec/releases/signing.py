@@ -62,7 +62,7 @@ class KeyListFile(Document, frozen=True):
 class SigningKey:
     def __init__(self, secret: Ed25519PrivateKey) -> None:
         self._secret = secret
-        self.public = _hexadecimal(secret.public_key())
+        self.public = secret.public_key().public_bytes_raw().hex()
 
     @classmethod
     def generate(cls) -> SigningKey:
@@ -114,8 +114,4 @@ def public_key_from_pem(pem: bytes, source: str) -> str:
             f"{source} is not an Ed25519 public key; give the .pub file that `slimcast keygen` "
             "wrote."
         )
-    return _hexadecimal(key)
-
-
-def _hexadecimal(key: Ed25519PublicKey) -> str:
     return key.public_bytes_raw().hex()

@@ -128,7 +128,7 @@ def _places(gaps: Bytes, count: int) -> NDArray[np.intp]:
     """Undo `_gaps`."""
     marks = gaps != LONGEST_GAP
     ends = np.cumsum(gaps + marks, dtype=np.intp)
-    if ends[-1:].sum() > count:
+    if len(ends) and ends[-1] > count:
         raise MalformedError("a run's gaps go past its end")
     return np.asarray(ends[marks] - 1)
 
