@@ -44,6 +44,7 @@ class UnusableRangeError(StoreError):
 @dataclass(frozen=True)
 class Reply:
     where: str
+    status: int
     headers: Mapping[str, str]  # looked up in lower case
     read: Read  # the body as it was sent
 
@@ -94,14 +95,14 @@ class Reply:
 
 @contextmanager
 def open_blob(
-    get: Callable[[Optional[str]], ContextManager[Reply]], start: int, size: int
+    get: Callable[[Mapping[str, str]], ContextManager[Reply]], start: int, size: int
 ) -> Iterator[Body]:
-    """Open a blob from `start` on, or from byte 0 if that fails. `get` takes a Range header."""
+    """Open a blob from `start` on, or from byte 0 if that fails. `get` takes the headers."""
     if start:
-        with suppress(UnusableRangeError), get(f"bytes={start}-") as reply:
+        with suppress(UnusableRangeError), get({"Range": f"bytes={start}-"}) as reply:
             yield reply.blob(start, size)
             return
-    with get(None) as reply:
+    with get({}) as reply:
         yield reply.blob(0, size)
 
 

@@ -7,7 +7,8 @@ import hashlib
 import io
 import re
 from contextlib import closing, contextmanager
-from typing import Any, BinaryIO, Dict, Iterator, Optional
+from functools import partial
+from typing import Any, BinaryIO, ContextManager, Dict, Iterator, Mapping, Optional
 
 import boto3
 import urllib3
@@ -77,26 +78,13 @@ class S3Store:
         return redacted(f"s3://{self._bucket}/{self._prefix}".rstrip("/"))
 
     def read(self, key: str, limit: int, known: Optional[Version] = None) -> Version:
-        condition = {"IfNoneMatch": known.tag} if known and known.tag else {}
-        with self._explaining(key):
-            try:
-                with self._get(key, **condition) as reply:
-                    return Version(reply.small_file(limit), reply.headers.get("etag"))
-            except exceptions.ClientError as error:
-                if known and status_of(error) == 304:
-                    return known
-                raise
+        with self._get(key, {"IfNoneMatch": known.tag} if known and known.tag else {}) as reply:
+            if known and reply.status == 304:
+                return known
+            return Version(reply.small_file(limit), reply.headers.get("etag"))
 
-    @contextmanager
-    def open(self, key: str, start: int, size: int) -> Iterator[Body]:
-        @contextmanager
-        def get(span: Optional[str]) -> Iterator[Reply]:
-            wanted = {"Range": span} if span else {}
-            with self._explaining(key, ranged=bool(span)), self._get(key, **wanted) as reply:
-                yield reply
-
-        with open_blob(get, start, size) as body:
-            yield body
+    def open(self, key: str, start: int, size: int) -> ContextManager[Body]:
+        return open_blob(partial(self._get, key), start, size)
 
     def write(self, key: str, data: bytes) -> None:
         with self._explaining(key):
@@ -124,13 +112,20 @@ class S3Store:
         self._client.put_object(**self._object(key), Body=body, ContentMD5=checksum, **options)
 
     @contextmanager
-    def _get(self, key: str, **options: str) -> Iterator[Reply]:
-        try:
-            response = self._client.get_object(**self._object(key), **options)
-        except _GARBLED_HEADER:
-            raise link_error(f"{self}/{key}", "the reply's headers were damaged") from None
-        with closing(response["Body"]) as body:
-            yield Reply(f"{self}/{key}", response["ResponseMetadata"]["HTTPHeaders"], body.read)
+    def _get(self, key: str, options: Mapping[str, str]) -> Iterator[Reply]:
+        where = f"{self}/{key}"
+        with self._explaining(key, ranged="Range" in options):
+            try:
+                response = self._client.get_object(**self._object(key), **options)
+            except exceptions.ClientError as error:
+                if "IfNoneMatch" not in options or status_of(error) != 304:
+                    raise
+                response = {**error.response, "Body": io.BytesIO()}
+            except _GARBLED_HEADER:
+                raise link_error(where, "the reply's headers were damaged") from None
+            about = response["ResponseMetadata"]
+            with closing(response["Body"]) as body:
+                yield Reply(where, about["HTTPStatusCode"], about["HTTPHeaders"], body.read)
 
     @contextmanager
     def _explaining(self, key: str, *, ranged: bool = False) -> Iterator[None]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from contextlib import contextmanager
+from functools import partial
 from ipaddress import ip_address
-from typing import Dict, Iterator, Optional, Tuple
+from typing import ContextManager, Iterator, Mapping, Optional
 from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
@@ -52,27 +53,20 @@ class WebStore:
         headers = {"Cache-Control": "no-cache"}
         if known and known.tag:  # an ETag ends in a quote; a date does not
             headers["If-None-Match" if known.tag.endswith('"') else "If-Modified-Since"] = known.tag
-        with self._get(key, headers) as (status, reply):
-            if known and status == 304:
+        with self._get(key, headers) as reply:
+            if known and reply.status == 304:
                 return known
             tag = reply.headers.get("etag") or reply.headers.get("last-modified")
             return Version(reply.small_file(limit), tag)
 
-    @contextmanager
-    def open(self, key: str, start: int, size: int) -> Iterator[Body]:
-        @contextmanager
-        def get(span: Optional[str]) -> Iterator[Reply]:
-            with self._get(key, {"Range": span} if span else {}) as (_, reply):
-                yield reply
-
-        with open_blob(get, start, size) as body:
-            yield body
+    def open(self, key: str, start: int, size: int) -> ContextManager[Body]:
+        return open_blob(partial(self._get, key), start, size)
 
     def write(self, key: str, data: bytes) -> None:
         raise StoreError(f"{self} can only be read; write to the bucket or folder behind it.")
 
     @contextmanager
-    def _get(self, key: str, headers: Dict[str, str]) -> Iterator[Tuple[int, Reply]]:
+    def _get(self, key: str, headers: Mapping[str, str]) -> Iterator[Reply]:
         where = f"{self}/{key}"
         try:
             response = self._follow(f"{self._root}/{key}{self._query}", headers)
@@ -81,14 +75,14 @@ class WebStore:
                     raise status_error(response.status, where, ranged="Range" in headers)
                 if response.status == 304:
                     response.drain_conn()  # there is no body, and the next poll reuses the link
-                yield response.status, Reply(where, response.headers, response.read)
+                yield Reply(where, response.status, response.headers, response.read)
             finally:
                 _close(response)
         except urllib3.exceptions.HTTPError as error:
             at_proxy = isinstance(error, urllib3.exceptions.ProxyError)
             raise connection_error(error, where, at_proxy=at_proxy) from None
 
-    def _follow(self, url: str, headers: Dict[str, str]) -> urllib3.BaseHTTPResponse:
+    def _follow(self, url: str, headers: Mapping[str, str]) -> urllib3.BaseHTTPResponse:
         """Follow redirects, each by its own proxy. Only the store's own host gets its tokens."""
         for redirects_left in range(MAX_REDIRECTS, -1, -1):
             own = urlsplit(url)[:2] == urlsplit(self._root)[:2]
