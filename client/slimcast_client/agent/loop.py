@@ -109,7 +109,7 @@ class _Watch:
         make_folder(agent.device.directory)
         self._error: Optional[str] = None
         self._cause: type = Exception
-        self._link_trouble = self._in_rollout = False
+        self._in_rollout = False
         self._sent: Optional[DeviceReport] = None
         self._verified_at = self._failed_at = self._sent_at = -math.inf
 
@@ -127,10 +127,9 @@ class _Watch:
             self._error, self._cause = text, type(error)
             if not isinstance(error, OnSwitchError):  # or it would put off the next try for ever
                 self._failed_at = time.monotonic()
-            self._link_trouble = isinstance(error, (LinkError, PortalError))
             return
         self._error, self._cause = None, Exception
-        self._link_trouble, self._in_rollout = False, update.in_rollout
+        self._in_rollout = update.in_rollout
         if update.outcome == "installed":
             log.info("%s is now release %s.", self._name, title(update.release or "", update.label))
 
@@ -145,7 +144,8 @@ class _Watch:
         try:
             begun = self._updater.folder.path.is_dir()
             status = agent.device.status(self._name, verify=False) if begun else None
-            report = DeviceReport.of(status, self._error, self._link_trouble)
+            link_trouble = issubclass(self._cause, (LinkError, PortalError))
+            report = DeviceReport.of(status, self._error, link_trouble)
             if begun and (secret := self._updater.folder.state().secret):
                 report = report.concealed(self._cause, secret, agent.secrets)
             due = time.monotonic() - self._sent_at >= agent.config.report_interval
@@ -162,7 +162,9 @@ class _Watch:
         Replacing a withdrawn release is `urgent`, and does not wait for the window.
         """
         if failure:
-            rest = self._agent.config.interval * RETRY_WAITS[: failure.tries][-1]
+            rest = (
+                self._agent.config.interval * RETRY_WAITS[min(failure.tries, len(RETRY_WAITS)) - 1]
+            )
             if time.monotonic() - self._failed_at < rest:
                 return False
         window = self._agent.window

@@ -112,7 +112,8 @@ class DeviceReport(Document, frozen=True, kw_only=True):
 
     def whole_error(self, secrets: Sequence[Secret]) -> Optional[str]:
         """Return the error in full if it is plain or one of `secrets` opens it, or its summary."""
-        for secret in secrets if self.encrypted_error else ():
-            with suppress(ChecksumError):
-                return secret.decrypted(self.encrypted_error or b"").decode(errors="replace")
+        if self.encrypted_error:
+            for secret in secrets:
+                with suppress(ChecksumError):
+                    return secret.decrypted(self.encrypted_error).decode(errors="replace")
         return self.error

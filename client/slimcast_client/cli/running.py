@@ -103,7 +103,8 @@ def run(
                     if draw:
                         log.warning("%s is not an image, so nothing is drawn for it.", path)
                     results += _results(model, answer, top)
-                kept += [answer] if output else []
+                if output:
+                    kept.append(answer)
     if output and kept:
         save_answers(kept, output)
     if as_json:

@@ -15,11 +15,13 @@ from slimcast_client.device import Device, Status
 from slimcast_client.runtimes import RUNTIME_NAMES
 from slimcast_client.stores import Link
 from slimcast_client.system.terminal import (
+    Command,
     echo_json,
     echo_table,
     human_bytes,
     json_option,
     printable,
+    secrets_option,
 )
 from slimcast_codec.releases.records import DEFAULT_CHANNEL, title
 
@@ -37,18 +39,18 @@ dir_option = click.option(
 )
 
 
+def _seconds(flag: str, default: float, text: str) -> Callable[[Command], Command]:
+    return click.option(
+        flag, default=float(default), show_default=True, metavar="SECONDS", help=text
+    )
+
+
 @click.command()
 @click.argument("store")
 @click.argument("name")
 @click.option("--trust", multiple=True, metavar="PUB", help="A key that may sign releases.")
 @click.option("--root", multiple=True, metavar="PUB", help="The key that may sign key lists.")
-@click.option(
-    "--secret",
-    "secrets",
-    multiple=True,
-    metavar="FILE",
-    help="Opens encrypted releases. May be repeated.",
-)
+@secrets_option("Opens encrypted releases.")
 @dir_option
 @click.option("--channel", help=f"Remembered.  [default at first: {DEFAULT_CHANNEL}]")
 @click.option("--runtime", type=click.Choice(RUNTIME_NAMES), default="auto", show_default=True)
@@ -61,44 +63,20 @@ dir_option = click.option(
     metavar="COMMAND",
     help="Run this once a new release is in service, and go back if it fails.",
 )
-@click.option(
-    "--health-timeout",
-    default=300.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="After this long, the health command has failed.",
-)
+@_seconds("--health-timeout", 300, "After this long, the health command has failed.")
 @click.option(
     "--on-switch",
     type=shlex.split,
     metavar="COMMAND",
     help="Run this after every switch, rollback and repair. Remembered; '' forgets it.",
 )
-@click.option(
-    "--on-switch-timeout",
-    default=300.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="After this long, the on-switch command has failed.",
-)
+@_seconds("--on-switch-timeout", 300, "After this long, the on-switch command has failed.")
 @click.option("--ca", metavar="PEM", help="A private certificate authority of the store.")
 @click.option("--client-cert", metavar="PEM", help="This device's TLS certificate.")
 @click.option("--client-key", metavar="PEM", help="Its key, if that is in another file.")
 @click.option("--max-rate", type=click.FloatRange(1), metavar="BYTES", help="Per second.")
-@click.option(
-    "--stall",
-    default=float(Link.stall),
-    show_default=True,
-    metavar="SECONDS",
-    help="Reconnect after this much silence.",
-)
-@click.option(
-    "--patience",
-    default=float(Link.patience),
-    show_default=True,
-    metavar="SECONDS",
-    help="Give up after failing this long without progress.",
-)
+@_seconds("--stall", Link.stall, "Reconnect after this much silence.")
+@_seconds("--patience", Link.patience, "Give up after failing this long without progress.")
 @click.option("--retry", is_flag=True, help="Take a release that failed or was rolled back here.")
 @json_option
 def update(

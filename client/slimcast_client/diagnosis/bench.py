@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import time
+import timeit
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Iterator, Mapping, Optional, Sequence
+from typing import Any, Iterator, Optional, Sequence
 
 import msgspec
 import numpy as np
@@ -16,7 +18,7 @@ from numpy.typing import NDArray
 
 from slimcast_client.runtimes.child import in_child
 from slimcast_client.runtimes.choice import Skipped, prepare_engine, writable_folders
-from slimcast_client.runtimes.interface import ModelFiles, Session
+from slimcast_client.runtimes.interface import ModelFiles
 from slimcast_client.runtimes.loading import load
 from slimcast_client.runtimes.manifest_copy import read_manifest
 from slimcast_client.runtimes.names import FASTEST_FIRST
@@ -80,7 +82,7 @@ def bench(
     shapes = {probe.name: probe.shape for probe in source.description.self_test.probes}
     precision, runs_in = source.description.precision, precision_name(read_manifest(release))
     return Benchmark(
-        source.sha256, precision, shapes, this_machine(), compared, (*skipped,), runs_in
+        source.sha256, precision, shapes, this_machine(), compared, tuple(skipped), runs_in
     )
 
 
@@ -93,8 +95,9 @@ def measure(release: str, engines: str, runtime: str, runs: int, answers: str) -
     start = time.perf_counter()
     with closing(load(runtime, source)) as session:
         load_seconds = time.perf_counter() - start
-        _latencies(session, feeds, 1 + int(WARM_UP_SHARE * runs))
-        seconds = _latencies(session, feeds, runs)
+        timer = timeit.Timer(lambda: session.run(feeds), setup=gc.enable)  # as in an application
+        timer.timeit(1 + int(WARM_UP_SHARE * runs))
+        seconds = timer.repeat(runs, number=1)
         free_after = memory_figure("/proc/meminfo", "MemAvailable")
         outputs = session.run(feeds)
     steady = [outputs[sketch.name] for sketch in test.sketches if sketch.ordered]
@@ -109,15 +112,6 @@ def measure(release: str, engines: str, runtime: str, runs: int, answers: str) -
         peak_memory_bytes=memory_figure("/proc/self/status", "VmHWM"),
         system_memory_bytes=free_before and free_after and max(0, free_before - free_after),
     )
-
-
-def _latencies(session: Session, feeds: Mapping[str, NDArray[Any]], runs: int) -> list[float]:
-    seconds = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        session.run(feeds)
-        seconds.append(time.perf_counter() - start)
-    return seconds
 
 
 def _compared_with_cpu(timing: Timing, answers: Path) -> Timing:

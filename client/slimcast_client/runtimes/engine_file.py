@@ -40,13 +40,11 @@ def engine_file(release: Path, cache: Path) -> Path:
 
 def locate(release: str) -> Iterator[Verdict]:
     """Yield a verdict whose reason is the engine's folder. This loads CUDA, so runs in a child."""
-    found = []
 
-    def attempt(_: str) -> None:
+    def attempt(_: str) -> str:
         from slimcast_client.runtimes.native.compiler import NativeCompiler
 
         source = ModelFiles.of(Path(release), Path(release, ENGINES_FOLDER), Path(release))
-        found.append(str(engine_folder(NativeCompiler(source))))
+        return str(engine_folder(NativeCompiler(source)))
 
-    verdict = try_runtime(_RUNTIME, attempt)
-    yield Verdict(_RUNTIME, "passed", found[0]) if found else verdict
+    yield try_runtime(_RUNTIME, attempt)

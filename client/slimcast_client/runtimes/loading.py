@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterator, Optional, Sequence
 
 from slimcast_client.runtimes import onnx_runtime
 from slimcast_client.runtimes.choice import Verdict
@@ -59,10 +59,13 @@ def try_first_installed(
             return
 
 
-def try_runtime(runtime: str, attempt: Callable[[str], None]) -> Verdict:
-    """Call `attempt` with the runtime's name, and return how that ended instead of raising."""
+def try_runtime(runtime: str, attempt: Callable[[str], Optional[str]]) -> Verdict:
+    """Call `attempt` with the runtime's name, and return how that ended instead of raising.
+
+    Any text that it returns is the reason of a verdict that has passed.
+    """
     try:
-        attempt(runtime)
+        return Verdict(runtime, "passed", attempt(runtime) or "")
     except SlimcastError as error:
         return Verdict.of(runtime, error)
     except MemoryError:
@@ -70,4 +73,3 @@ def try_runtime(runtime: str, attempt: Callable[[str], None]) -> Verdict:
     except OSError as error:
         problem = f"The runtime cannot use its files ({brief(error)}); check the disk."
         return Verdict.of(runtime, ResourcesError(problem))
-    return Verdict(runtime, "passed")

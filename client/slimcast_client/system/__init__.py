@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         human_bytes,
         json_option,
         printable,
+        secrets_option,
     )
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "read_secrets",
     "refuse_inputs",
     "saturates_int8",
+    "secrets_option",
     "this_machine",
 ]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from contextlib import contextmanager
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import click
 import msgspec
@@ -14,10 +14,17 @@ from slimcast_codec.errors import SlimcastError
 from slimcast_codec.memory import OUT_OF_MEMORY
 from slimcast_codec.redaction import redacted, refuse_private_key
 
+Command = Callable[..., None]
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 force_option = click.option(
     "--force", is_flag=True, help="Replace a file that is not this command's own kind of result."
 )
+
+
+def secrets_option(purpose: str) -> Callable[[Command], Command]:
+    text = f"{purpose} May be repeated."
+    return click.option("--secret", "secrets", multiple=True, metavar="FILE", help=text)
 
 
 class Commands(click.Group):

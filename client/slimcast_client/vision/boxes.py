@@ -98,7 +98,7 @@ class Candidates:
             boxes = np.hstack([boxes[:, :2] + cells[:, :2], np.exp(boxes[:, 2:].clip(max=20))])
             boxes *= cells[:, 2:]
         if self.head.normalised:
-            boxes *= 2 * self.size
+            boxes *= (*self.size, *self.size)
         if self.head.corners:
             return np.asarray(boxes)
         centres, halves = boxes[:, :2], boxes[:, 2:] / 2

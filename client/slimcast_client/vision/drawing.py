@@ -25,7 +25,7 @@ def with_boxes(image: Image.Image, found: Sequence[Detection]) -> Image.Image:
         (x1, y1, x2, y2), colour = each.box, _colour(each.index)
         pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
         for x, y, *score in each.keypoints:
-            if min(score, default=1) > 0.5:
+            if not score or score[0] > 0.5:
                 pen.ellipse((x - line, y - line, x + line, y + line), colour)
         text, corner = f"{each.name or each.index} {each.score:.2f}", (x1 + line, y1)
         pen.rectangle(pen.textbbox(corner, text, font), colour)

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from slimcast_client.system import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_client.system import (
+    echo_json,
+    echo_table,
+    human_bytes,
+    json_option,
+    printable,
+    secrets_option,
+)
 from slimcast_codec.releases.records import MAX_LABEL, short
 from slimcast_server.cli.publishing import WHEN
 
@@ -22,13 +29,7 @@ PROBLEMS_SHOWN = 20
 @click.argument("store")
 @click.argument("name", required=False)
 @click.option("--devices", "each", is_flag=True, help="List every device, not only the totals.")
-@click.option(
-    "--secret",
-    "secrets",
-    multiple=True,
-    metavar="FILE",
-    help="Opens the errors of an encrypted model. May be repeated.",
-)
+@secrets_option("Opens the errors of an encrypted model.")
 @json_option
 def fleet(
     store: str, name: str | None, each: bool, secrets: tuple[str, ...], as_json: bool

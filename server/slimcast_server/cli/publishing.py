@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from slimcast_client.system import echo_json, echo_table, human_bytes, json_option, printable
+from slimcast_client.system import (
+    echo_json,
+    echo_table,
+    human_bytes,
+    json_option,
+    printable,
+    secrets_option,
+)
 from slimcast_codec.releases.records import DEFAULT_CHANNEL, short, title
 
 if TYPE_CHECKING:
@@ -54,13 +61,7 @@ def release_options(command: Command) -> Command:
         is_flag=True,
         help="Accept other inputs, outputs, classes, task or preprocessing than the channel's.",
     )
-    secrets = click.option(
-        "--secret",
-        "secrets",
-        multiple=True,
-        metavar="FILE",
-        help="Opens stored releases, to patch from them or encrypt them anew. May be repeated.",
-    )
+    secrets = secrets_option("Opens stored releases, to patch from them or encrypt them anew.")
     encrypt = click.option("--encrypt", metavar="FILE", help="Encrypt it with this .secret file.")
     retired = click.option(
         "--allow-retired-secret", is_flag=True, help="Use a secret that has been replaced."
