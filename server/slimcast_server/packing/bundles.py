@@ -136,9 +136,10 @@ def unpack_bundle(path: str | Path, output: str | Path, *, force: bool = False) 
     if output.exists() and not output.is_dir():
         raise OutputError(f"{output} is a file, and a bundle unpacks to a folder; give another.")
     with Bundle(path) as opened:
-        for member in opened.members if output.exists() else ():
-            refuse_inputs(output / member.file_name, [path])
-            check_destination(output / member.file_name, _is(member), force)
+        if output.exists():
+            for member in opened.members:
+                refuse_inputs(output / member.file_name, [path])
+                check_destination(output / member.file_name, _is(member), force)
         with _staged(output) as stage:
             for member in opened.members:
                 if member.model:

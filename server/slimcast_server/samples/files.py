@@ -47,8 +47,10 @@ class SampleFiles:
         """Yield every file that may be read, as a sample or for its labels."""
         labels = (name for name in self.others if name.lower().endswith((*TEXT_SUFFIXES, ".png")))
         yield from (self.root / name for name in (*self.names, *labels))
-        yield from [self.labels] if self.labels else []
-        yield from possible_labels(self.root, self.names, self.labels) if self.are_images else []
+        if self.labels:
+            yield self.labels
+        if self.are_images:
+            yield from possible_labels(self.root, self.names, self.labels)
 
     def images(self, port: str, how: Preprocessing, most: int) -> Iterator[Sample]:
         """Yield `most` of the images, in a repeatable random order so that they stand for all."""

@@ -45,6 +45,8 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if not entry.name.startswith(".") and plain(entry.name) not in _NOT_SAMPLES:
-            yield (name := prefix + entry.name + "/" * entry.is_dir())
             if entry.is_dir():
+                yield (name := f"{prefix}{entry.name}/")
                 yield from _walk(Path(entry), name, (*above, real))
+            else:
+                yield prefix + entry.name

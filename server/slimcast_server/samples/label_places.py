@@ -79,7 +79,9 @@ def set_folders(folder: Path) -> list[Path]:
         (i + 1 for i, f in enumerate(folders[:DEEPEST]) if _INSIDE_A_SET.fullmatch(plain(f.name))),
         0,
     )
-    return folders[: top + 1 + (plain(folders[top].name) in SPLIT_NAMES)]
+    if plain(folders[top].name) in SPLIT_NAMES:
+        top += 1
+    return folders[: top + 1]
 
 
 def real(path: Path) -> Path:

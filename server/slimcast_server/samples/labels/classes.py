@@ -44,8 +44,8 @@ def class_labels(files: SampleFiles) -> dict[str, str]:
             )
         return labels
     paths = [name.split("/") for name in files.names if files.are_images]
-    split = all(plain(path[0]) in SPLIT_NAMES for path in paths)
-    labels = {"/".join(path): path[split] for path in paths if len(path) > 1 + split}
+    depth = 1 if all(plain(path[0]) in SPLIT_NAMES for path in paths) else 0  # as in train/cat/
+    labels = {"/".join(path): path[depth] for path in paths if len(path) > depth + 1}
     if len(set(labels.values())) < 2:
         warn_of_unused(files, "a labels.csv among the images, or a table given with --labels")
     elif loose := len(paths) - len(labels):
@@ -130,7 +130,7 @@ def _spellings(files: Sequence[str], stems: bool) -> dict[str, str]:
     owners: dict[str, list[str]] = {}
     for file in files:
         path = PurePosixPath(plain(file))
-        for name in (path.name, *[path.stem] * stems):
+        for name in (path.name, path.stem) if stems else (path.name,):
             owners.setdefault(name, []).append(file)
     by_name = {name: paths[0] for name, paths in owners.items() if len(paths) == 1}
     return by_name | {plain(file): file for file in files}

@@ -74,14 +74,8 @@ def mask_legend(paths: Sequence[Path], names: Sequence[str], classes: int) -> Le
     raise _no_class(examples[odd], odd, classes)
 
 
-def read_mask(
-    path: Path, size: tuple[int, int], classes: int, legend: Legend | None = None
-) -> NDArray[np.int32]:
-    """Return each pixel's class, or -1 where it is ignored.
-
-    Without the `legend` of its set, the mask is taken for a set of one.
-    """
-    legend = legend or mask_legend([path], (), classes)
+def read_mask(path: Path, size: tuple[int, int], classes: int, legend: Legend) -> NDArray[np.int32]:
+    """Return each pixel's class by the `legend` of its set, or -1 where it is ignored."""
     colours = _decode(path).colours
     if colours.shape != size[::-1]:
         raise SamplesError(f"{path} is not of its image's size, {size[0]}x{size[1]}; export it so.")
