@@ -1,6 +1,7 @@
 """The errors that several of the server's rooms raise."""
 
 import textwrap
+from collections.abc import Iterable
 
 from slimcast_codec.errors import SlimcastError
 
@@ -32,3 +33,10 @@ class TargetError(SlimcastError):
 def gist(error: BaseException) -> str:
     """Return the start of another library's message, short enough to sit inside a sentence."""
     return textwrap.shorten(str(error) or type(error).__name__, 200, placeholder="...").rstrip(".")
+
+
+def some_of(items: Iterable[str], most: int) -> str:
+    """List the first few of many, as in "a, b and 7 more"."""
+    every = list(items)
+    more = f" and {len(every) - most:,} more" if len(every) > most else ""
+    return ", ".join(every[:most]) + more

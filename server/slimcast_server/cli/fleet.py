@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 import click
@@ -17,6 +17,7 @@ from slimcast_client.system import (
 )
 from slimcast_codec.releases.records import MAX_LABEL, short
 from slimcast_server.cli.publishing import WHEN
+from slimcast_server.errors import some_of
 
 if TYPE_CHECKING:
     from slimcast_server.publishing import Fleet, Sighting
@@ -49,7 +50,7 @@ def fleet(
     if not models:
         click.echo("This store has no models and no reports; check the address.")
     for place, found in enumerate(models):
-        click.echo("\n" * bool(place) + f"== {found.name} ==")
+        click.echo(f"\n== {found.name} ==" if place else f"== {found.name} ==")
         _echo_fleet(found, each)
 
 
@@ -95,16 +96,16 @@ def _totals(found: Fleet) -> list[tuple[object, ...]]:
 
 
 def _echo_problems(found: Fleet, everything: bool) -> None:
-    counts = Counter(sighting.problem for sighting in found.devices if sighting.problem)
     devices = defaultdict(list)
     for sighting in found.devices:
-        devices[sighting.problem].append(sighting.device)
-    for problem, count in counts.most_common(None if everything else PROBLEMS_SHOWN):
-        named = devices[problem] if everything else devices[problem][:NAMED_PER_PROBLEM]
-        more = f" and {count - len(named):,} more" if count > len(named) else ""
-        click.echo(f"\n{', '.join(named)}{more}:\n  {printable(problem)}")
-    if not everything and len(counts) > PROBLEMS_SHOWN:
-        click.echo(f"\n--devices shows {len(counts) - PROBLEMS_SHOWN:,} more causes.")
+        if sighting.problem:
+            devices[sighting.problem].append(sighting.device)
+    commonest = sorted(devices.items(), key=lambda each: -len(each[1]))
+    for problem, names in commonest if everything else commonest[:PROBLEMS_SHOWN]:
+        named = some_of(names, len(names) if everything else NAMED_PER_PROBLEM)
+        click.echo(f"\n{named}:\n  {printable(problem)}")
+    if not everything and len(devices) > PROBLEMS_SHOWN:
+        click.echo(f"\n--devices shows {len(devices) - PROBLEMS_SHOWN:,} more causes.")
 
 
 COMMANDS = [fleet]

@@ -258,7 +258,7 @@ def _echo_channel(channel: Published, as_json: bool) -> None:
 
 
 def _form(bundle: bool, secret: str | None) -> str:
-    return ", ".join(filter(None, ("bundle" * bundle, secret and f"secret {secret}")))
+    return ", ".join(filter(None, ("bundle" if bundle else None, secret and f"secret {secret}")))
 
 
 def _patches(sizes: dict[str, int]) -> str:

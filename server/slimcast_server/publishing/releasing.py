@@ -57,22 +57,6 @@ class _Terms:
         _require_percent(self.percent)
 
 
-@dataclass(frozen=True)
-class _Goods:
-    """A release on its way to a channel. With no `shipper` it goes as it is stored, encrypted."""
-
-    release: Release
-    shipper: Shipper | None = None
-
-    @classmethod
-    def of(cls, shipper: Shipper, label: str | None, note: str | None) -> _Goods:
-        return cls(replace(shipper.outline, label=label, note=note), shipper)
-
-    @property
-    def secret(self) -> str | None:
-        return self.shipper.secret if self.shipper else self.release.secret
-
-
 def publish(
     package: str | Path,
     store: str | Path,
@@ -109,7 +93,8 @@ def publish(
     with checked, editing(open_writable(store, create=True), name, signer) as editor:
         library = Library(editor.blobs, keyring)
         shipper = Shipper(library, *library.take_in(package), secret, signer.key.own_secret())
-        return _offer(editor, library, terms, lambda *_: _Goods.of(shipper, label, note))
+        release = replace(shipper.outline, label=label, note=note)
+        return _offer(editor, library, terms, lambda *_: (release, shipper))
 
 
 def promote(
@@ -141,7 +126,7 @@ def promote(
         library, own = Library(editor.blobs, keyring), editor.signer.key.own_secret()
         named = _labelled(editor, label, source) if label else _current(editor, source)
 
-        def goods(history: ChannelHistory, secrecy: Secrecy) -> _Goods:
+        def goods(history: ChannelHistory, secrecy: Secrecy) -> tuple[Release, Shipper | None]:
             copies = [named] if source else [named, *secrecy.copies(named)]
             if (here := history.find(named.id)) and (named.secret or not source):
                 copies.append(here.release)
@@ -149,10 +134,10 @@ def promote(
             if copy.secret and not anew and copy.secret not in secrecy.retired(history):
                 secrecy.require_no_change(history, copy)
             if not anew and not library.can_open(copy):
-                return _Goods(replace(copy, label=named.label, note=named.note))
+                return replace(copy, label=named.label, note=named.note), None
             members, secret = library.take_from_store(copy), anew or secret_for(copy, keyring)
             shipper = Shipper(library, copy.package, members, secret, own)
-            return _Goods.of(shipper, named.label, named.note)
+            return replace(shipper.outline, label=named.label, note=named.note), shipper
 
         return _offer(editor, library, terms, goods)
 
@@ -296,16 +281,17 @@ def _offer(
     editor: ChannelEditor,
     library: Library,
     terms: _Terms,
-    prepare: Callable[[ChannelHistory, Secrecy], _Goods],
+    prepare: Callable[[ChannelHistory, Secrecy], tuple[Release, Shipper | None]],
 ) -> Published:
+    """Offer the release that `prepare` gives. With no shipper, it goes as it is stored."""
     store, name, own = editor.blobs.store, editor.blobs.name, editor.signer.key.own_secret()
     notices: list[str] = []  # of the try that wins
 
     def change(history: ChannelHistory) -> ChannelHistory:
         notices.clear()
         secrecy = Secrecy(editor, library, terms.channel)
-        goods, stable = prepare(history, secrecy), history.stable
-        release, shipper, secret = goods.release, goods.shipper, goods.secret
+        release, shipper = prepare(history, secrecy)
+        stable, secret = history.stable, shipper.secret if shipper else release.secret
         if terms.percent < 100 and (stable is None or stable.id == release.id):
             raise PublishError(
                 f"A rollout of {release.title} needs another release on channel {terms.channel} "
@@ -327,13 +313,15 @@ def _offer(
         ousted = history.rollout and history.rollout.release
         if ousted and ousted.id != release.id:
             notices.append(f"The rollout of {ousted.title} has ended, and it is withdrawn.")
-        for channel in secrecy.plain_copies(release) if secret else ():
+        history = history.offering(shipped, terms.percent)
+        if not secret:
+            return history
+        for channel in secrecy.plain_copies(release):
             notices.append(
                 f"Anyone with the store can read release {release.title}, which {name}/{channel} "
                 "holds plain, until that channel no longer needs the copy and `gc` removes it."
             )
-        history = history.offering(shipped, terms.percent)
-        return history.under(secret, reinstated=retired) if secret else history
+        return history.under(secret, reinstated=retired)
 
     news = beginning(store, name, terms.channel)
     published = editor.edit(terms.channel, change)

@@ -520,4 +520,4 @@ def test_the_golden_pages(tmp_path, monkeypatch):
         newest = history_pages.write_history(blobs, history, ())
         assert blobs.get(newest).read_bytes() == (GOLDEN / "store/history-2.json").read_bytes()
         record = msgspec.structs.replace(RECORD, history=newest)
-        assert history_pages.read_history(blobs, record).history == history
+        assert history_pages.read_history(blobs, record)[0] == history

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from slimcast_client.stores import KEY_LIST
+from slimcast_server.errors import some_of
 from slimcast_server.publishing.channels.channel import channel_names, model_names
 from slimcast_server.publishing.errors import PublishError
 from slimcast_server.publishing.store.writable import WritableStore, read_if_there
@@ -33,7 +34,4 @@ def _beside(kind: str, new: str, owner: str, known: Sequence[str]) -> str:
         raise PublishError(
             f"{owner} has no {kind} {new}, but has {twin}; use that spelling, or another name."
         )
-    more = f" and {len(known) - NAMES_SHOWN} more" if len(known) > NAMES_SHOWN else ""
-    return (
-        f"A new {kind}, {new}, has begun in {owner}, beside {', '.join(known[:NAMES_SHOWN])}{more}."
-    )
+    return f"A new {kind}, {new}, has begun in {owner}, beside {some_of(known, NAMES_SHOWN)}."

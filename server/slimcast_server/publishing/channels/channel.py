@@ -83,14 +83,17 @@ class ChannelSnapshot:
     record: Record
     history: ChannelHistory
     pages: tuple[Blob, ...]  # the blobs that hold the history
-    salvaged: bool  # some or all of the history was lost
 
     @classmethod
     def parse(cls, blobs: Blobs, channel: str, version: Version) -> ChannelSnapshot:
         signed = _signed_record(version, blobs.name, channel)
         record = open_record(signed, blobs.name, channel)
-        stored = read_history(blobs, record)
-        return cls(signed.key, record, stored.history, stored.pages, stored.salvaged)
+        return cls(signed.key, record, *read_history(blobs, record))
+
+    @property
+    def salvaged(self) -> bool:
+        """Whether some or all of the history was lost."""
+        return self.record.history is not None and not self.pages
 
     def says(self, history: ChannelHistory, withdrawn: tuple[str, ...], epoch: int) -> bool:
         """Whether the channel already is as a change would leave it."""

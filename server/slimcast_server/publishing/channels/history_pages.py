@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
 from typing import ClassVar
-
-import msgspec
 
 from slimcast_client import AlteredError, MissingError
 from slimcast_codec.releases.documents import Document, decode
@@ -30,14 +27,8 @@ class Page(Document, frozen=True):
     earlier: Blob | None = None
 
 
-@dataclass(frozen=True)
-class StoredHistory:
-    history: ChannelHistory
-    pages: tuple[Blob, ...] = ()
-    salvaged: bool = False  # a page was lost, and with it all the earlier ones
-
-
-def read_history(blobs: Blobs, record: Record) -> StoredHistory:
+def read_history(blobs: Blobs, record: Record) -> tuple[ChannelHistory, tuple[Blob, ...]]:
+    """Return the history and its pages. If one is lost, so are all earlier, and none is listed."""
     subject = f"The history of {record.name}/{record.channel}"
     items: list[Item] = []
     pages: list[Blob] = []
@@ -52,11 +43,11 @@ def read_history(blobs: Blobs, record: Record) -> StoredHistory:
             log.warning(
                 "%s is lost, in whole or in part; only its newest releases are known.", subject
             )
-            return StoredHistory(ChannelHistory.salvaged(record, items), salvaged=True)
+            return ChannelHistory.salvaged(record, items), ()
         items += page.items
         pages.append(blob)
         blob = page.earlier
-    return StoredHistory(ChannelHistory.stored(record, items), tuple(pages))
+    return ChannelHistory.stored(record, items), tuple(pages)
 
 
 def write_history(blobs: Blobs, history: ChannelHistory, stored: tuple[Blob, ...]) -> Blob | None:
@@ -67,8 +58,7 @@ def write_history(blobs: Blobs, history: ChannelHistory, stored: tuple[Blob, ...
     blob = None
     for end in range(len(history.items), 0, -PAGE_ITEMS):
         items = history.items[max(0, end - PAGE_ITEMS) : end]
-        blobs.draft.write_bytes(msgspec.json.encode(Page(items, blob, format=Page.NEWEST_FORMAT)))
-        blob = blobs.seal()
+        blob = blobs.seal_document(Page(items, blob, format=Page.NEWEST_FORMAT))
         if blob not in stored:
             blobs.put(blob)
     return blob

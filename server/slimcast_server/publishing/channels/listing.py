@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from slimcast_client.stores import blobs_prefix
 from slimcast_codec.releases.records import Blob, Release
 from slimcast_server.publishing.channels.channel import read_channel, read_channels, store_holding
 from slimcast_server.publishing.channels.history import Role
@@ -34,10 +33,9 @@ class Listed:
 
 def releases(store: str | Path, name: str, *, channel: str | None = None) -> list[Listed]:
     """Every release that each channel has had, newest first."""
-    opened = store_holding(store, name)
-    with open_blobs(opened, name) as blobs:
+    with open_blobs(store_holding(store, name), name) as blobs:
         snapshots = [read_channel(blobs, channel)] if channel else read_channels(blobs)
-    stored = {entry.key.rpartition("/")[2] for entry in opened.entries(blobs_prefix(name))}
+        stored = set(blobs.stored())
     listing = []
     for snapshot in snapshots:
         record = snapshot.record

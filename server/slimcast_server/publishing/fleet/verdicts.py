@@ -94,9 +94,8 @@ class Census:
             for each, condition in zip(counted, conditions, strict=True)
             if condition == "failed"
         )
-        count = conditions.count
         cause = causes.most_common(1)[0][0] if causes else None
-        return Tally(count("healthy"), count("soaking"), count("failed"), count("silent"), cause)
+        return Tally(**Counter[str](conditions), cause=cause)
 
     def _counts(self, record: Record, sighting: Sighting) -> bool:
         channel = sighting.report and sighting.report.channel

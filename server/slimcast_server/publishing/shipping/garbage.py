@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slimcast_client import MissingError
-from slimcast_client.stores import blobs_prefix
-from slimcast_codec.files import TEMPORARY_SUFFIX
-from slimcast_codec.releases.records import SHA256
+from slimcast_codec.releases.records import Blob
 from slimcast_server.publishing.channels.channel import (
     ChannelSnapshot,
     read_channels,
@@ -17,7 +15,7 @@ from slimcast_server.publishing.channels.channel import (
 )
 from slimcast_server.publishing.errors import PublishError
 from slimcast_server.publishing.store.blobs import Blobs, open_blobs
-from slimcast_server.publishing.store.inventory import inventory_of
+from slimcast_server.publishing.store.inventory import blobs_of
 from slimcast_server.publishing.store.leases import collecting
 
 DEFAULT_KEEP = 5
@@ -39,25 +37,20 @@ def gc(
     """
     if keep < 0:
         raise PublishError("The number of earlier releases to keep cannot be negative.")
-    opened, prefix = store_holding(store, name), blobs_prefix(name)
+    opened = store_holding(store, name)
     with collecting(opened, name) as lease, open_blobs(opened, name) as blobs:
-        needed = {
-            sha256 for channel in read_channels(blobs) for sha256 in _needs(blobs, channel, keep)
-        }
-        garbage = [
-            entry
-            for entry in opened.entries(prefix)
-            if is_ours(file := entry.key.removeprefix(prefix)) and file not in needed
-        ]
-        for entry in () if dry_run else garbage:
-            lease.require_held()
-            opened.delete(entry.key)
+        needed = {blob for each in read_channels(blobs) for blob in _needs(blobs, each, keep)}
+        garbage = blobs.all_but(needed)
+        if not dry_run:
+            for entry in garbage:
+                lease.require_held()
+                opened.delete(entry.key)
     return Collected(
         tuple(entry.key for entry in garbage), sum(entry.size for entry in garbage), dry_run
     )
 
 
-def _needs(blobs: Blobs, channel: ChannelSnapshot, keep: int) -> Iterator[str]:
+def _needs(blobs: Blobs, channel: ChannelSnapshot, keep: int) -> Iterator[Blob]:
     if channel.salvaged:
         raise PublishError(
             f"The history of channel {channel.record.channel} is lost, so nothing is removed; "
@@ -68,17 +61,8 @@ def _needs(blobs: Blobs, channel: ChannelSnapshot, keep: int) -> Iterator[str]:
     roles = (history.first("stable"), history.first("candidate"), history.first("superseded"))
     for item in (*filter(None, roles), *earlier[:keep]):
         try:
-            yield from (blob.sha256 for blob in inventory_of(blobs, item.release).blobs)
+            yield from blobs_of(blobs, item.release)
         except MissingError:
             if item.role in ("stable", "candidate"):  # an earlier one may have been collected
                 raise
-        if item.release.shipment:
-            yield item.release.shipment.inventory.sha256
-    yield from (page.sha256 for page in channel.pages)
-
-
-def is_ours(file: str) -> bool:
-    """A blob, or what a killed upload left in a folder. Anything else is someone's, and stays."""
-    return bool(SHA256.fullmatch(file)) or (
-        file.startswith(".") and file.endswith(TEMPORARY_SUFFIX)
-    )
+    yield from channel.pages

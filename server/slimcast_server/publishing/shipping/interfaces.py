@@ -15,12 +15,14 @@ from slimcast_codec.packages.package import Package
 from slimcast_codec.releases.documents import Document, decode
 from slimcast_codec.releases.encryption import Secret
 from slimcast_codec.releases.records import SOLE, Member, Release
+from slimcast_server.errors import some_of
 from slimcast_server.publishing.errors import InterfaceError
 from slimcast_server.publishing.shipping.library import Library
 from slimcast_server.publishing.store.inventory import inventory_of
 
 UNREADABLE = (AlteredError, MissingError, PackageError)
 CLASSES_NAMED = 5
+_NO_SELF_TEST = SelfTest(0, (), ())  # a real one tells of the weights
 _OVERRIDE = "pass --allow-interface-change if its applications are ready"
 
 
@@ -35,12 +37,8 @@ class Interface(Document, frozen=True):
         for member, path in contents:
             hashes.append(member.content.sha256)
             if member.model:
-                with Package(
-                    path
-                ) as package:  # a self-test tells of the weights, so it is left out
-                    models[member.name] = replace(
-                        package.description, self_test=SelfTest(0, (), ())
-                    )
+                with Package(path) as package:
+                    models[member.name] = replace(package.description, self_test=_NO_SELF_TEST)
             else:
                 files.append(member.name)
         return cls(models, tuple(files), tuple(hashes))
@@ -85,7 +83,7 @@ def publishers_copy(library: Library, release: Release, own: Secret) -> Interfac
 def require_compatible(before: Interface, after: Interface) -> None:
     """Check that all that applications use is still there. A bundle may gain parts and files."""
     if (SOLE in before.models) != (SOLE in after.models):
-        was, now = ("one model", "a bundle")[:: 1 if SOLE in before.models else -1]
+        was, now = ("one model" if SOLE in each.models else "a bundle" for each in (before, after))
         raise InterfaceError(f"The release is {now}, and the channel's is {was}; {_OVERRIDE}.")
     for kind, old, new in (
         ("part", before.models, after.models),
@@ -137,11 +135,10 @@ def lost_classes(before: Description, after: Description) -> str | None:
     had = before.kept_classes or range(len(names))
     if not had:  # all of them, and nothing says how many that is
         return "the others"
-    lost = [
-        names[n] if n < len(names) else f"class {n}" for n in sorted({*had} - {*after.kept_classes})
-    ]
-    more = f" and {len(lost) - CLASSES_NAMED} more" if len(lost) > CLASSES_NAMED else ""
-    return ", ".join(name[:100] for name in lost[:CLASSES_NAMED]) + more
+    lost = sorted({*had} - {*after.kept_classes})
+    return some_of(
+        (names[n][:100] if n < len(names) else f"class {n}" for n in lost), CLASSES_NAMED
+    )
 
 
 def _ports(ports: tuple[Port, ...]) -> tuple[str, ...]:

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from slimcast_codec.packages.bundle import BUNDLE_FORMAT
@@ -58,7 +57,7 @@ class Shipper:
         parcels = tuple(self._parcel(member, bases) for member in self._members)
         if not self._secret and self._members[0].name == SOLE:
             return replace(self.outline, patches=parcels[0].patches)
-        index = self._upload(self._document(Index(parcels)))
+        index = self._upload(self._blobs.seal_document(Index(parcels)))
         inventory = Inventory(
             (index, *(parcel.blob for parcel in parcels)),
             tuple(patch.blob for parcel in parcels for patch in parcel.patches),
@@ -68,7 +67,7 @@ class Shipper:
         costs = ((base.id, _download_bytes(parcels, had)) for base, had in bases.items())
         shipment = Shipment(
             index,
-            self._blobs.put(self._document(inventory)),
+            self._blobs.put(self._blobs.seal_document(inventory)),
             self.secret,
             bundle=self._members[0].name != SOLE,
             patch_bytes=tuple((base, index.size + cost) for base, cost in costs if cost < whole),
@@ -168,10 +167,6 @@ class Shipper:
         if member.model:
             require_rebuilds(blobs.draft)
         return patch
-
-    def _document(self, document: Index | Inventory) -> Blob:
-        self._blobs.draft.write_bytes(msgspec.json.encode(document))
-        return self._blobs.seal()
 
     def _upload(self, plain: Blob) -> Blob:
         if not self._secret:

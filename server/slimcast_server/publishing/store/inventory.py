@@ -16,10 +16,6 @@ class Inventory(Document, frozen=True):
     patches: tuple[Blob, ...]
     interface: bytes = b""  # of an encrypted release, under its publisher's own secret
 
-    @property
-    def blobs(self) -> tuple[Blob, ...]:
-        return self.whole + self.patches
-
 
 def inventory_of(blobs: Blobs, release: Release) -> Inventory:
     if not release.shipment:
@@ -28,6 +24,13 @@ def inventory_of(blobs: Blobs, release: Release) -> Inventory:
     if blob.size > MAX_INVENTORY_BYTES:
         raise PublishError(f"{subject} is over {MAX_INVENTORY_BYTES:,} bytes; publish it again.")
     return decode(blobs.get(blob).read_bytes(), Inventory, subject)
+
+
+def blobs_of(blobs: Blobs, release: Release) -> set[Blob]:
+    """Return all that a store holds of a release."""
+    inventory = inventory_of(blobs, release)
+    own = [release.shipment.inventory] if release.shipment else []
+    return {*own, *inventory.whole, *inventory.patches}
 
 
 def require_stored(blobs: Blobs, release: Release) -> None:

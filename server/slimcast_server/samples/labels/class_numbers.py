@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from slimcast_server.errors import SamplesError
+from slimcast_server.errors import SamplesError, some_of
 from slimcast_server.samples.folders import plain
 
 log = logging.getLogger(__name__)
@@ -49,16 +49,16 @@ def class_numbers(
         )
     if unlisted := [number for number in rest if number not in listed]:
         raise SamplesError(f"{source} has no name for class {unlisted[0]}; correct it.")
-    odd = _some(repr(listed[number]) for number in rest)
+    odd = some_of((repr(listed[number]) for number in rest), NAMED)
     if len(set(named.values())) == len(names):
         log.warning("Leaving out the labels of %s in %s, which the model lacks.", odd, source)
         return named | dict.fromkeys(rest, LEFT_OUT)
     in_place = all(by_place.get(number) == index for number, index in named.items())
     if placed and in_place and 2 * len(named) > len(listed):
-        pairs = _some(f"{listed[number]!r} for {names[by_place[number]]!r}" for number in rest)
+        pairs = some_of((f"{listed[n]!r} for {names[by_place[n]]!r}" for n in rest), NAMED)
         log.warning("%s has the model's classes in its order, so taking %s.", source, pairs)
         return dict(by_place)
-    free = _some(repr(name) for index, name in enumerate(names) if index not in named.values())
+    free = some_of((repr(name) for i, name in enumerate(names) if i not in named.values()), NAMED)
     raise SamplesError(
         f"{source} has {odd}, which the model lacks. The model's other classes are {free}. "
         "Spell them alike there, or with pack's --class-names."
@@ -85,8 +85,3 @@ def _only_count(names: Iterable[str]) -> bool:
     """Say whether these are no names at all, or stand-ins such as "class0" and "class1"."""
     numbers = [_letters(name).removeprefix("class").zfill(9) for name in names]
     return all(number.isdecimal() for number in numbers) and numbers == sorted(numbers)
-
-
-def _some(items: Iterable[str]) -> str:
-    every = list(items)
-    return ", ".join(every[:NAMED]) + (f" and {len(every) - NAMED} more" if every[NAMED:] else "")
