@@ -6,6 +6,7 @@ from click.testing import CliRunner
 
 from slimcast_server import publishing
 from slimcast_server.cli import main
+from slimcast_server.publishing.fleet import reports
 from slimcast_server.publishing.store.writable import WritableBucket, open_writable
 from tests.support.packages import tiny_package
 
@@ -102,6 +103,6 @@ def test_equal_reports_are_fetched_once_and_no_device_gets_anothers(bucket, monk
     for number in range(9):
         store.write(f"reports/{number}/m.json", report(saved_bytes=number % 3))
     monkeypatch.setattr(WritableBucket, "read", read)
-    monkeypatch.setattr("slimcast_server.publishing.fleet.reports.CONNECTIONS", 1)
+    monkeypatch.setattr(reports, "CONNECTIONS", 1)
     assert [s.report.saved_bytes for s in publishing.fleet(bucket, "m").devices] == [0, 1, 2] * 3
     assert len(fetched) == 3
