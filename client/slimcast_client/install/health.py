@@ -12,7 +12,7 @@ from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.on_switch import Announcer
 from slimcast_client.install.state import Fault, Installed, State
 
-MAX_TRIAL_RUNS = 3  # a release that takes the device down during its trial gets no more
+MAX_TRIAL_RUNS = 3  # a release that takes the device down, or fails on-switch, gets no more
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,10 @@ class Judge:
         self._folder.change(lambda now: now.with_trial_runs(runs))
         self._announcer.announce()
         if self._announcer.failed:  # which it reports itself
-            self._wait(release, None)
+            if not state.ways_back:
+                self._wait(release, None)
+            elif runs == MAX_TRIAL_RUNS:  # the release may be what stops the application
+                self._take_back(release, "was held up by a failing on-switch command", "release")
         elif not self._announcer.finished:
             self._wait(release, "the on-switch command has not run yet; update again")
         elif not (command := self._file.read()):

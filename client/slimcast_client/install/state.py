@@ -60,7 +60,7 @@ class Trial(Struct, frozen=True):
     """The active release has yet to pass the health command. Only it can be on trial."""
 
     displaced: Optional[Installed]  # `previous` again, should the trial fail
-    runs: int = 0  # in a row that were cut short, counting one that is under way
+    runs: int = 0  # in a row that reached no verdict, counting one that is under way
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):

@@ -67,7 +67,7 @@ def test_the_health_check_waits_until_it_has_succeeded(repo):
     first, second = install(repo, 1), repo.publish(2)
     check = HealthCheck(["sh", "-c", "touch judged; false"])
     Path("fail").touch()
-    for _ in range(5):
+    for _ in range(2):
         with pytest.raises(errors.OnSwitchError):
             repo.update(health=check)
     assert repo.serves(second) and not Path("judged").exists()
@@ -75,6 +75,28 @@ def test_the_health_check_waits_until_it_has_succeeded(repo):
     with pytest.raises(errors.UnhealthyError):
         repo.update(health=check)
     assert repo.serves(first)
+
+
+def test_a_release_on_trial_for_which_it_keeps_failing_is_taken_back(repo):
+    first, second = repo.install(1), repo.publish(2)
+    reload = OnSwitch(["sh", "-c", f'{TELL}; test "$SLIMCAST_RELEASE" != {second.id}'])
+    for error in (errors.OnSwitchError, errors.OnSwitchError, errors.UnhealthyError):
+        with pytest.raises(error, match="on-switch"):
+            repo.update(health=HealthCheck(["true"]), on_switch=reload)
+    assert repo.serves(first) and told(second, second, second, first)
+    with pytest.raises(errors.FailedBeforeError):
+        repo.update()
+    assert repo.serves(first)
+
+
+def test_a_first_release_stays_on_trial_however_long_it_fails(repo):
+    first, reload = repo.publish(1), OnSwitch(["test", "-e", "ready"])
+    for _ in range(5):
+        with pytest.raises(errors.OnSwitchError):
+            repo.update(health=HealthCheck(["true"]), on_switch=reload)
+    Path("ready").touch()
+    repo.update()
+    assert repo.serves(first) and repo.device.status("model").standing == "current"
 
 
 def test_the_health_check_waits_while_another_process_runs_it(repo):

@@ -159,8 +159,11 @@ class Run:
             self._step(cut_short=now.cut_short + 1)
             self._reload()
             if not self.now.reloaded:
-                return self._step(cut_short=0)
-            if self.world.is_healthy(now.trial):
+                if now.way_back is None:
+                    return self._step(cut_short=0)
+                if self.now.cut_short < 3:
+                    return None
+            elif self.world.is_healthy(now.trial):
                 kept = (now.trial, *now.passed[:1])
                 return self._step(passed=kept, trial=None, cut_short=0, held=None)
         if now.passed and now.way_back is None:
