@@ -9,20 +9,16 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 
-import numpy as np
 import onnx
 from onnx import helper
 
-from slimcast_client.vision import planes_of
-from slimcast_codec.packages.description import Maps
 from slimcast_server.errors import ModelError
-from slimcast_server.fidelity.measures.decided import BASELINE_BATCHES, decided
+from slimcast_server.fidelity.measures.decided import BASELINE_BATCHES
 from slimcast_server.fidelity.recording import Recording, floored
 from slimcast_server.graphs import FLOAT_TYPES, Runner, Tensors, all_tensors, emulate_half, operator
 
 log = logging.getLogger(__name__)
 
-SURE_LOGIT = 100.0
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"}
 
 
@@ -37,22 +33,6 @@ def baselines_of(seen: Recording, names: Sequence[str]) -> Sequence[Tensors]:
         log.debug("The model has no baseline: %s", error)
         return ()
     return found
-
-
-def with_sure_padding(seen: Recording, maps: Maps) -> Sequence[Tensors]:
-    """Return the first maps, made sure of the pixels that the weights do not decide."""
-    name, originals, found = maps.output, seen.outputs[:BASELINE_BATCHES], seen.outputs[:0]
-    any_decided = False
-    for original, baseline in zip(originals, baselines_of(seen, [name]), strict=False):
-        live = planes_of(maps, decided(original[name], baseline[name])).any(1, keepdims=True)
-        planes = planes_of(maps, output := original[name].copy())
-        first_class = np.arange(maps.count).reshape(-1, 1, 1) == 0
-        planes[:] = np.where(
-            live, planes, first_class * (SURE_LOGIT if maps.values == "logits" else 1)
-        )
-        found.append({name: output})
-        any_decided |= bool(live.any())
-    return found if any_decided else originals
 
 
 def _silenced(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -5,6 +5,7 @@ import pytest
 from onnx import TensorProto
 
 from slimcast_server import packing
+from slimcast_server.fidelity.measures.decided import Observed
 from slimcast_server.fidelity.measures.relative import DEFAULT_RELATIVE, relative
 from slimcast_server.fidelity.tasks.classifier import (
     few_stand_out,
@@ -20,7 +21,7 @@ RNG = np.random.default_rng(0)
 
 def relative_drift(originals, rebuilt):
     samples = [{"y": original[None]} for original in originals]
-    measure = relative([Part("y")], samples)
+    measure = relative([Part("y")], Observed(samples))
     errors = [measure.errors(a, {"y": b[None]}) for a, b in zip(samples, rebuilt, strict=True)]
     return measure.drift(np.array(errors))
 

@@ -132,7 +132,7 @@ def test_rows_with_no_batch_axis_are_never_taken_for_one_or_shared_out():
 def test_a_crowd_of_one_class_agrees_with_itself():
     starts = np.mgrid[0:96:6, 0:64:6].reshape(2, -1).T
     outputs = {"y": np.float32([np.c_[starts, starts + 4, np.full(176, 0.9), np.zeros(176)]])}
-    task = Detector(None, None, Reader(head_of(outputs, "boxes"), SIZE, 1), None, (), {})
+    task = Detector(None, None, None, (), {}, Reader(head_of(outputs, "boxes"), SIZE, 1))
     (compared,) = task.compare(outputs, outputs, [Origin("a")])
     assert astuple(compared.counts) == (176, 0, 0)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from slimcast_server.fidelity.measures.decided import Observed
 from slimcast_server.fidelity.measures.relative import relative
 from slimcast_server.graphs.endings import Part
 from slimcast_server.graphs.gradients.backward import Backward
@@ -135,7 +136,7 @@ def test_windows_come_from_where_the_outputs_depend_on_them():
     b = Builder()
     b.Mul(b.Conv("x", b.weight(64, 1, 1)), b.constant([0, 0, 1, 0]), out="y")
     model, feed = b.model({"x": [1, 1, 4]}, {"y": None}), {"x": np.float32([[[5, 6, 7, 8]]])}
-    measure = relative([Part("y")], [Runner(model, ["y"])(feed)])
+    measure = relative([Part("y")], Observed([Runner(model, ["y"])(feed)]))
     ((seen,),) = observe(model, dict.fromkeys(find_layers(model), 4), [feed], measure)
     assert seen.windows.ravel().tolist() == [7] * 4
 

@@ -67,11 +67,10 @@ class Fidelity:
 
     def drop(self) -> tuple[str, float]:
         """Name the task's figure, and say how many points it fell: on labels, if most have one."""
-        top1 = [("top-1", each.samples, each.change) for each in self.accuracy[:1]]
-        scores = [(self.score.name, self.score.samples, self.score.change)] if self.score else top1
-        for name, samples, change in scores:
-            if 2 * samples >= self.samples:
-                return name, 0 - 100 * change.value  # which is never a negative zero
+        labelled = self.score or next(iter(self.accuracy), None)
+        if labelled and 2 * labelled.samples >= self.samples:
+            name = self.score.name if self.score else "top-1"
+            return name, 0 - 100 * labelled.change.value  # which is never a negative zero
         if self.agreement:
             return "agreement", 100 * (1 - self.agreement.value)
         return "fidelity", 100 * self.drift.value

@@ -36,12 +36,12 @@ def clipped(probabilities: Array) -> Array:
 
 
 def uncertainty(probabilities: Array) -> Array:
-    """Return p (1 - p): how fast a chance moves with its logit."""
+    """Return p (1 - p): how fast a probability moves with its logit."""
     return np.asarray((p := clipped(probabilities)) * (1 - p))
 
 
 def bernoulli_kl(original: Array, other: Array) -> Array:
-    """Return KL(p, q) for each chance, in a form that float32 keeps precise when they are close."""
+    """Return KL(p, q) for each probability, in a form that stays precise when they are close."""
     p, q = clipped(original), clipped(other)
     return np.asarray(-p * np.log1p((q - p) / p) - (1 - p) * np.log1p((p - q) / (1 - p)))
 

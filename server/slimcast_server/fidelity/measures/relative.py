@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, product
+from itertools import product
 
 import numpy as np
 
 from slimcast_codec.packages.description import Scores
-from slimcast_server.fidelity.measures.decided import BASELINE_BATCHES, decided
+from slimcast_server.fidelity.measures.decided import Observed
 from slimcast_server.fidelity.measures.logits import Logits
 from slimcast_server.fidelity.measures.measure import Array, Errors, Measure
 from slimcast_server.fidelity.measures.probabilities import (
@@ -51,11 +51,8 @@ class _Gate:
         return np.asarray(np.prod(best, 0) / self.typical * (1 - GATE_FLOOR) + GATE_FLOOR)
 
 
-def relative(
-    parts: Sequence[Part], originals: Sequence[Tensors], baselines: Sequence[Tensors] = ()
-) -> Measure:
+def relative(parts: Sequence[Part], seen: Observed) -> Measure:
     """Measure each part against its own scale, in those of its values that the weights decide."""
-    seen = _Samples(originals, baselines)
     scores = [
         p.name
         for p in parts
@@ -87,39 +84,8 @@ def relative(
     return Measure("relative", errors, list(scales), DEFAULT_RELATIVE, 2, weights, odds)
 
 
-@dataclass(frozen=True)
-class _Samples:
-    originals: Sequence[Tensors]
-    baselines: Sequence[Tensors]
-
-    def __iter__(self) -> Iterator[Tensors]:
-        return islice(self.originals, BASELINE_BATCHES)
-
-    def of(self, name: str) -> Iterator[Array]:
-        return (tensors[name] for tensors in self)
-
-    def decided(self, name: str) -> Iterator[tuple[Array, Array, Array]]:
-        """Yield each sample, its baseline, and the places that the weights decide.
-
-        If they seem to decide none, as where the layers are in integers, all places count.
-        """
-        if any(places.any() for _, _, places in self._beside(name, self.baselines)):
-            return self._beside(name, self.baselines)
-        return self._beside(name, ())
-
-    def _beside(
-        self, name: str, baselines: Sequence[Tensors]
-    ) -> Iterator[tuple[Array, Array, Array]]:
-        for index, sample in enumerate(self.of(name)):
-            baseline = baselines[index][name] if baselines else None
-            places = decided(sample, baseline)
-            if baseline is None or baseline.shape != sample.shape:
-                baseline = np.zeros_like(sample)
-            yield sample, np.where(np.isfinite(baseline), baseline, 0), places
-
-
 def _scale(
-    part: Part, are_scores: bool, slack: float, gate: _Gate, seen: _Samples
+    part: Part, are_scores: bool, slack: float, gate: _Gate, seen: Observed
 ) -> Logits | Spread:
     name = part.name
     gated = (
@@ -134,7 +100,7 @@ def _scale(
     return replace(spread, variances=slack**2 * spread.variances)
 
 
-def _softmax(part: Part, seen: _Samples) -> Logits | None:
+def _softmax(part: Part, seen: Observed) -> Logits | None:
     """Count errors against the logits' spread. Values show an axis that the graph does not."""
     first, _, places = next(seen.decided(part.name))
     holds: Scores = "probabilities" if first.min(initial=0) >= 0 else "logits"
@@ -147,12 +113,12 @@ def _softmax(part: Part, seen: _Samples) -> Logits | None:
     return None
 
 
-def _mean_uncertainty(name: str, seen: _Samples) -> float:
+def _mean_uncertainty(name: str, seen: Observed) -> float:
     samples = (sample[places] for sample, _, places in seen.decided(name))
     return float(np.mean([uncertainty(each).mean() for each in samples if each.size] or [1]))
 
 
-def _gate(part: Part, scores: Sequence[str], seen: _Samples) -> _Gate:
+def _gate(part: Part, scores: Sequence[str], seen: Observed) -> _Gate:
     """Find the scores whose places are the part's own: all its axes but that of the channels."""
     shapes = [{name: array.shape for name, array in tensors.items()} for tensors in seen]
     found = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 
@@ -48,7 +49,9 @@ def describe(source: OnnxFile, options: Spec, base: Package | None) -> tuple[Des
     known = merged(inherited, metadata)
     spec = merged(options, known)
 
-    names = read_class_names(spec.names_file) if spec.names_file else spec.class_names
+    names = spec.class_names
+    if isinstance(names, Path):
+        names = read_class_names(names)
     if names is not None and len(names) == 0:
         raise OptionError("--class-names has no names; give one for each class.")
     described = Description(

@@ -112,8 +112,9 @@ class SeenOutputs:
         """Yield the outputs that have two axes, or one, beside the batch's."""
         for name, first in self.outputs[0].items():
             batched = first.ndim > 1 and all(len(o[name]) == self.batch for o in self.outputs)
-            rank = first.ndim - batched
-            rank -= rank == 3 and first.shape[1] == 1
+            rank = first.ndim - 1 if batched else first.ndim
+            if rank == 3 and first.shape[1] == 1:
+                rank = 2
             if (rank == 2 or (rank == 1 and not columns_first)) and (batched or self.batch == 1):
                 arrays = [outputs[name].astype(np.float32) for outputs in self.outputs]
                 arrays = [a[..., None] if rank == 1 else a for a in arrays]

@@ -11,8 +11,8 @@ from msgspec import structs
 
 from slimcast_codec.packages.description import Description, Head, Layout, Scores
 from slimcast_server.errors import ModelError, OptionError, SamplesError
-from slimcast_server.fidelity.baseline import baselines_of, with_sure_padding
-from slimcast_server.fidelity.measures.decided import decided
+from slimcast_server.fidelity.baseline import baselines_of
+from slimcast_server.fidelity.measures.decided import Observed, decided
 from slimcast_server.fidelity.measures.measure import Array, Measure, UserMeasure, custom
 from slimcast_server.fidelity.measures.relative import relative
 from slimcast_server.fidelity.recognising.heads import (
@@ -73,7 +73,7 @@ def settle_task(
             settled = settler.segmenter()
         case None:
             settled = settler.unnamed_classifier() or settler.unnamed_detector()
-    task, described = settled or (Task(*[settler.relative()] * 2), plain_numbers)
+    task, described = settled or (settler.plain(), plain_numbers)
     if files and files.labels and type(task) is Task:
         raise OptionError(
             "--labels needs a classifier, a detector or a segmenter; give --task, or leave it out."
@@ -100,8 +100,10 @@ class _Settler:
             parts = [Part(n) for n in names if n not in without and first[n].dtype.kind == "f"]
         elif not parts:
             raise ModelError("The model has no floating-point result to measure; use --lossless.")
-        baselines = baselines_of(self.seen, [part.name for part in parts]) if parts else ()
-        return relative(parts, self.seen.outputs, baselines)
+        return relative(parts, self._observed([part.name for part in parts]))
+
+    def plain(self) -> Task:
+        return Task(measure := self.relative(), measure)
 
     def unnamed_classifier(self) -> Settled | None:
         return self.classifier() if ends_as_classifier(self.seen.model) else None
@@ -111,38 +113,30 @@ class _Settler:
         trusted = stated and bool(self.spec.trusted_classifier)
         outputs = [tensors.get(name, np.zeros(0)) for tensors in self.seen.outputs]
         classes = outputs[0].shape[1] if outputs[0].ndim > 1 else 0
-        rows = all(
-            o.shape[1:2] == (classes,)
-            and o[0].size == classes
-            and (stated or len(o) == self.seen.batch)
-            for o in outputs
-        )
-        if (
-            not rows
-            or classes < 2
-            or len(self.described.outputs) > 1
-            or outputs[0].dtype.kind != "f"
-        ):
+        rows = all(o.shape[1:2] == (classes,) and o[0].size == classes for o in outputs)
+        batched = stated or all(o.shape[:1] == (self.seen.batch,) for o in outputs)
+        alone = len(self.described.outputs) == 1
+        if not (rows and batched and alone and classes > 1 and outputs[0].dtype.kind == "f"):
             if trusted:
                 raise OptionError(
                     "A classifier has one output, of (batch, classes); give another --task."
                 )
             return None
-        scores, names = kind_of_scores(np.concatenate(outputs)), self.described.class_names
-        logs = log_probabilities(np.concatenate(outputs), scores)
+        joined, names = np.concatenate(outputs), self.described.class_names
+        logs = log_probabilities(joined, scores := kind_of_scores(joined))
         labels = class_labels(self.files) if self.files else {}
         named = (
             trusted or names or scores == "probabilities" or len(set(labels.values())) == classes
         )
-        informative, peaked = self._evidence(np.concatenate(outputs), scores, trusted)
+        informative, peaked = self._evidence(joined, scores, trusted)
         described = structs.replace(self.described, task="classifier", scores=scores)
         if not named and not (peaked and (informative or not self.files)):
             log.info(
                 "The outputs could be an embedding or a regression, so they are taken as plain "
                 "numbers; if they are class scores, give --task classifier."
             )
-            return (Task(*[self.relative()] * 2), described) if stated else None
-        self._require_names(classes)
+            return (self.plain(), described) if stated else None
+        _require_names(names, classes)
         answers = dict(
             zip((o.name for o in self.seen.origins), logs.argmax(1).tolist(), strict=False)
         )
@@ -215,7 +209,8 @@ class _Settler:
         read, names = Reader(head, self._input()[0], self.seen.batch), self.described.class_names
         classes = len(names) or 2**15
         if not head.labels:
-            self._require_names(classes := head.scores.count - (head.activation == "softmax"))
+            no_object = 1 if head.activation == "softmax" else 0
+            _require_names(names, classes := head.scores.count - no_object)
         truth = {}
         if self.files:
             extra = head.extra.count if head.extra and head.keypoint_values else 0
@@ -226,7 +221,7 @@ class _Settler:
         measure = (
             self.relative() if head.labels else self._guarded(detection(read, self.seen.outputs))
         )
-        task = Detector(measure, measure, read, self.described.preprocessing, names, truth)
+        task = Detector(measure, measure, self.described.preprocessing, names, truth, read)
         task.require_useful(self.seen[:HEAD_BATCHES])
         return task, structs.replace(self.described, task="detector", head=head)
 
@@ -242,17 +237,20 @@ class _Settler:
         if maps.values == "classes":
             measure = self.relative()
         else:
-            measure = self._guarded(segmentation(maps, with_sure_padding(self.seen, maps)))
+            measure = self._guarded(segmentation(maps, self._observed([maps.output])))
         if maps.count == 1 and maps.values != "classes" and len(names) == 1:
             names = ("background", *names)
         described = structs.replace(self.described, task="segmenter", maps=maps, class_names=names)
         truth = find_masks(self.files) if self.files else {}
         task = Segmenter(
-            measure, measure, maps, described.preprocessing, names, truth, described.kept_classes
+            measure, measure, described.preprocessing, names, truth, maps, described.kept_classes
         )
-        replace(self, described=described)._require_names(task.classes)
+        _require_names(names, task.classes)
         task.require_useful(self.seen[:HEAD_BATCHES])
         return task, described
+
+    def _observed(self, names: Sequence[str]) -> Observed:
+        return Observed(self.seen.outputs, baselines_of(self.seen, names) if names else ())
 
     def _guarded(self, measure: Measure) -> Measure:
         others = self.relative(without=measure.reads)
@@ -270,8 +268,9 @@ class _Settler:
         first, second, third = shapes.pop()
         return ((second, first), "nhwc") if third <= 4 < first else ((third, second), "nchw")
 
-    def _require_names(self, classes: int) -> None:
-        if (count := len(self.described.class_names)) and count != classes:
-            raise OptionError(
-                f"There are {count} class names for {classes} classes; correct --class-names."
-            )
+
+def _require_names(names: Sequence[str], classes: int) -> None:
+    if names and len(names) != classes:
+        raise OptionError(
+            f"There are {len(names)} class names for {classes} classes; correct --class-names."
+        )

@@ -20,7 +20,7 @@ from slimcast_server.fidelity.measures.probabilities import (
     sums_to_one,
     uncertainty,
 )
-from slimcast_server.fidelity.tasks.task import Task, class_name
+from slimcast_server.fidelity.tasks.task import TELLING_LABELS, Task, class_name
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Origin, class_indices, plain
 
@@ -36,8 +36,7 @@ LEAST_SKEW, LEAST_SCORES = 0.3, 10
 TEMPERATURES, LEAST_UNCERTAINTY = (2.0, 4.0, 8.0, 16.0), 0.05
 VANISHED = -80.0  # a log-probability so low may be a mask's
 TOPS = (1, 5)
-# Labels show a model to be at chance only if there are so many, and no class has this share.
-TELLING_LABELS, LARGEST_CLASS = 16, 0.8
+LARGEST_CLASS = 0.8  # labels of which one class has this share cannot show a model to be at chance
 
 _Compared = tuple[Array, Array, int]  # each model's best classes, and the true one or -1
 
@@ -142,7 +141,7 @@ def few_stand_out(logs: Errors) -> bool:
 
 
 def softening(logs: Errors) -> float:
-    """Choose a temperature at which most samples are in some doubt.
+    """Choose a temperature at which most samples have some uncertainty.
 
     Otherwise one or two close calls would make up all the KL of a few samples.
     """

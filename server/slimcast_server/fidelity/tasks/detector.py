@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 
 import numpy as np
@@ -16,17 +16,14 @@ from slimcast_client.vision import (
     areas,
     grid_cells,
 )
-from slimcast_codec.packages.description import Head, Preprocessing, Scores
-from slimcast_server.errors import SamplesError
+from slimcast_codec.packages.description import Head, Scores
 from slimcast_server.fidelity.figures.average_precision import Matches, average_precisions, match
 from slimcast_server.fidelity.figures.fidelity import BoxCounts, Fidelity
-from slimcast_server.fidelity.figures.intervals import bootstrapped, class_means, resamplings
+from slimcast_server.fidelity.figures.intervals import Estimate
 from slimcast_server.fidelity.measures.measure import Array, Errors, Measure, Odds
 from slimcast_server.fidelity.measures.probabilities import bernoulli_kl, uncertainty
 from slimcast_server.fidelity.measures.spread import Spread
-from slimcast_server.fidelity.recording import Recording
-from slimcast_server.fidelity.tasks.classifier import TELLING_LABELS
-from slimcast_server.fidelity.tasks.task import Task, scored
+from slimcast_server.fidelity.tasks.task import ScoredTask
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Origin, TrueBoxes
 
@@ -37,7 +34,6 @@ FAINTEST = 1e-3  # a row in which neither model scores more is left out of the l
 SMALLEST_SIDE = 4.0  # pixels
 # As in Ultralytics' validation, mAP is of every class of every row over a low score, after NMS.
 SCORED, SCORED_OVERLAP = 0.005, 0.6
-USELESS = 0.02  # an original whose mAP is lower is not being read or fed rightly
 
 
 @dataclass(frozen=True)
@@ -64,11 +60,9 @@ class _BoxesCompared:
 
 
 @dataclass(frozen=True)
-class Detector(Task):
+class Detector(ScoredTask):
+    figure, suspects = "mAP50-95", "--preprocess and --head"
     read: Reader
-    how: Preprocessing | None
-    class_names: Sequence[str]
-    truth: Mapping[str, TrueBoxes]  # by the sample's name
 
     @property
     def reads(self) -> Sequence[str]:
@@ -100,40 +94,19 @@ class Detector(Task):
         kept, lost, added = astuple(compared.counts)
         return f"{kept + lost} boxes", f"{kept} kept, {lost} lost, {added} added"
 
+    def by_class(self, tallies: Sequence[Matches], draws: Array) -> tuple[Array, Array]:
+        return average_precisions(tallies, draws)
+
     def summarise(self, fidelity: Fidelity, compared: Sequence[_BoxesCompared]) -> Fidelity:
         counts = BoxCounts(*np.sum([astuple(each.counts) for each in compared], 0).tolist())
-        _, agreed = average_precisions(
-            [each.agreed for each in compared], resamplings(len(compared))
-        )
-        # If the original finds nothing at all, any box of the other's is a disagreement.
-        agreement = class_means(agreed) * bool(counts.kept + counts.lost or not counts.added)
-        fidelity = replace(fidelity, boxes=counts, agreement=bootstrapped(agreement))
-        if not (pairs := [each.labelled for each in compared if each.labelled]):
-            return fidelity
-        draws = resamplings(len(pairs))
-        (wanted, was), (_, now) = (average_precisions(s, draws) for s in zip(*pairs, strict=True))
-        score = scored("mAP50-95", len(pairs), wanted, was, now, self.class_names)
-        return replace(fidelity, score=score if wanted.any() else None)
+        fidelity = replace(super().summarise(fidelity, compared), boxes=counts)
+        if counts.added and not counts.kept + counts.lost:  # the original finds nothing at all
+            return replace(fidelity, agreement=Estimate(0.0, 0.0, 0.0))
+        return fidelity
 
     def counts(self, outputs: Tensors) -> list[int]:
         """Count the objects that are found in each image of a batch."""
         return [len(each.boxes().scores) for each in self.read(outputs)]
-
-    def require_useful(self, seen: Recording) -> None:
-        """Refuse labels on which the original finds nothing."""
-        candidates = (each for outputs in seen.outputs for each in self.read(outputs))
-        matches = [
-            match(self.boxes(each, origin), self.truth[origin.name])
-            for origin, each in zip(seen.origins, candidates, strict=False)
-            if origin.name in self.truth
-        ]
-        if sum(len(each.wanted) for each in matches) >= TELLING_LABELS:
-            found = class_means(average_precisions(matches, np.ones((1, len(matches))))[1])[0]
-            if found < USELESS:
-                raise SamplesError(
-                    f"The original model scores a mAP of {100 * found:.1f} on the labels; check "
-                    "--preprocess and --head, and that the labels number the classes as it does."
-                )
 
 
 def detection(read: Reader, originals: Sequence[Tensors]) -> Measure:
@@ -170,9 +143,9 @@ def detection(read: Reader, originals: Sequence[Tensors]) -> Measure:
 
 def _odds(head: Head) -> dict[str, list[Odds]]:
     found: dict[str, list[Odds]] = {}
-    axis = -1 - head.columns_first
+    axis, later_axes = (-2, [slice(None)]) if head.columns_first else (-1, [])
     for part in filter(None, (head.objectness, head.scores)):
-        where = (..., slice(part.start, part.stop), *[slice(None)] * head.columns_first)
+        where = (..., slice(part.start, part.stop), *later_axes)
         holds: Scores = "probabilities" if head.activation == "none" else "logits"
         odds = Odds(holds, axis if head.activation == "softmax" else None, where)
         found.setdefault(part.output, []).append(odds)

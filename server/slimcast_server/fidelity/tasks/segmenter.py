@@ -1,26 +1,25 @@
-"""Segmenters: a loss on the pixels that are in doubt, and the figures of pixels."""
+"""Segmenters: a loss on the uncertain pixels, and the figures of pixels."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import get_args
 
 import numpy as np
 from msgspec import structs
 
 from slimcast_client.vision import NO_CLASS, Mask, Placement, mask_in_image, masks_of, planes_of
-from slimcast_codec.packages.description import Layout, Maps, Preprocessing
-from slimcast_server.errors import OptionError, SamplesError
+from slimcast_codec.packages.description import Layout, Maps
+from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.figures.fidelity import Fidelity
-from slimcast_server.fidelity.figures.intervals import bootstrapped, class_means, resamplings
+from slimcast_server.fidelity.figures.intervals import bootstrapped, resamplings
+from slimcast_server.fidelity.measures.decided import Observed
 from slimcast_server.fidelity.measures.logits import Logits
 from slimcast_server.fidelity.measures.measure import Array, Errors, Measure, Odds
 from slimcast_server.fidelity.measures.probabilities import are_probabilities, sums_to_one
-from slimcast_server.fidelity.recording import Recording
-from slimcast_server.fidelity.tasks.task import Task, class_name, scored
+from slimcast_server.fidelity.tasks.task import ScoredTask, class_name
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Legend, Origin, mask_legend, read_mask
 
@@ -28,7 +27,7 @@ DEFAULT_SEGMENTATION = 0.28
 MEASURED_PIXELS = 128 * 128  # of a larger map, the loss reads every second pixel, or third, ...
 ASPECT_TOLERANCE = 0.2  # between the input's sides and the maps'
 KIND_BATCHES = 8  # enough to see which kind of values a map has
-USELESS = 0.02  # an original whose mIoU is lower is not being fed rightly
+SURE_LOGIT = 100.0
 MOST_CLASSES = 256  # of an output that is already classes, and has no names
 
 
@@ -41,11 +40,9 @@ class _MasksCompared:
 
 
 @dataclass(frozen=True)
-class Segmenter(Task):
+class Segmenter(ScoredTask):
+    figure, suspects = "mIoU", "--preprocess"
     maps: Maps
-    how: Preprocessing | None
-    class_names: Sequence[str]
-    truth: Mapping[str, Path]  # by the sample's name
     kept: Sequence[int] = ()  # if any, the pixels of other classes do not count
 
     @property
@@ -65,10 +62,8 @@ class Segmenter(Task):
     def compare(
         self, before: Tensors, after: Tensors, origins: Sequence[Origin]
     ) -> list[_MasksCompared]:
-        compared, masks = (
-            [],
-            (masks_of(self.maps, each[self.maps.output]) for each in (before, after)),
-        )
+        compared, name = [], self.maps.output
+        masks = masks_of(self.maps, before[name]), masks_of(self.maps, after[name])
         for origin, was, now in zip(origins, *masks, strict=False):
             labelled = None
             if self.how and origin.size:
@@ -90,29 +85,15 @@ class Segmenter(Task):
         names = ", ".join(class_name(self.class_names, index) for index in largest.tolist())
         return names, f"{1 - both.sum() / first.sum():.1%} of the pixels changed"
 
-    def summarise(self, fidelity: Fidelity, compared: Sequence[_MasksCompared]) -> Fidelity:
-        tables = _resampled([each.agreed for each in compared])
-        fidelity = replace(
-            fidelity,
-            same_pixels=bootstrapped(tables[:, 0].sum(1) / tables[:, 1].sum(1)),
-            agreement=bootstrapped(class_means(_ious(tables))),
-        )
-        if not (pairs := [each.labelled for each in compared if each.labelled]):
-            return fidelity
-        was, now = map(_resampled, zip(*pairs, strict=True))
-        score = scored("mIoU", len(pairs), was[0, 1, :-1], _ious(was), _ious(now), self.class_names)
-        return replace(fidelity, score=score)
+    def by_class(self, tallies: Sequence[Array], draws: Array) -> tuple[Array, Array]:
+        """A class's figure is its intersection over union, or NaN if the first side lacks it."""
+        both, first, second = np.tensordot(draws, np.array(tallies), 1)[:, :, :-1].swapaxes(0, 1)
+        return first[0], np.where(first > 0, both / (first + second - both).clip(1), np.nan)
 
-    def require_useful(self, seen: Recording) -> None:
-        """Refuse masks on which the original finds nothing."""
-        batches = ((outputs, seen.feeds.origins_of(i)) for i, outputs in enumerate(seen.outputs))
-        compared = (c for o, origins in batches if self.truth for c in self.compare(o, o, origins))
-        tables = [each.labelled[0] for each in compared if each.labelled]
-        if tables and (found := class_means(_ious(np.sum(tables, 0)[None]))[0]) < USELESS:
-            raise SamplesError(
-                f"The original model scores a mIoU of {100 * found:.1f} on the masks; check "
-                "--preprocess, and that the masks number the classes as it does."
-            )
+    def summarise(self, fidelity: Fidelity, compared: Sequence[_MasksCompared]) -> Fidelity:
+        pixels = resamplings(len(compared)) @ np.array([each.agreed.sum(1) for each in compared])
+        same = bootstrapped(pixels[:, 0] / pixels[:, 1])
+        return replace(super().summarise(fidelity, compared), same_pixels=same)
 
     def _table(self, first: Mask | Array, second: Mask) -> Array:
         """The last column is for the pixels that have no class."""
@@ -148,21 +129,22 @@ def find_maps(
     raise OptionError("No output is a map of the image; give another --task.")
 
 
-def segmentation(maps: Maps, originals: Sequence[Tensors]) -> Measure:
-    name, softmax = (
-        maps.output,
-        maps.values == "softmax" or (maps.values == "logits" and maps.count > 1),
-    )
-    logits = Logits(
-        "logits" if maps.values == "logits" else "probabilities", 1 if softmax else None
-    )
+def segmentation(maps: Maps, seen: Observed) -> Measure:
+    name, raw = maps.output, maps.values == "logits"
+    softmax = maps.values == "softmax" or (raw and maps.count > 1)
 
-    def some(tensors: Tensors) -> Array:
-        planes = planes_of(maps, tensors[name])
+    def some(output: Array) -> Array:
+        planes = planes_of(maps, output)
         step = max(1, round(np.sqrt(planes[0, 0].size / MEASURED_PIXELS)))
         return np.ascontiguousarray(planes[:, :, ::step, ::step])
 
-    logits = logits.fitted((some(each), 1.0) for each in originals)
+    # A pixel that the weights do not decide, such as padding, counts as sure of the first class.
+    sure = np.zeros((maps.count, 1, 1), next(seen.of(name)).dtype)
+    sure[0] = SURE_LOGIT if raw else 1
+    logits = Logits("logits" if raw else "probabilities", 1 if softmax else None).fitted(
+        (np.where(some(places).any(1, keepdims=True), some(output), sure), 1.0)
+        for output, _, places in seen.decided(name)
+    )
 
     def weights(original: Tensors) -> Tensors:
         found = np.empty(original[name].shape, np.float32)
@@ -172,17 +154,7 @@ def segmentation(maps: Maps, originals: Sequence[Tensors]) -> Measure:
     def errors(original: Tensors, other: Tensors) -> Errors:
         if not np.isfinite(other[name]).all():
             return np.array([np.inf])
-        return logits.errors(some(original), some(other), 1.0)
+        return logits.errors(some(original[name]), some(other[name]), 1.0)
 
     odds = {name: [Odds(logits.holds, (-1 if maps.layout == "nhwc" else -3) if softmax else None)]}
     return Measure("segmentation", errors, [name], DEFAULT_SEGMENTATION, 2, weights, odds)
-
-
-def _resampled(tables: Sequence[Array]) -> Array:
-    return np.tensordot(resamplings(len(tables)), np.array(tables), 1)
-
-
-def _ious(tables: Array) -> Array:
-    """Return each class's intersection over union, or NaN for one that the first side lacks."""
-    both, first, second = tables[:, :, :-1].swapaxes(0, 1)
-    return np.where(first > 0, both / (first + second - both).clip(1), np.nan)

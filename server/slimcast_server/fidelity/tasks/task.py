@@ -1,16 +1,22 @@
 """A task: what a model is for, and so what it means for another model to be close to it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 
+from slimcast_codec.packages.description import Preprocessing
+from slimcast_server.errors import SamplesError
 from slimcast_server.fidelity.figures.fidelity import ClassScore, Fidelity, Score
-from slimcast_server.fidelity.figures.intervals import bootstrapped, class_means
+from slimcast_server.fidelity.figures.intervals import bootstrapped, class_means, resamplings
 from slimcast_server.fidelity.measures.measure import Array, Measure
+from slimcast_server.fidelity.recording import Recording
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Origin
+
+TELLING_LABELS = 16  # fewer cannot show that a model is useless
+USELESS = 0.02  # an original whose mAP or mIoU is lower is not being read or fed rightly
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,7 @@ class Task:
     """The task of a model whose outputs are only numbers. Each task that knows more extends it."""
 
     measure: Measure  # the loss that is reported as drift
-    guide: Measure  # the loss that weighs the layers
+    guide: Measure  # the loss by which each layer's sensitivity is measured
 
     @property
     def reads(self) -> Sequence[str]:
@@ -43,18 +49,58 @@ class Task:
         return fidelity
 
 
+@dataclass(frozen=True)
+class ScoredTask(Task):
+    """A task whose figure is a mean over its classes, as mAP and mIoU are.
+
+    What `compare` returns has the tally `agreed`, of the other model against the original, and
+    `labelled`, which is None or each model's tally against the labels.
+    """
+
+    figure: ClassVar[str]
+    suspects: ClassVar[str]  # the options that most likely make the original useless
+    how: Preprocessing | None
+    class_names: Sequence[str]
+    truth: Mapping[str, Any]  # by the sample's name
+
+    def by_class(self, tallies: Sequence[Any], draws: Array) -> tuple[Array, Array]:
+        """Return each class's count of true boxes or pixels, and its figure as (draws, classes).
+
+        `draws`, (draws, samples), says how often each sample counts.
+        """
+        raise NotImplementedError
+
+    def summarise(self, fidelity: Fidelity, compared: Sequence[Any]) -> Fidelity:
+        _, agreed = self.by_class([each.agreed for each in compared], resamplings(len(compared)))
+        pairs = [each.labelled for each in compared if each.labelled]
+        score = self._score(pairs) if pairs else None
+        return replace(fidelity, agreement=bootstrapped(class_means(agreed)), score=score)
+
+    def require_useful(self, seen: Recording) -> None:
+        """Refuse labels on which the original finds nothing."""
+        batches = enumerate(seen.outputs if self.truth else ())
+        compared = (c for i, o in batches for c in self.compare(o, o, seen.feeds.origins_of(i)))
+        if tallies := [each.labelled[0] for each in compared if each.labelled]:
+            counts, figures = self.by_class(tallies, np.ones((1, len(tallies))))
+            if counts.sum() >= TELLING_LABELS and (found := class_means(figures)[0]) < USELESS:
+                raise SamplesError(
+                    f"The original model scores a {self.figure} of {100 * found:.1f} on the labels;"
+                    f" check {self.suspects}, and that the labels number the classes as it does."
+                )
+
+    def _score(self, pairs: Sequence[tuple[Any, Any]]) -> Score | None:
+        draws, names = resamplings(len(pairs)), self.class_names
+        (counts, before), (_, after) = (self.by_class(t, draws) for t in zip(*pairs, strict=True))
+        classes = tuple(
+            ClassScore(
+                class_name(names, i), int(counts[i]), float(before[0, i]), float(after[0, i])
+            )
+            for i in np.flatnonzero(counts).tolist()
+        )
+        was, now = class_means(before), class_means(after)
+        estimates = bootstrapped(was), bootstrapped(now), bootstrapped(now - was)
+        return Score(self.figure, len(pairs), *estimates, classes) if classes else None
+
+
 def class_name(names: Sequence[str], index: int) -> str:
     return names[index] if 0 <= index < len(names) else f"class {index}"
-
-
-def scored(
-    name: str, samples: int, counts: Array, before: Array, after: Array, names: Sequence[str]
-) -> Score:
-    """Sum up each model's figure for each class, which come as (resamplings, classes)."""
-    was, now = class_means(before), class_means(after)
-    by_class = tuple(
-        ClassScore(class_name(names, i), int(counts[i]), float(before[0, i]), float(after[0, i]))
-        for i in np.flatnonzero(counts).tolist()
-    )
-    change = bootstrapped(now - was)
-    return Score(name, samples, bootstrapped(was), bootstrapped(now), change, by_class)
