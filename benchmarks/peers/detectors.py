@@ -69,7 +69,8 @@ def nncodec(original, qp):
             return function(*arguments, **options)
 
     model, rest = fold(original), fold(original)
-    names = {name for layer in find_layers(model) for node in layer.nodes for name in node.input}
+    nodes = (use.node for layer in find_layers(model) for use in layer.nodes)
+    names = {value.name for node in nodes for value in node.inputs if value}
     tensors = {t.name: t for t in model.graph.initializer if t.name in names}
     for tensor in rest.graph.initializer:
         if tensor.name in tensors:

@@ -15,11 +15,17 @@ from onnx import helper
 from slimcast_server.errors import ModelError
 from slimcast_server.fidelity.measures.decided import BASELINE_BATCHES
 from slimcast_server.fidelity.recording import Recording, floored
-from slimcast_server.graphs import FLOAT_TYPES, Runner, Tensors, all_tensors, emulate_half, operator
+from slimcast_server.graphs import (
+    FLOAT_LAYERS,
+    FLOAT_TYPES,
+    Runner,
+    Tensors,
+    all_tensors,
+    emulate_half,
+    operator,
+)
 
 log = logging.getLogger(__name__)
-
-_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"}
 
 
 def baselines_of(seen: Recording, names: Sequence[str]) -> Sequence[Tensors]:
@@ -51,7 +57,9 @@ def _silence(body: onnx.GraphProto | onnx.FunctionProto, tables: set[str]) -> No
         nodes.append(node)
         for attribute in (each for each in node.attribute if each.HasField("g")):
             _silence(attribute.g, tables)
-        if operator(node) in _LAYERS or (operator(node) == "Gather" and node.input[0] in tables):
+        if operator(node) in FLOAT_LAYERS or (
+            operator(node) == "Gather" and node.input[0] in tables
+        ):
             for place, name in enumerate(node.output):
                 if name:
                     node.output[place] = unused = f"{name}.unused"

@@ -13,11 +13,11 @@ from slimcast_codec.packages.description import Columns, Description, Head
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.graphs import (
-    Editor,
     Graph,
-    Learned,
+    LayerNode,
     Runner,
     Tensors,
+    array_of,
     fold,
     last_layers,
     output_parts,
@@ -70,14 +70,14 @@ def narrowed(model: onnx.ModelProto, described: Description, feed: Tensors) -> o
 
 
 def _rows_of(
-    others: Array, model: onnx.ModelProto, layer: Learned, described: Description, feed: Tensors
+    others: Array, model: onnx.ModelProto, layer: LayerNode, described: Description, feed: Tensors
 ) -> Array | None:
     """Return the fewest outputs of a layer that move the most of the `others`, and no kept class.
 
     Each layout is tried both silent and loud, since a score on one frame may be zero already.
     """
     found = []
-    for rows in _layouts(Graph(model), layer, described, others):
+    for rows in _layouts(layer, described, others):
         low, high = (
             _scores(_held_at(logit, model, layer, rows), described, feed)
             for logit in (SILENT, -SILENT)
@@ -136,11 +136,9 @@ def _scores_before_choosing(model: onnx.ModelProto, count: int, feed: Tensors) -
     return np.concatenate([each.reshape(-1, count) for each in found])
 
 
-def _layouts(
-    graph: Graph, layer: Learned, described: Description, others: Array
-) -> Iterator[Array]:
+def _layouts(layer: LayerNode, described: Description, others: Array) -> Iterator[Array]:
     """Yield the layer's outputs that may be the other classes': alone, or in rows of the head."""
-    width = graph.constants[layer.node.input[1]].dims[layer.inputs_first]
+    width = layer.width
     layouts = [others]
     if head := described.head:
         layouts += [np.pad(others, (head.scores.start, head.scores.width - head.scores.stop))]
@@ -149,15 +147,17 @@ def _layouts(
     yield from (np.tile(each, width // len(each)) for each in layouts if width % len(each) == 0)
 
 
-def _held_at(logit: float, model: onnx.ModelProto, layer: Learned, rows: Array) -> onnx.ModelProto:
+def _held_at(
+    logit: float, model: onnx.ModelProto, layer: LayerNode, rows: Array
+) -> onnx.ModelProto:
     """Return a model in which these `rows` of a layer's outputs are constant."""
-    graph, edit, name = Graph(model), Editor(model), layer.node.input[1]
-    weight, bias = np.array(graph.array(name)), graph.array(layer.bias or "")
-    weight.swapaxes(0, int(layer.inputs_first))[rows] = 0
-    edit.feed(edit.producer(layer.node.output[0]), 1, weight, name)
-    holder, slot = edit.producer(layer.output), layer.bias_slot
-    if holder.op_type == "MatMul":  # which has no place for a bias
-        holder, slot = edit.follow(holder.outputs[0], "Add", ".product"), 1
+    graph, name = Graph(model), layer.weight_name
+    weight, bias = np.array(array_of(graph.values[name])), array_of(layer.bias)
+    weight.swapaxes(0, int(layer.role.inputs_first))[rows] = 0
+    graph.feed(graph.producer(layer.output_name), 1, weight, name)
+    adder, slot = graph.producer(layer.biased_name), layer.bias_slot
+    if adder.op_type == "MatMul":  # which has no place for a bias
+        adder, slot = graph.follow(adder.outputs[0], "Add", ".product"), 1
     bias = np.where(rows, logit, 0 if bias is None else bias).astype(weight.dtype)
-    edit.feed(holder, slot, bias, layer.bias or f"{name}.bias")
-    return edit.result()
+    graph.feed(adder, slot, bias, layer.bias_name or f"{name}.bias")
+    return graph.result()

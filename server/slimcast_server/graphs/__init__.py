@@ -1,7 +1,5 @@
 """ONNX graphs: reading, indexing, rewriting, running and differentiating them."""
 
-from slimcast_server.graphs.destinations import Destinations
-from slimcast_server.graphs.editing import Editor, array_of
 from slimcast_server.graphs.endings import (
     Part,
     ends_as_classifier,
@@ -11,17 +9,9 @@ from slimcast_server.graphs.endings import (
 )
 from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
+from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.half.conversion import to_half
 from slimcast_server.graphs.half.emulation import computes_in_half, emulate_half
-from slimcast_server.graphs.index import (
-    FLOAT_TYPES,
-    Graph,
-    attributes,
-    is_quantised,
-    operator,
-    reads,
-    scoped,
-)
 from slimcast_server.graphs.int8.conversion import Scale, ready_for_int8, to_int8
 from slimcast_server.graphs.int8.equalising import channel_gains, weight_units
 from slimcast_server.graphs.int8.operations import (
@@ -31,11 +21,13 @@ from slimcast_server.graphs.int8.operations import (
     scale_groups,
 )
 from slimcast_server.graphs.int8.partition import Partition
+from slimcast_server.graphs.layer_nodes import LayerNode, last_layers, learned_layers
 from slimcast_server.graphs.layers import (
     MIN_WEIGHTS,
     Floats,
     Layer,
     find_layers,
+    integer_sources,
     survey,
 )
 from slimcast_server.graphs.macs import count_macs, is_parameter, parameters
@@ -47,11 +39,13 @@ from slimcast_server.graphs.metadata import (
     write_notes,
 )
 from slimcast_server.graphs.onnx_file import (
+    FLOAT_TYPES,
     OnnxFile,
     all_tensors,
     dtype_name,
     has_custom_operators,
     input_ports,
+    is_quantised,
     opset_of,
     output_ports,
     read_onnx,
@@ -59,28 +53,31 @@ from slimcast_server.graphs.onnx_file import (
 )
 from slimcast_server.graphs.overflow.guarding import guard_for, guardable
 from slimcast_server.graphs.overflow.pairs import pair_peaks
-from slimcast_server.graphs.runner import Runner, Tensors, open_session
+from slimcast_server.graphs.runner import Runner, Tensors, open_session, run_alone
 from slimcast_server.graphs.serialising import TensorEdit, serialised
 from slimcast_server.graphs.sliding import Sliding
 from slimcast_server.graphs.timing import timed_in_turns
-from slimcast_server.graphs.trunk import (
-    Learned,
-    ancestors,
-    last_layers,
-    learned_layers,
-    varying_tensors,
+from slimcast_server.graphs.traits import FLOAT_LAYERS, operator
+from slimcast_server.graphs.walking import (
+    array_of,
+    attributes,
+    input_of,
+    names,
+    only_reader,
+    producer,
+    reads,
+    upstream,
 )
 
 __all__ = [
+    "FLOAT_LAYERS",
     "FLOAT_TYPES",
     "MIN_WEIGHTS",
     "Backward",
-    "Destinations",
-    "Editor",
     "Floats",
     "Graph",
     "Layer",
-    "Learned",
+    "LayerNode",
     "Notes",
     "OnnxFile",
     "Operation",
@@ -94,7 +91,6 @@ __all__ = [
     "TrainedGrid",
     "activation_shapes",
     "all_tensors",
-    "ancestors",
     "array_of",
     "attributes",
     "channel_gains",
@@ -110,12 +106,16 @@ __all__ = [
     "guard_for",
     "guardable",
     "has_custom_operators",
+    "input_of",
     "input_ports",
+    "integer_sources",
     "is_parameter",
     "is_quantised",
     "last_layers",
     "learned_layers",
+    "names",
     "observed_tensors",
+    "only_reader",
     "open_session",
     "operator",
     "opset_of",
@@ -123,12 +123,13 @@ __all__ = [
     "output_ports",
     "pair_peaks",
     "parameters",
+    "producer",
     "read_notes",
     "read_onnx",
     "reads",
     "ready_for_int8",
+    "run_alone",
     "scale_groups",
-    "scoped",
     "selected_tensors",
     "serialised",
     "set_data",
@@ -136,7 +137,7 @@ __all__ = [
     "timed_in_turns",
     "to_half",
     "to_int8",
-    "varying_tensors",
+    "upstream",
     "weight_units",
     "write_notes",
 ]

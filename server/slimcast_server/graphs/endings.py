@@ -7,26 +7,32 @@ from dataclasses import dataclass
 from typing import Literal
 
 import onnx
+import onnx_ir as ir
 
-from slimcast_server.graphs.index import Graph, attributes, nested, operator, reads
+from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.onnx_file import dtype_name, output_ports
+from slimcast_server.graphs.traits import (
+    COPYING,
+    LAYERS,
+    LINEAR,
+    PICKING,
+    REARRANGING,
+    RESHAPING,
+    SELECTING,
+    SHAPE_ONLY,
+    SOFTMAXES,
+    operator,
+    operators,
+)
+from slimcast_server.graphs.walking import names, nested, producer, reads, skip_back, walk
 
-_LINEAR = {
-    *("Conv", "ConvTranspose", "Gemm", "MatMul"),
-    *("ConvInteger", "MatMulInteger", "QGemm", "QLinearConv", "QLinearMatMul"),
-}
 # What may lie between a classifier's last layer and its output.
-_TRANSPARENT = {
-    *("Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Add", "Mul"),
-    *("GlobalAveragePool", "AveragePool", "GlobalMaxPool", "ReduceMean", "BatchNormalization"),
-    *("QuantizeLinear", "DequantizeLinear", "QLinearAdd"),
-}
-# The smallest change of weights can reorder what these select, or change how much.
-_SELECTING = {"NonMaxSuppression", "TopK", "ArgMax", "ArgMin", "NonZero", "Unique", "Compress"}
-_SOFTMAXES = {"Softmax", "LogSoftmax"}
-_MOVING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"}
-_PICKING = {"Cast", "Slice", "Split", "Gather", "ReduceMax"}
-_REARRANGING = (_MOVING - {"Identity"}) | {"Gather", "ReduceMax", "ReduceMean", "ReduceSum"}
+_AFTER_LOGITS = RESHAPING | operators(
+    """Add AveragePool BatchNormalization Cast DequantizeLinear GlobalAveragePool GlobalMaxPool Mul
+    QLinearAdd QuantizeLinear ReduceMean"""
+)
+_TAKING_SOME = REARRANGING | PICKING | {"Cast", "ReduceMax"}
+_CHANGING_AXES = (REARRANGING - COPYING) | operators("Gather ReduceMax ReduceMean ReduceSum")
 _CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
 # A loop that was unrolled joins hundreds of steps, and is better measured whole.
 MOST_PARTS, DEEPEST = 64, 16
@@ -37,9 +43,7 @@ class Part:
     """A tensor whose values reach an output unchanged, and what the graph shows of them."""
 
     name: str
-    kind: Literal["probabilities", "softmax", "values"] = (
-        "values"  # probabilities come from a sigmoid
-    )
+    kind: Literal["probabilities", "softmax", "values"] = "values"  # the first are a sigmoid's
     axis: int | None = None  # of its channels
 
 
@@ -48,116 +52,102 @@ def ends_as_classifier(model: onnx.ModelProto) -> bool:
 
     Embeddings that are normalised or rectified, and the sigmoids of several labels, do not.
     """
-    graph = Graph(model)
-    node = graph.producers.get(model.graph.output[0].name)
-    while node is not None and node.op_type in _TRANSPARENT:
-        node = _main_source(graph, node)
-    kinds = {*_LINEAR, *_SOFTMAXES, "QLinearSoftmax"}
-    if node is None or len(model.graph.output) > 1:
-        return False
-    return node.op_type in kinds or softmax_exponential(graph, node) is not None
+    output, *others = Graph(model).main.outputs
+    node = skip_back(output.producer(), _AFTER_LOGITS, _main_source)
+    scores = operator(node) in {*LINEAR, *SOFTMAXES, "QLinearSoftmax"} or softmax_exponential(node)
+    return bool(scores) and not others
 
 
-def softmax_exponential(graph: Graph, node: onnx.NodeProto | None) -> onnx.NodeProto | None:
+def softmax_exponential(node: ir.Node | None) -> ir.Node | None:
     """If the node ends a softmax that is spelled out, as JAX exports one, return its Exp."""
-    if node is None or operator(node) != "Div":
+    if operator(node) != "Div" or operator(exponential := producer(node)) != "Exp":
         return None
-    exponential, total = (graph.producers.get(name) for name in node.input)
-    while total is not None and operator(total) in _MOVING | {"Expand"}:
-        total = graph.producers.get(total.input[0])
-    sums_it = (
-        total is not None and operator(total) == "ReduceSum" and total.input[0] == node.input[0]
+    total = skip_back(producer(node, 1), REARRANGING | {"Expand"})
+    return (
+        exponential if operator(total) == "ReduceSum" and producer(total) is exponential else None
     )
-    return exponential if sums_it and operator(exponential) == "Exp" else None
 
 
 def output_parts(model: onnx.ModelProto) -> list[Part]:
     """Follow each observed tensor back through whatever only moves values, to what made them."""
-    graph, observed = Graph(model), observed_tensors(model)
-    names = dict.fromkeys(source for name in observed for source in _sources(graph, name))
-    return [_part(graph, name) for name in (names if 0 < len(names) <= MOST_PARTS else observed)]
+    observed = _observed(Graph(model))
+    sources = dict.fromkeys(source for value in observed for source in _sources(value))
+    return [_part(value) for value in (sources if 0 < len(sources) <= MOST_PARTS else observed)]
 
 
 def selected_tensors(model: onnx.ModelProto) -> set[str]:
     """Name all that lies after a selection, such as NMS, among values that the weights decide."""
-    learned: set[str] = set()
-    selected: set[str] = set()
-    for node in model.graph.node:
-        kinds, read = {operator(inner) for inner in nested(node)}, set(reads(node))
-        if kinds & _LINEAR or (read & learned and not kinds & {"Shape", "Size"}):
-            learned.update(node.output)
-        if read & selected or (kinds & _SELECTING and learned.intersection(node.output)):
-            selected.update(node.output)
-    return selected - {""}
+    return set(names(_selected(Graph(model))))
 
 
 def observed_tensors(model: onnx.ModelProto) -> list[str]:
     """Name the outputs or, for one that is selected or not of floats, the floats that decide it."""
-    graph, selected = Graph(model), selected_tensors(model)
-    outputs = output_ports(model)
+    return names(_observed(Graph(model)))
+
+
+def _selected(graph: Graph) -> set[ir.Value]:
+    def made_by(kinds: frozenset[str]) -> set[ir.Value]:
+        nodes = (node for node in graph.main if not kinds.isdisjoint(map(operator, nested(node))))
+        return {value for node in nodes for value in node.outputs if value.name}
+
+    if not (choices := made_by(SELECTING)):
+        return set()
+    return graph.downstream(choices & graph.downstream(made_by(LAYERS)), stops=())
+
+
+def _observed(graph: Graph) -> list[ir.Value]:
+    selected, outputs = _selected(graph), output_ports(graph.source)
     discrete = {port.name for port in outputs if not port.dtype.startswith("float")}
     if discrete or selected:
-        inferred = onnx.shape_inference.infer_shapes(model).graph.value_info
+        inferred = onnx.shape_inference.infer_shapes(graph.source).graph.value_info
         types = {value.name: value.type.tensor_type.elem_type for value in inferred}
         discrete |= {n for n, t in types.items() if not dtype_name(t).startswith("float")}
-    observed, seen, waiting = [], set(), [port.name for port in outputs]
-    while waiting:
-        name = waiting.pop(0)
-        node = graph.producers.get(name)
-        if name in seen or node is None or operator(node) in ("Constant", "Shape", "Size"):
-            continue
-        seen.add(name)
-        if name in selected or name in discrete:
-            waiting += reads(node)
-        else:
-            observed.append(name)
-    return observed
+
+    def is_computed(value: ir.Value) -> bool:
+        return operator(value.producer()) not in {"", "Constant", *SHAPE_ONLY}
+
+    def jumps(value: ir.Value) -> bool:
+        return value in selected or value.name in discrete
+
+    def deciding(value: ir.Value) -> Iterator[ir.Value]:
+        return filter(is_computed, reads(value.producer()) if jumps(value) else ())
+
+    reached = walk(filter(is_computed, graph.main.outputs), deciding)
+    return [value for value in reached if not jumps(value)]
 
 
-def _sources(graph: Graph, name: str, depth: int = 0) -> Iterator[str]:
-    node = graph.producers.get(name)
-    if node is None or operator(node) == "Constant":
+def _sources(value: ir.Value | None, depth: int = 0) -> Iterator[ir.Value]:
+    if value is None or (node := value.producer()) is None or operator(node) == "Constant":
         return
-    if depth < DEEPEST and operator(node) == "Concat":
-        for each in node.input:
-            yield from _sources(graph, each, depth + 1)
-    elif depth < DEEPEST and (operator(node) in _MOVING or _picks_from_several(graph, node)):
-        yield from _sources(graph, node.input[0], depth + 1)
+    # An NMS's first steps take some of what a Concat joined.
+    passes = operator(node) in REARRANGING or operator(skip_back(node, _TAKING_SOME)) == "Concat"
+    if passes and depth < DEEPEST:
+        for each in node.inputs if operator(node) == "Concat" else node.inputs[:1]:
+            yield from _sources(each, depth + 1)
     else:
-        yield name
+        yield value
 
 
-def _picks_from_several(graph: Graph, node: onnx.NodeProto | None) -> bool:
-    """Say whether the node takes some of what a Concat joined, as an NMS's first steps do."""
-    while node is not None and operator(node) in _MOVING | _PICKING:
-        node = graph.producers.get(node.input[0])
-    return operator(node) == "Concat"
-
-
-def _part(graph: Graph, name: str) -> Part:
-    node = graph.producers.get(name)
-    if node is not None and operator(node) in _SOFTMAXES:
-        return Part(name, "softmax", attributes(node).get("axis", -1))
-    if softmax_exponential(graph, node):
+def _part(value: ir.Value) -> Part:
+    name, node = str(value.name), value.producer()
+    if node is not None and operator(node) in SOFTMAXES:
+        return Part(name, "softmax", node.attributes.get_int("axis", -1))
+    if softmax_exponential(node):
         return Part(name, "softmax")
-    kind: Literal["probabilities", "values"] = (
-        "probabilities" if _are_probabilities(graph, node) else "values"
-    )
-    while node is not None and operator(node) not in _LINEAR | _REARRANGING:
-        node = _main_source(graph, node)
-    return Part(name, kind, _CHANNEL_AXES.get(operator(node)))
+    earlier = map(operator, walk([node], lambda each: [_main_source(each)]))
+    last = next((kind for kind in earlier if kind in LAYERS or kind in _CHANGING_AXES), "")
+    axis = _CHANNEL_AXES.get(last)
+    return Part(name, "probabilities" if _are_probabilities(node) else "values", axis)
 
 
-def _are_probabilities(graph: Graph, node: onnx.NodeProto | None) -> bool:
-    while node is not None and operator(node) in _MOVING | _PICKING | {"Resize", "MaxPool"}:
-        node = graph.producers.get(node.input[0])
-    if node is not None and operator(node) == "Mul":
-        return all(_are_probabilities(graph, graph.producers.get(name)) for name in node.input)
+def _are_probabilities(node: ir.Node | None) -> bool:
+    node = skip_back(node, _TAKING_SOME | {"Resize", "MaxPool"})
+    if operator(node) == "Mul":
+        return all(_are_probabilities(producer(node, slot)) for slot in (0, 1))
     return operator(node) in ("Sigmoid", "Softmax")
 
 
-def _main_source(graph: Graph, node: onnx.NodeProto) -> onnx.NodeProto | None:
+def _main_source(node: ir.Node | None) -> ir.Node | None:
     """Return the node that makes the first of this one's inputs that is not a constant."""
-    producers = (graph.producers.get(name) for name in node.input)
-    varying = (p for p in producers if p is not None and set(p.input) - graph.constants.keys())
-    return next(varying, None)
+    sources = node.predecessors() if node else ()
+    return next((n for n in sources if any(v and not v.is_initializer() for v in n.inputs)), None)

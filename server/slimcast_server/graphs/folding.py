@@ -16,28 +16,30 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx.inliner import inline_local_functions
 
-from slimcast_server.graphs.editing import Editor, array_of, hand_over, only_reader
-from slimcast_server.graphs.index import FLOAT_TYPES, operator
+from slimcast_server.graphs.graph import Graph, hand_over, set_input
+from slimcast_server.graphs.layer_nodes import LayerNode, Role
 from slimcast_server.graphs.layers import MIN_WEIGHTS
+from slimcast_server.graphs.onnx_file import FLOAT_TYPES
+from slimcast_server.graphs.traits import operator
+from slimcast_server.graphs.walking import array_of, input_of, only_reader
 
 Vector = NDArray[np.float64]  # a value for each channel
 
 
 def fold(model: onnx.ModelProto) -> onnx.ModelProto:
-    edit = Editor(inlined(model))
-    graph = edit.graph
-    _lift_from_subgraphs(edit)
+    graph = Graph(inlined(model))
+    _lift_from_subgraphs(graph)
     for rewrite in (_lift_constant, _fold_into_layer):
-        for node in graph:
-            rewrite(edit, node)
-    for name, value in list(graph.initializers.items()):
+        for node in graph.main:
+            rewrite(graph, node)
+    for name, value in list(graph.main.initializers.items()):
         if not value.uses() and not value.is_graph_output():
-            del graph.initializers[name]
+            del graph.main.initializers[name]
             if value.is_graph_input():
-                graph.inputs.remove(value)
+                graph.main.inputs.remove(value)
         elif model.ir_version < 4 and not value.is_graph_input():  # which lists every initializer
-            graph.inputs.append(value)
-    return edit.result()
+            graph.main.inputs.append(value)
+    return graph.result()
 
 
 def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -48,40 +50,38 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _lift_from_subgraphs(edit: Editor) -> None:
+def _lift_from_subgraphs(graph: Graph) -> None:
     """Move the weights that subgraphs hold to the main graph, where those can still read them."""
-    subgraphs = list(edit.graph.subgraphs())
-    held = [value for graph in subgraphs for value in graph.initializers.values()]
-    made = [value for graph in subgraphs for node in graph for value in node.outputs]
+    subgraphs = list(graph.main.subgraphs())
+    held = [value for body in subgraphs for value in body.initializers.values()]
+    made = [value for body in subgraphs for node in body for value in node.outputs]
     names = Counter(value.name for value in (*held, *made))
-    names.update([*edit.graph.initializers, *(v.name for n in edit.graph for v in n.outputs)])
-    names.update(value.name for graph in (edit.graph, *subgraphs) for value in graph.inputs)
+    names.update([*graph.main.initializers, *(v.name for n in graph.main for v in n.outputs)])
+    names.update(value.name for body in (graph.main, *subgraphs) for value in body.inputs)
     for value in (*held, *made):
-        node, graph, name = value.producer(), value.graph, str(value.name)
-        if value.is_graph_input() or value.is_graph_output() or not isinstance(graph, ir.Graph):
+        node, body, name = value.producer(), value.graph, str(value.name)
+        if value.is_graph_input() or value.is_graph_output() or not isinstance(body, ir.Graph):
             continue
         array = _constant_result(node) if node and operator(node) == "Constant" else array_of(value)
         if array is None or array.dtype.kind != "f" or array.ndim < 2 or array.size < MIN_WEIGHTS:
             continue
-        value.replace_all_uses_with(
-            edit.constant(array, name if names[name] == 1 else edit.fresh(name))
-        )
+        value.replace_all_uses_with(graph.constant(array, name, is_free=names[name] == 1))
         if node:
-            graph.remove(node, safe=True)
+            body.remove(node, safe=True)
         else:
-            del graph.initializers[name]
+            del body.initializers[name]
 
 
-def _lift_constant(edit: Editor, node: ir.Node) -> None:
+def _lift_constant(graph: Graph, node: ir.Node) -> None:
     """Replace a node that only passes a parameter on with an initializer."""
     if not node.outputs or (output := node.outputs[0]).is_graph_output():
         return
     value = node.inputs[0] if operator(node) == "Identity" else None
     if (array := _constant_result(node)) is not None:
-        value = edit.constant(array, str(output.name))
+        value = graph.constant(array, str(output.name), is_free=True)
     if value is not None and value.is_initializer():
         output.replace_all_uses_with(value)
-        edit.graph.remove(node, safe=True)
+        graph.main.remove(node, safe=True)
 
 
 def _constant_result(node: ir.Node) -> NDArray[Any] | None:
@@ -101,19 +101,20 @@ def _constant_result(node: ir.Node) -> NDArray[Any] | None:
     return data.reshape(shape) if shape is not None and shape.all() else None
 
 
-def _fold_into_layer(edit: Editor, node: ir.Node) -> None:
+def _fold_into_layer(graph: Graph, node: ir.Node) -> None:
     """Give a layer that owns its weight a bias of its own, and take in any scaling after it."""
     if operator(node) not in ("Conv", "ConvTranspose", "Gemm"):
         return
-    _, kernels, old_bias, *_ = (*node.inputs, None, None)
+    kernels = input_of(node, 1)
     if kernels is None or only_reader(kernels) is None or (weight := array_of(kernels)) is None:
         return
-    scaled = any(node.attributes.get_float(name, 1) != 1 for name in ("alpha", "beta"))
-    if scaled or weight.dtype not in (np.float32, np.float16) or not weight.size:
+    if weight.dtype not in (np.float32, np.float16) or not weight.size or weight.ndim < 2:
         return
-    channel = _channel_of_weight(node, weight.shape)
-    bias = np.zeros(channel.max() + 1, weight.dtype) if old_bias is None else array_of(old_bias)
-    if bias is None or bias.shape != (channel.max() + 1,):
+    if (layer := LayerNode.of(node, 1, weight.shape)) is None or layer.is_scaled:
+        return
+    channel, old_bias = _channel_of_weight(layer.role, weight.shape), layer.bias
+    bias = np.zeros(layer.width, weight.dtype) if old_bias is None else array_of(old_bias)
+    if bias is None or bias.shape != (layer.width,):
         return
     while affine := _affine_after(node.outputs[0], len(bias), weight.ndim):
         follower, scale, shift = affine
@@ -124,22 +125,21 @@ def _fold_into_layer(edit: Editor, node: ir.Node) -> None:
             break
         weight, bias = new_weight, new_bias
         hand_over(follower.outputs[0], node.outputs[0])
-        edit.graph.remove(follower, safe=True)
+        graph.main.remove(follower, safe=True)
     kernels.const_value = ir.tensor(weight)
     if old_bias is not None and only_reader(old_bias) is not None:
         old_bias.const_value = ir.tensor(bias)
     else:
-        node.resize_inputs(3)
-        node.replace_input_with(2, edit.constant(bias, edit.fresh(f"{kernels.name}.bias")))
+        set_input(node, 2, graph.constant(bias, f"{kernels.name}.bias"))
 
 
-def _channel_of_weight(node: ir.Node, shape: tuple[int, ...]) -> NDArray[np.intp]:
+def _channel_of_weight(role: Role, shape: tuple[int, ...]) -> NDArray[np.intp]:
     """Return the output channel of each weight, in a shape that broadcasts against the weights."""
     rows, columns = np.arange(shape[0])[:, None], np.arange(shape[1])[None, :]
-    if node.op_type == "ConvTranspose":
-        channel = rows // (shape[0] // node.attributes.get_int("group", 1)) * shape[1] + columns
+    if role.kind == "transposed":
+        channel = rows // (shape[0] // role.groups) * shape[1] + columns
     else:
-        channel = rows if node.op_type == "Conv" or node.attributes.get_int("transB") else columns
+        channel = columns if role.inputs_first else rows
     return np.asarray(channel).reshape(channel.shape + (1,) * (len(shape) - 2))
 
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
-from onnx import external_data_helper, helper
+from onnx import external_data_helper, helper, numpy_helper
 
 from slimcast_codec import limits
 from slimcast_codec.packages.description import Port
 from slimcast_server.errors import ModelError
+
+FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,35 @@ def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
                 yield from all_tensors(child)
 
 
+def all_nodes(*bodies: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """Yield every node at any depth, for a quick look that needs no `Graph`."""
+    for body in bodies:
+        for node in body.node:
+            yield node
+            if node.op_type in ("If", "Loop", "Scan", "SequenceMap") or node.domain:
+                yield from all_nodes(*(each.g for each in node.attribute))
+
+
+def without_sparse_constants(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return the model, or a copy in which they are dense. onnx-ir cannot read them."""
+
+    def sparse(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
+        nodes = (n for n in all_nodes(model.graph, *model.functions) if n.op_type == "Constant")
+        return [each for node in nodes for each in node.attribute if each.name == "sparse_value"]
+
+    if not sparse(model):
+        return model
+    for attribute in sparse(model := deepcopy(model)):
+        tensor = attribute.sparse_tensor
+        values, places = map(numpy_helper.to_array, (tensor.values, tensor.indices))
+        dense = np.zeros(tensor.dims, values.dtype)
+        dense[tuple(places.T) if places.ndim > 1 else np.unravel_index(places, dense.shape)] = (
+            values
+        )
+        attribute.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(dense)))
+    return model
+
+
 def set_data(tensor: onnx.TensorProto, array: NDArray[Any]) -> None:
     tensor.ClearField("float_data")
     tensor.ClearField("int32_data")
@@ -84,6 +117,12 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 def has_custom_operators(model: onnx.ModelProto) -> bool:
     return not all(onnx.defs.has(node.op_type, node.domain) for node in model.graph.node)
+
+
+def is_quantised(model: onnx.ModelProto) -> bool:
+    """Say whether the graph rounds any of its tensors to integers."""
+    kinds = ("ConvInteger", "DynamicQuantize", "MatMulInteger", "QGemm", "QLinear", "Quantize")
+    return any(node.op_type.startswith(kinds) for node in model.graph.node)
 
 
 def dtype_name(element_type: int) -> str:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
+from onnx import helper, numpy_helper
 
 from slimcast_client.system import saturates_int8
 from slimcast_codec.packages.parallel import cores
@@ -61,6 +63,19 @@ class Runner:
             ModelError, f"run the model on {shapes}", "give samples that the model accepts"
         ):
             return dict(zip(self._names, self._session.run(self._names, dict(feed)), strict=False))
+
+
+def run_alone(
+    node: onnx.NodeProto, constants: Tensors, rank: int, opset: int
+) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    """Return a node as a function of its first input, which is FP32 and has this rank."""
+    source, result = node.input[0], node.output[0]
+    port = helper.make_tensor_value_info(source, onnx.TensorProto.FLOAT, [None] * rank)
+    tensors = [numpy_helper.from_array(array, name) for name, array in constants.items()]
+    graph = helper.make_graph([node], node.op_type, [port], [], tensors)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=7)
+    run = Runner(model, [result], place="one core")
+    return lambda x: run({source: np.ascontiguousarray(x, np.float32)})[result]
 
 
 def open_session(model: bytes | str, optimise: bool = True, place: Place = "cpu") -> Any:

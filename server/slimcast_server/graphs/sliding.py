@@ -30,9 +30,9 @@ class Sliding:
         dilations = np.array(settings.get("dilations", [1] * len(kernel)))
         reach = (kernel - 1) * dilations + 1
         before, after = np.reshape(settings.get("pads", [0] * 2 * len(kernel)), (2, -1))
-        if (mode := settings.get("auto_pad", b"")).startswith(b"SAME"):
+        if (mode := settings.get("auto_pad", "")).startswith("SAME"):
             total = np.maximum((-(-sizes // strides) - 1) * strides + reach - sizes, 0)
-            before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+            before = total // 2 if mode == "SAME_UPPER" else total - total // 2
             after = total - before
         grid = known[0] if known else (sizes + before + after - reach) // strides + 1
         return Sliding(kernel, strides, dilations, before, sizes, grid)

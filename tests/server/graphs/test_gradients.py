@@ -89,8 +89,8 @@ def model_of(shape, build):
     return b.model({"x": list(shape)}, {"y": None}, opset=21, ir_version=10)
 
 
-def gradients(model, x, seed):
-    backward = Backward(model, {"start", "layer"}, ["y"])
+def gradients(model, x, seed, starts=("start",)):
+    backward = Backward(model, starts, ["y"])
     return backward(Runner(model, backward.reads)({"x": x}), {"y": seed})
 
 
@@ -116,7 +116,8 @@ def test_every_rule_is_tested():
 def test_a_path_without_a_rule_leaves_no_partial_gradient():
     model = model_of(SHAPE, lambda b, x: b.Relu(b.Add(x, b.Sin(x), out="layer")))
     assert Backward(model, {"start"}, ["y"]).unknown == {"Sin"}
-    assert gradients(model, smooth_noise(*SHAPE), np.ones(SHAPE)).keys() == {"layer"}
+    found = gradients(model, smooth_noise(*SHAPE), np.ones(SHAPE), {"start", "layer"})
+    assert found.keys() == {"layer"}
 
 
 def test_a_class_that_never_comes_up_counts_as_much_as_the_others():

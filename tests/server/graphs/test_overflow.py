@@ -69,12 +69,12 @@ def alike(change=0.0):
 
 
 def integers_of(model, name):
-    graph = graphs.Graph(model)
-    weights, reader = graph.array(name), graph.only_reader(name)
+    value = graphs.Graph(model).values[name]
+    weights, reader = graphs.array_of(value), graphs.only_reader(value)
     weights = weights.T if name == "matmul" else weights
     if reader.op_type == "QuantizeLinear":
         return np.rint(
-            weights / graph.array(reader.input[1]).reshape(-1, *[1] * (weights.ndim - 1))
+            weights / graphs.array_of(reader.inputs[1]).reshape(-1, *[1] * (weights.ndim - 1))
         )
     return weights
 

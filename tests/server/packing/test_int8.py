@@ -12,7 +12,7 @@ from slimcast_codec.errors import SelfTestError
 from slimcast_codec.packages import selftest
 from slimcast_codec.packages.package import Package
 from slimcast_server import graphs, packing
-from slimcast_server.graphs.index import Graph, attributes
+from slimcast_server.graphs import Graph, array_of, attributes, only_reader, operator, producer
 from slimcast_server.packing.int8.weights import IntegerLayer
 from slimcast_server.packing.quantiser.model import fit_grids
 from slimcast_server.progress import silent
@@ -78,26 +78,23 @@ def test_tensorrts_form_keeps_the_documented_rules(int8, fp16):
         fp16=fp16,
     )
     onnx.checker.check_model(outcome.rebuilt, full_check=True)
-    graph, nodes = Graph(outcome.rebuilt), outcome.rebuilt.graph.node
+    nodes = Graph(outcome.rebuilt).main
     for node in (node for node in nodes if node.op_type == "QuantizeLinear"):
-        steps, zeros = map(graph.array, node.input[1:])
+        steps, zeros = map(array_of, node.inputs[1:])
         assert steps.dtype == np.float32 and (steps > 0).all()
         assert zeros.dtype == np.int8 and not zeros.any() and zeros.shape == steps.shape
-        after = graph.only_reader(node.output[0])
-        assert after.op_type == "DequantizeLinear" and after.input[1:] == node.input[1:]
-        if (weights := graph.array(node.input[0])) is None:
-            maker = graph.producers.get(node.input[0])
-            assert not steps.ndim and (maker is None or maker.op_type != "Conv")
+        after = only_reader(node.outputs[0])
+        assert after.op_type == "DequantizeLinear" and after.inputs[1:] == node.inputs[1:]
+        if (weights := array_of(node.inputs[0])) is None:
+            assert not steps.ndim and operator(producer(node)) != "Conv"
         else:
             assert weights.dtype == np.float32 and attributes(node)["axis"] == 0
             assert steps.shape == weights.shape[:1]
     for node in (node for node in nodes if node.op_type == "Conv"):
-        assert [graph.producers[name].op_type for name in node.input[:2]] == [
-            "DequantizeLinear"
-        ] * 2
-        assert graph.array(node.input[2]).dtype == np.float32
+        assert operator(producer(node, 0)) == operator(producer(node, 1)) == "DequantizeLinear"
+        assert array_of(node.inputs[2]).dtype == np.float32
     (add,) = (node for node in nodes if node.op_type == "Add")
-    assert [graph.producers[name].op_type for name in add.input] == ["Conv", "DequantizeLinear"]
+    assert [value.producer().op_type for value in add.inputs] == ["Conv", "DequantizeLinear"]
     rest = {layer.precision for layer in outcome.layers.values() if layer.shape == (48, 48, 1, 1)}
     assert rest == {"fp16" if fp16 else "fp32"} and outcome.error(x=UNSEEN) < 0.05
 

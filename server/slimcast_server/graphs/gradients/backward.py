@@ -7,28 +7,18 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from slimcast_server.graphs.endings import softmax_exponential
 from slimcast_server.graphs.gradients.call import NodeCall
-from slimcast_server.graphs.gradients.rules import RESHAPING, RULES
-from slimcast_server.graphs.index import Graph, attributes, operator, reads
+from slimcast_server.graphs.gradients.rules import RULES
+from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.layers import Floats
 from slimcast_server.graphs.onnx_file import opset_of
 from slimcast_server.graphs.runner import Tensors
-
-# A small change of their inputs leaves their outputs alone.
-_STEADY = {
-    "Shape",
-    "Size",
-    "Equal",
-    "Greater",
-    "GreaterOrEqual",
-    "Less",
-    "LessOrEqual",
-    "IsInf",
-    "IsNaN",
-}
+from slimcast_server.graphs.traits import REARRANGING, SOFTMAXES, STEADY, operator
+from slimcast_server.graphs.walking import array_of, attributes, names, reads, skip_back, upstream
 
 
 class Backward:
@@ -36,15 +26,24 @@ class Backward:
 
     def __init__(self, model: onnx.ModelProto, starts: Collection[str], ends: Sequence[str]):
         self._starts, self._opset = starts, opset_of(model)
-        self._nodes, self._varying, self.unknown = _between(model.graph.node, starts, ends)
         graph = Graph(model)
+        varying = graph.downstream((graph.values[name] for name in starts), STEADY)
+        last = varying.intersection(map(graph.values.get, ends))
+        needed = upstream(last, varying)
+        nodes = [node for node in reversed(graph.main) if not needed.isdisjoint(node.outputs)]
+        blocks = [n for n in nodes if operator(n) not in RULES and needed.intersection(reads(n))]
+        lost = upstream((value for n in blocks for value in reads(n) if value in needed), needed)
+        self.unknown = {node.op_type for node in blocks}
+        self._varying = set(names(needed - lost))
+        self._nodes = [n for n in nodes if operator(n) in RULES and lost.isdisjoint(n.outputs)]
         # A measure weighs a softmax's logits, so that a class that the samples lack can count.
-        self._skipped = _last_softmaxes(graph, self._nodes, ends)
+        self._skipped = {name for value in last - lost for name in _softmax_steps(value)}
         self._settings = [attributes(node) for node in self._nodes]
         self._memories: list[dict[Any, Any]] = [{} for _ in self._nodes]
-        used = {name for node in self._nodes for name in (*node.input, *node.output) if name}
-        self._constants = _widened({n: a for n in used if (a := graph.array(n)) is not None})
-        self.reads = [*ends, *sorted(used - self._constants.keys())]  # of the forward pass
+        used = {v.name: v for n in self._nodes for v in (*n.inputs, *n.outputs) if v and v.name}
+        arrays = {name: a for name, value in used.items() if (a := array_of(value)) is not None}
+        self._constants = _widened(arrays)
+        self.reads = [*ends, *sorted(used.keys() - arrays.keys())]  # of the forward pass
 
     def __call__(self, tensors: Tensors, seeds: Tensors) -> dict[str, Floats]:
         """Return the gradients of the sum of `seeds` times their tensors."""
@@ -55,11 +54,12 @@ class Backward:
             if n in self._varying
         }
         for node, settings, memory in zip(self._nodes, self._settings, self._memories, strict=True):
-            skipped = node.output[0] in self._skipped
+            operands, results = names(node.inputs), names(node.outputs)
+            skipped = results[0] in self._skipped
             rule = RULES["Identity" if skipped else node.op_type]
-            sources = node.input[:1] if skipped else node.input
-            inputs = [tensors[name] if name else np.zeros(0) for name in node.input]
-            for name in (name for name in node.output if name in flowing):
+            sources = operands[:1] if skipped else operands
+            inputs = [tensors[name] if name else np.zeros(0) for name in operands]
+            for name in (name for name in results if name in flowing):
                 gradient = flowing[name] if name in self._starts else flowing.pop(name)
                 call = NodeCall(node, settings, self._opset, inputs, name, tensors[name], memory)
                 for index, (source, x) in enumerate(zip(sources, inputs, strict=False)):
@@ -73,40 +73,12 @@ def _widened(tensors: Tensors) -> dict[str, NDArray[Any]]:
     return {n: t.astype(np.float32) if t.dtype == np.float16 else t for n, t in tensors.items()}
 
 
-def _between(
-    nodes: Sequence[onnx.NodeProto], starts: Collection[str], ends: Sequence[str]
-) -> tuple[list[onnx.NodeProto], set[str], set[str]]:
-    """Return the nodes to go back through, last first, the tensors whose gradients they give, and
-    the operators on the way that have no rule.
-    """
-    varying = set(starts)
-    for node in nodes:
-        if operator(node) not in _STEADY and varying.intersection(reads(node)):
-            varying.update(node.output)
-    path, needed, lost, unknown = [], varying.intersection(ends), set[str](), set()
-    for node in reversed(nodes):
-        if needed.intersection(node.output):
-            sources = varying.intersection(reads(node))
-            needed |= sources
-            if operator(node) not in RULES or lost.intersection(node.output):
-                lost |= sources
-                unknown |= {node.op_type} if sources and operator(node) not in RULES else set()
-            else:
-                path.append(node)
-    return path, needed - lost, unknown
-
-
-def _last_softmaxes(graph: Graph, path: Sequence[onnx.NodeProto], ends: Sequence[str]) -> set[str]:
-    """Name the outputs of the softmaxes that are `ends`, but for their shape."""
-    last, reached = set(), set(ends)
-    for node in path:
-        if node.output[0] in reached and node.op_type in ("Softmax", "LogSoftmax"):
-            last.add(node.output[0])
-        elif node.output[0] in reached and (exponential := softmax_exponential(graph, node)):
-            last |= {node.output[0], exponential.output[0]}
-        elif node.output[0] in reached and node.op_type in (*RESHAPING, "Transpose"):
-            reached.add(node.input[0])
-    return last
+def _softmax_steps(value: ir.Value) -> list[str]:
+    """If a softmax makes this value, but for its shape and type, name the softmax's results."""
+    node = skip_back(value.producer(), REARRANGING | {"Cast"})
+    if node and (exponential := softmax_exponential(node)):
+        return names([*node.outputs, *exponential.outputs])
+    return names(node.outputs) if node and operator(node) in SOFTMAXES else []
 
 
 def _summed_to(shape: tuple[int, ...], gradient: Floats) -> Floats:

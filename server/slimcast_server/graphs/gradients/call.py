@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -16,7 +16,7 @@ Array = NDArray[Any]
 class NodeCall:
     """A node as it ran, and one of its outputs. An input that was left out is empty."""
 
-    node: onnx.NodeProto
+    node: ir.Node
     settings: Mapping[str, Any]
     opset: int
     inputs: Sequence[Array]

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper
 
 from slimcast_server.graphs.gradients.call import Array, NodeCall
-from slimcast_server.graphs.runner import Runner
+from slimcast_server.graphs.runner import run_alone
 from slimcast_server.graphs.sliding import Sizes, Sliding
 
 
@@ -59,25 +59,17 @@ def _apply(adjoint_of: Callable[[NodeCall], _Adjoint], call: NodeCall, g: Array)
     known, run = call.memory.get(adjoint, (None, None))
     if known is not weights and not np.array_equal(known, weights):
         call.memory[adjoint] = weights, (run := _session(adjoint, call))
-    return np.asarray(run({"g": np.ascontiguousarray(g, np.float32)})["x"])
+    return np.asarray(run(g))
 
 
-def _session(adjoint: _Adjoint, call: NodeCall) -> Runner:
+def _session(adjoint: _Adjoint, call: NodeCall) -> Callable[[Array], Array]:
     settings = {name: call.settings.get(name) for name in ("strides", "dilations", "group")}
     settings |= {"pads": adjoint.pads, "output_padding": adjoint.output_padding or None}
     weights = call.inputs[1]
     if adjoint.mirrored:
         groups = settings["group"] or 1
-        swapped = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1).swapaxes(
-            1, 2
-        )
-        weights = swapped[..., ::-1].reshape(-1, len(weights) // groups, *weights.shape[2:])
-    graph = helper.make_graph(
-        [helper.make_node(adjoint.op, ["g", "w"], ["x"], **settings)],
-        adjoint.op,
-        [helper.make_tensor_value_info("g", TensorProto.FLOAT, [None] * weights.ndim)],
-        [],
-        [numpy_helper.from_array(weights, "w")],
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
-    return Runner(model, ["x"], place="one core")
+        outputs, inputs, *kernel = weights.shape
+        swapped = weights.reshape(groups, outputs // groups, inputs, -1).swapaxes(1, 2)
+        weights = swapped[..., ::-1].reshape(-1, outputs // groups, *kernel)
+    node = helper.make_node(adjoint.op, ["g", "w"], ["x"], **settings)
+    return run_alone(node, {"w": weights}, weights.ndim, opset=13)

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from slimcast_server.graphs.gradients.call import Array, NodeCall
 from slimcast_server.graphs.gradients.convolutions import convolution, transposed_convolution
 from slimcast_server.graphs.sliding import Sliding
+from slimcast_server.graphs.traits import MOVING, RESHAPING, SOFTMAXES
+from slimcast_server.graphs.walking import names
 
 # Takes the output's gradient and an input's index. The result may still be broadcast.
 Rule = Callable[[NodeCall, Array, int], Array]
@@ -146,7 +149,7 @@ def _concatenation(call: NodeCall, g: Array, index: int) -> Array:
 
 
 def _split(call: NodeCall, g: Array) -> Array:
-    axis, outputs = call.settings.get("axis", 0), list(call.node.output)
+    axis, outputs = call.settings.get("axis", 0), names(call.node.outputs)
     sizes = call.settings.get("split", [size for given in call.inputs[1:] for size in given])
     sizes = sizes or [-(-call.x.shape[axis] // len(outputs))] * len(outputs)
     start, part = sum(sizes[: outputs.index(call.output)]), np.zeros_like(call.x)
@@ -164,19 +167,18 @@ def _moved(call: NodeCall, g: Array) -> Array:
 
     first = 2.0**40  # beyond any padding value
     numbers = first + np.arange(call.x.size, dtype=np.float64).reshape(call.x.shape)
-    given = zip(call.node.input, [numbers, *call.inputs[1:]], strict=True)
-    evaluator: Any = ReferenceEvaluator(call.node, opsets={"": call.opset})
+    given = zip(names(call.node.inputs), [numbers, *call.inputs[1:]], strict=True)
+    evaluator: Any = ReferenceEvaluator(ir.to_proto(call.node), opsets={"": call.opset})
     (moved,) = evaluator.run([call.output], {name: value for name, value in given if name})
     kept = (first <= moved) & (moved < first + call.x.size)
     sums = np.bincount((moved[kept] - first).astype(np.intp), g[kept], call.x.size)
     return sums.astype(np.float32).reshape(call.x.shape)
 
 
-RESHAPING = ("Identity", "Cast", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2")
-_MOVING = ("Slice", "Gather", "Pad", "Expand", "Tile", "DepthToSpace", "SpaceToDepth")
 
 RULES: dict[str, Rule] = {
+    **dict.fromkeys((*MOVING, "Pad"), _of_first(_moved)),  # some have quicker rules below
     **dict.fromkeys(("Add", "Sum"), lambda call, g, index: g),
     "Neg": lambda call, g, index: -g,
     "Sub": lambda call, g, index: -g if index else g,
@@ -206,7 +208,7 @@ RULES: dict[str, Rule] = {
     "LayerNormalization": _of_first(_layer_norm),
     **dict.fromkeys(("InstanceNormalization", "GroupNormalization"), _of_first(_group_norm)),
     "LpNormalization": _of_first(_unit_length),
-    **dict.fromkeys(("Softmax", "LogSoftmax"), _of_first(_softmax)),
+    **dict.fromkeys(SOFTMAXES, _of_first(_softmax)),
     **dict.fromkeys((*_REDUCING, "GlobalAveragePool", "GlobalMaxPool"), _of_first(_reduction)),
     "MatMul": _matrix_product,
     "Gemm": _gemm,
@@ -217,8 +219,7 @@ RULES: dict[str, Rule] = {
     "Concat": _concatenation,
     "Split": _of_first(_split),
     "Transpose": _of_first(_transposition),
-    **dict.fromkeys(RESHAPING, _of_first(lambda call, g: g.reshape(call.x.shape))),
-    **dict.fromkeys(_MOVING, _of_first(_moved)),
+    **dict.fromkeys((*RESHAPING, "Cast"), _of_first(lambda call, g: g.reshape(call.x.shape))),
 }
 
 

@@ -8,16 +8,17 @@ import onnx
 import onnx_ir as ir
 
 from slimcast_server.errors import OptionError
-from slimcast_server.graphs.editing import Editor
+from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.half.peaks import measure_peaks
 from slimcast_server.graphs.half.selection import HEAVY, only_read_as_half, operands, select
-from slimcast_server.graphs.index import is_quantised
+from slimcast_server.graphs.onnx_file import is_quantised
 from slimcast_server.graphs.runner import Tensors
+from slimcast_server.graphs.traits import SHAPE_ONLY
 
 log = logging.getLogger(__name__)
 
 HALF, FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
-_READ_ANY_TYPE = frozenset({"Cast", "Shape", "Size"})
+_READ_ANY_TYPE = SHAPE_ONLY | {"Cast"}
 
 
 def to_half(
@@ -34,17 +35,17 @@ def to_half(
     """
     if is_quantised(model) and not in_integers:
         raise OptionError("The model already quantises its activations; leave out --fp16.")
-    peaks, edit = measure_peaks(model, feeds), Editor(model)
-    chosen = select(edit.graph, peaks, in_integers)
-    heavy = {node for node in edit.graph if node.op_type in HEAVY}
+    peaks, graph = measure_peaks(model, feeds), Graph(model)
+    chosen = select(graph.main, peaks, in_integers)
+    heavy = {node for node in graph.main if node.op_type in HEAVY}
     log.info("FP16 for %d of %d convolutions and products.", len(heavy & chosen), len(heavy))
     halves = {
         value
-        for value in ir.convenience.create_value_mapping(edit.graph).values()
+        for value in graph.values.values()
         if value.name in peaks and only_read_as_half(value, chosen, peaks) and _convert(value)
     }
-    _add_casts(edit, chosen, peaks, halves)
-    return edit.result()
+    _add_casts(graph, chosen, peaks, halves)
+    return graph.result()
 
 
 def _convert(value: ir.Value) -> bool:
@@ -64,14 +65,14 @@ def _convert(value: ir.Value) -> bool:
 
 
 def _add_casts(
-    edit: Editor, chosen: Set[ir.Node], peaks: Mapping[str | None, float], halves: set[ir.Value]
+    graph: Graph, chosen: Set[ir.Node], peaks: Mapping[str | None, float], halves: set[ir.Value]
 ) -> None:
     """Cast each tensor, once, for the nodes that want its other type.
 
     Every FP16 type is declared, since inference loses track after an operator that it lacks.
     """
     twins: dict[ir.Value, ir.Value] = {}
-    for node in list(edit.graph):
+    for node in list(graph.main):
         wanted_half = operands(node, peaks) if node in chosen else {}
         for position, value in enumerate(node.inputs):
             wants = position in wanted_half
@@ -79,14 +80,15 @@ def _add_casts(
                 continue
             if value not in twins:
                 suffix, to = ("_fp16", HALF) if wants else ("_fp32", FLOAT)
-                node.prepend(cast := edit.node("Cast", value, named=f"{value.name}{suffix}", to=to))
-                twins[value] = cast.outputs[0]
+                twins[value] = graph.before(
+                    node, "Cast", value, named=f"{value.name}{suffix}", to=to
+                )
                 twins[value].type = ir.TensorType(to) if wants else None
             node.replace_input_with(position, twins[value])
         for value in node.outputs if node in chosen else ():
             if value.name not in peaks:
                 continue
-            if value.is_graph_output() or any(n.graph is not edit.graph for n in value.consumers()):
-                twins[edit.follow(value, "Cast", "_fp16", to=FLOAT).outputs[0]] = value
+            if value.is_graph_output() or any(n.graph is not graph.main for n in value.consumers()):
+                twins[graph.follow(value, "Cast", "_fp16", to=FLOAT).outputs[0]] = value
             value.type = ir.TensorType(HALF)
             halves.add(value)

@@ -8,24 +8,25 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from slimcast_server.graphs.editing import Editor
+from slimcast_server.graphs.graph import Graph, set_input
 from slimcast_server.graphs.half.conversion import FLOAT, HALF
-from slimcast_server.graphs.index import attributes, nested
+from slimcast_server.graphs.onnx_file import all_nodes
+from slimcast_server.graphs.traits import operators
 
 # Their result's type does not simply follow their operands', so they are left in FP16.
-_NOT_WIDENED = frozenset(
-    """
-    Bernoulli Cast CastLike DequantizeLinear EyeLike If Loop RandomNormalLike RandomUniformLike Scan
-    """.split()  # noqa: SIM905
+_NOT_WIDENED = operators(
+    """Bernoulli Cast CastLike DequantizeLinear EyeLike If Loop
+    RandomNormalLike RandomUniformLike Scan"""
 )
 
 
 def computes_in_half(model: onnx.ModelProto) -> bool:
     """Say whether any node has FP16 operands. Weights that are only stored so do not count."""
-    nodes = [inner for node in model.graph.node for inner in nested(node)]
+    nodes = list(all_nodes(model.graph))
     halves = {tensor.name for tensor in model.graph.initializer if tensor.data_type == HALF}
     halves |= {v.name for v in model.graph.input if v.type.tensor_type.elem_type == HALF}
-    halves |= {n.output[0] for n in nodes if n.op_type == "Cast" and attributes(n)["to"] == HALF}
+    casts = (node for node in nodes if node.op_type == "Cast")
+    halves |= {n.output[0] for n in casts if onnx.helper.get_node_attr_value(n, "to") == HALF}
     return any(node.op_type != "Cast" and halves.intersection(node.input) for node in nodes)
 
 
@@ -36,26 +37,24 @@ def emulate_half(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     if not computes_in_half(model):
         return model
-    edit = Editor(model)
-    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(edit.model)
-    for node in list(edit.graph.all_nodes()):
+    graph = Graph(model)
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(graph.model)
+    for node in list(graph.main.all_nodes()):
         if node.op_type != "Constant" and any(value.dtype == HALF for value in node.outputs):
-            _round_results(edit, node)
-    return edit.result()
+            _round_results(graph, node)
+    return graph.result()
 
 
-def _round_results(edit: Editor, node: ir.Node) -> None:
+def _round_results(graph: Graph, node: ir.Node) -> None:
     halves = {i: v for i, v in enumerate(node.inputs) if v is not None and v.dtype == HALF}
     widened = {} if node.op_type in _NOT_WIDENED else halves
     for position, value in widened.items():
-        node.prepend(cast := edit.node("Cast", value, named=f"{value.name}_wide", to=FLOAT))
-        node.replace_input_with(position, cast.outputs[0])
+        wide = graph.before(node, "Cast", value, named=f"{value.name}_wide", to=FLOAT)
+        node.replace_input_with(position, wide)
     for value in [value for value in node.outputs if value.dtype == HALF]:
         # A reshape that changes nothing keeps the optimiser from cancelling the two casts.
-        reshape = edit.follow(value, "Reshape", "_rounded")
+        reshape = graph.follow(value, "Reshape", "_rounded")
         if widened:
-            exact, value = value, edit.follow(value, "Cast", "_exact", to=HALF).outputs[0]
+            exact, value = value, graph.follow(value, "Cast", "_exact", to=HALF).outputs[0]
             exact.type = ir.TensorType(FLOAT)
-        reshape.prepend(shape := edit.node("Shape", value, named=f"{value.name}_shape"))
-        reshape.resize_inputs(2)
-        reshape.replace_input_with(1, shape.outputs[0])
+        set_input(reshape, 1, graph.before(reshape, "Shape", value, named=f"{value.name}_shape"))

@@ -4,25 +4,23 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 from slimcast_server.errors import SamplesError
-from slimcast_server.graphs.editing import Editor
+from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.runner import Runner, Tensors
 
 
 def measure_peaks(model: onnx.ModelProto, feeds: Iterable[Tensors]) -> dict[str | None, float]:
     """Measure the inputs, weights and activations of the main graph. NaN peaks at NaN."""
-    edit, gauges = Editor(model), {}
-    values = ir.convenience.create_value_mapping(edit.graph)
+    graph, gauges = Graph(model), {}
     # Each tensor is reduced to one number as soon as it is made, so that none is held in memory.
     for name in _fp32_tensors(model):
-        magnitude = edit.node("Abs", values[name], named=f"{name}_abs")
-        peak = edit.node("ReduceMax", magnitude.outputs[0], named=f"{name}_peak", keepdims=0)
-        producer = values[name].producer()
-        (edit.graph[0].prepend if producer is None else producer.append)([magnitude, peak])
+        magnitude = graph.node("Abs", graph.values[name], named=f"{name}_abs")
+        peak = graph.node("ReduceMax", magnitude.outputs[0], named=f"{name}_peak", keepdims=0)
+        producer = graph.values[name].producer()
+        (graph.main[0].prepend if producer is None else producer.append)([magnitude, peak])
         gauges[name] = str(peak.outputs[0].name)
-    run = Runner(edit.result(), list(gauges.values()), optimise=False)
+    run = Runner(graph.result(), list(gauges.values()), optimise=False)
     found = [list(run(feed).values()) for feed in feeds]
     if not found:
         raise SamplesError("FP16 needs samples, to see which layers would overflow; pass --data.")

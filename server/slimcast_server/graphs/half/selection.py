@@ -5,8 +5,8 @@ from collections.abc import Mapping, Set
 import numpy as np
 import onnx_ir as ir
 
-from slimcast_server.graphs.editing import array_of
-from slimcast_server.graphs.index import operator
+from slimcast_server.graphs.traits import FLOAT_LINEAR, MOVING, REARRANGING, operator, operators
+from slimcast_server.graphs.walking import array_of
 
 # Eight times below FP16's largest value, for inputs louder than any sample.
 LARGEST = float(np.finfo(np.float16).max) / 8
@@ -14,22 +14,16 @@ LARGEST = float(np.finfo(np.float16).max) / 8
 SMALLEST = float(np.finfo(np.float16).tiny)
 
 # What FP16 is for.
-HEAVY = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+HEAVY = FLOAT_LINEAR | {"Einsum"}
 # These follow their inputs, which spares casts and keeps arithmetic on sizes out of FP16. All else
 # stays FP32: long sums, powers, exponentials, sorting, recurrences, control flow and the unknown.
 # So does InstanceNormalization, whose scale and bias TensorRT 8 reads as FP32 whatever they are.
-LIGHT = frozenset(
-    """
-    Abs Add AveragePool BatchNormalization Clip Concat DepthToSpace Div Elu Erf Expand Flatten
-    Gather GatherElements GatherND Gelu GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish
-    Identity LayerNormalization LeakyRelu Max MaxPool Min Mul Neg PRelu Pad
-    ReduceMax ReduceMean Relu Reshape Resize Selu Sigmoid Slice Softmax SpaceToDepth Split Squeeze
-    Sub Sum Tanh Tile Transpose Unsqueeze Where
-    """.split()  # noqa: SIM905
+LIGHT = (MOVING - {"Dropout"}) | operators(
+    """Abs Add AveragePool BatchNormalization Clip Concat Div Elu Erf GatherElements GatherND Gelu
+    GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish LayerNormalization LeakyRelu Max MaxPool
+    Min Mul Neg PRelu Pad ReduceMax ReduceMean Relu Resize Selu Sigmoid Softmax Sub Sum Tanh
+    Where"""
 )
-
-
-_REARRANGING = ("Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def operands(node: ir.Node, peaks: Mapping[str | None, float]) -> dict[int, ir.Value]:
@@ -62,7 +56,7 @@ def only_read_as_half(
 
 
 def _is_able(node: ir.Node, peaks: Mapping[str | None, float]) -> bool:
-    if operator(node) not in HEAVY | LIGHT:
+    if operator(node) not in HEAVY and operator(node) not in LIGHT:
         return False
     outputs = [value for value in node.outputs if value.name in peaks]
     if not outputs or (len(outputs) > 1 and node.op_type != "Split"):  # statistics are FP32
@@ -80,5 +74,5 @@ def _is_constant(value: ir.Value | None) -> bool:
     if value is None or (node := value.producer()) is None:
         return value is not None and value.is_initializer()
     return node.op_type == "Constant" or (
-        node.op_type in _REARRANGING and _is_constant(node.inputs[0])
+        operator(node) in REARRANGING and _is_constant(node.inputs[0])
     )

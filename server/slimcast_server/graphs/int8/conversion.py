@@ -11,13 +11,12 @@ import onnx_ir as ir
 
 from slimcast_codec.packages.description import Int8Form
 from slimcast_server.errors import ModelError, OptionError, gist
-from slimcast_server.graphs.editing import Editor, hand_over
 from slimcast_server.graphs.folding import fold
+from slimcast_server.graphs.graph import Graph, hand_over
 from slimcast_server.graphs.half.emulation import computes_in_half
-from slimcast_server.graphs.index import is_quantised
 from slimcast_server.graphs.int8.operations import Operation
 from slimcast_server.graphs.layers import Layer
-from slimcast_server.graphs.onnx_file import opset_of
+from slimcast_server.graphs.onnx_file import is_quantised, opset_of
 from slimcast_server.graphs.overflow.floats import shield
 
 OPSET, IR_VERSION = 13, 7  # the first with a scale for each channel
@@ -44,10 +43,10 @@ def ready_for_int8(model: onnx.ModelProto) -> onnx.ModelProto:
                 "export it with that opset or a later one."
             ) from error
         model.ir_version = max(model.ir_version, IR_VERSION)
-    edit = Editor(model)
+    graph = Graph(model)
     # A runtime does not fuse a weight that the caller could replace.
-    edit.graph.inputs[:] = [value for value in edit.graph.inputs if not value.is_initializer()]
-    return fold(edit.result())
+    graph.main.inputs[:] = [value for value in graph.main.inputs if not value.is_initializer()]
+    return fold(graph.result())
 
 
 def to_int8(
@@ -58,7 +57,7 @@ def to_int8(
     Every tensor keeps its name. For the CPU, weights become int8 and their biases int32.
     """
     rewrite = _Rewrite(model, form)
-    nodes = {each: rewrite.values[each.node.output[0]].producer() for each in chosen}
+    nodes = {each: rewrite.graph.producer(each.results[0]) for each in chosen}
     made = {name for each in chosen for name in each.outputs if name in each.rounds}
     rounded = {
         name: rewrite.round(name, scales[name], for_all=name in made)
@@ -66,47 +65,42 @@ def to_int8(
     }
     steps = {}
     for each, node in nodes.items():
-        assert node is not None
         for position, name in enumerate(each.inputs):
             if name in each.rounds:
                 node.replace_input_with(position, rounded[name])
         if each.layer:
             steps[each.layer] = rewrite.round_weights(each.layer, node, scales[each.inputs[0]])
-    shield(rewrite.edit)
-    result = rewrite.edit.result()
+    shield(rewrite.graph)
+    result = rewrite.graph.result()
     del result.graph.value_info[:]
     return result, steps
 
 
 class _Rewrite:
     def __init__(self, model: onnx.ModelProto, form: Int8Form) -> None:
-        self.edit, self._form = Editor(model), form
-        self.values = ir.convenience.create_value_mapping(self.edit.graph)
+        self.graph, self._form = Graph(model), form
         self._constants: dict[tuple[str, bytes], ir.Value] = {}
         self._count = 0
 
     def round(self, name: str, scale: Scale, for_all: bool) -> ir.Value:
         """Return the tensor after a Q and a DQ. `for_all` gives that to all of its readers."""
-        value, kind = self.values[name], np.uint8 if self._form == "cpu" else np.int8
+        value, kind = self.graph.values[name], np.uint8 if self._form == "cpu" else np.int8
         grid = self._constant(np.float32(scale.step)), self._constant(kind(scale.zero))
         quantise = self._node("QuantizeLinear", value, *grid)
         dequantise = self._node("DequantizeLinear", quantise.outputs[0], *grid)
         producer = value.producer()
-        (producer.append if producer else self.edit.graph[0].prepend)([quantise, dequantise])
+        (producer.append if producer else self.graph.main[0].prepend)([quantise, dequantise])
         if for_all:
             hand_over(value, dequantise.outputs[0])
             quantise.replace_input_with(0, value)
         return dequantise.outputs[0]
 
     def round_weights(self, layer: Layer, node: ir.Node, of_input: Scale) -> str:
-        axis, weights = int(layer.role.inputs_first), self.values[layer.name]
-        count, name = layer.shape[axis], self.edit.fresh(f"{layer.name}.steps")
-        steps = self.edit.constant(np.ones(count, np.float32), name)
+        axis, weights = int(layer.role.inputs_first), self.graph.values[layer.name]
+        count = layer.shape[axis]
+        steps = self.graph.constant(np.ones(count, np.float32), f"{layer.name}.steps")
         # Devices of version 0.2 set `session.x64quantprecision`, which fails on shared zeros.
-        grid = (
-            steps,
-            self.edit.constant(np.zeros(count, np.int8), self.edit.fresh(f"z{self._count}")),
-        )
+        grid = steps, self.graph.constant(np.zeros(count, np.int8), f"z{self._count}")
 
         def before(op: str, *inputs: ir.Value, **attributes: int) -> ir.Value:
             node.prepend(new := self._node(op, *inputs, **attributes))
@@ -122,17 +116,16 @@ class _Rewrite:
                 product = before("Mul", steps, self._constant(np.float32(of_input.step)))
                 node.replace_input_with(2, before("DequantizeLinear", bias, product, axis=0))
         node.replace_input_with(1, before("DequantizeLinear", weights, *grid, axis=axis))
-        return name
+        return str(steps.name)
 
     def _node(self, op: str, *inputs: ir.Value, **attributes: int) -> ir.Node:
         self._count += 1
-        return self.edit.node(op, *inputs, named=f"q{self._count}", **attributes)
+        return self.graph.node(op, *inputs, named=f"q{self._count}", **attributes)
 
     def _constant(self, value: np.generic) -> ir.Value:
         array = np.asarray(value)
         if (key := (array.dtype.name, array.tobytes())) not in self._constants:
-            name = self.edit.fresh(f"s{len(self._constants)}")
-            self._constants[key] = self.edit.constant(array, name)
+            self._constants[key] = self.graph.constant(array, f"s{len(self._constants)}")
         return self._constants[key]
 
 

@@ -11,12 +11,14 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx
 
-from slimcast_server.graphs.index import Graph, operator
+from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.int8.operations import Shapes
 from slimcast_server.graphs.layers import Floats, Layer
+from slimcast_server.graphs.traits import operator, operators
+from slimcast_server.graphs.walking import names, reads
 
 # Scaling a channel of these nodes' inputs scales that of their result alike.
-_PASSING = frozenset({"Add", "AveragePool", "GlobalAveragePool", "LeakyRelu", "MaxPool", "Relu"})
+_PASSING = operators("Add AveragePool GlobalAveragePool LeakyRelu MaxPool Relu")
 MOST_DOUBLINGS = 6  # a channel that is quieter still is nearly dead, and may wake in the field
 
 
@@ -29,36 +31,33 @@ def channel_gains(
     """
     import networkx  # which is slow to import, and only INT8 needs
 
-    graph, sets = Graph(model), networkx.utils.UnionFind(shapes)
-    movable = {each.nodes[0].output[0]: each for each in layers if _is_movable(each)}
-    fixed = {*graph.outputs, *(name for name in shapes if name not in graph.producers)}
+    graph, sets = Graph(model).main, networkx.utils.UnionFind(shapes)
+    movable = {each.nodes[0].output_name: each for each in layers if _is_movable(each)}
+    fixed = set(names([*graph.inputs, *graph.outputs]))
     mixed = set()  # tensors that a layer sums over, so that their gains cost its weights some steps
-    for node in model.graph.node:
-        ends = [*node.input, *node.output]
-        if layer := movable.get(node.output[0]):
-            mixed |= {node.input[0]} if layer.shape[1] > 1 else set()
+    for node in graph:
+        ends = names([*node.inputs, *node.outputs])
+        if layer := movable.get(names(node.outputs)[0]):
+            mixed |= {ends[0]} if layer.shape[1] > 1 else set()
         elif operator(node) in _PASSING and len({shapes.get(n, (n, n))[1:2] for n in ends}) == 1:
             sets.union(*ends)
         else:
-            fixed.update(node.output)
-    for name, readers in graph.readers.items():
-        if any(n.output[0] not in movable and sets[n.output[0]] != sets[name] for n in readers):
-            fixed.add(name)
+            fixed.update(names([*reads(node), *node.outputs]))
     gains: dict[str, Floats] = {}
-    for names in sets.to_sets():
-        if names.isdisjoint(fixed) and (known := [peaks[n] for n in sorted(names) if n in peaks]):
+    for group in sets.to_sets():
+        if group.isdisjoint(fixed) and (known := [peaks[n] for n in sorted(group) if n in peaks]):
             shares = np.max([each / max(each.max(), 1e-30) for each in known], 0)
             doublings = -np.log2(shares.clip(2.0**-MOST_DOUBLINGS))
-            doublings = np.rint(doublings / 2) if names & mixed else np.floor(doublings)
-            gains |= dict.fromkeys(names if doublings.any() else (), np.exp2(doublings))
+            doublings = np.rint(doublings / 2) if group & mixed else np.floor(doublings)
+            gains |= dict.fromkeys(group if doublings.any() else (), np.exp2(doublings))
     return gains
 
 
 def weight_units(layer: Layer, gains: Mapping[str, Floats]) -> tuple[Floats, Floats]:
     """Return what the rows and the columns of a layer's weights are divided by, for these gains."""
     node, (rows, columns) = layer.nodes[0], (np.ones(n, np.float32) for n in layer.shape[:2])
-    rows /= gains.get(node.output[0], 1)
-    if (before := gains.get(node.input[0])) is not None:
+    rows /= gains.get(node.output_name, 1)
+    if (before := gains.get(node.input_name)) is not None:
         if layer.role.groups > 1:
             rows *= before.repeat(len(rows) // len(before))
         else:

@@ -7,32 +7,31 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from slimcast_codec.packages.description import Int8Form
-from slimcast_server.graphs.index import Graph, attributes, operator
+from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.layers import Layer
 from slimcast_server.graphs.runner import Runner, Tensors
+from slimcast_server.graphs.traits import KEEPING_SCALE, operator, operators
+from slimcast_server.graphs.walking import array_of, names, only_reader
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-# These only move their first input's values, so their results keep its scale.
-MOVING = frozenset({"Flatten", "MaxPool", "Reshape", "Resize", "Split", "Transpose"})
-_COMPUTING = frozenset("Add AveragePool Concat GlobalAveragePool LeakyRelu Mul Sigmoid".split())  # noqa: SIM905
-_LIGHT: dict[Int8Form, frozenset[str]] = {
-    "cpu": MOVING | _COMPUTING,
-    "tensorrt": MOVING | _COMPUTING | {"Clip", "HardSigmoid", "HardSwish", "Relu"},
-}
+_LIGHT = KEEPING_SCALE | operators("Add AveragePool Concat GlobalAveragePool LeakyRelu Mul Sigmoid")
+_LIGHT_IN_TENSORRT = operators("Clip HardSigmoid HardSwish Relu")
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
     """A layer, or a light node between layers, with any ReLU that fuses into it."""
 
-    node: onnx.NodeProto
+    node: ir.Node
     layer: Layer | None
     inputs: tuple[str, ...]  # its activations
     outputs: tuple[str, ...]  # after the ReLU
     rounds: tuple[str, ...]  # those of both that get a Q and a DQ if it computes in integers
+    results: tuple[str, ...]  # before the ReLU and after it
 
 
 def activation_shapes(model: onnx.ModelProto, feed: Tensors) -> Shapes:
@@ -53,20 +52,23 @@ def find_operations(
     model: onnx.ModelProto, layers: Iterable[Layer], shapes: Shapes, form: Int8Form
 ) -> list[Operation]:
     """List the layers and the light nodes that lead to one. So no decoding is ever among them."""
-    graph, by_output = Graph(model), {layer.nodes[0].output[0]: layer for layer in layers}
+    by_output = {layer.nodes[0].output_name: layer for layer in layers}
     found, wanted = [], set[str]()
-    for node in reversed(model.graph.node):
-        layer, outputs = by_output.get(node.output[0]), _after_relu(graph, node)
-        inputs = tuple(node.input[:1] if layer or node.op_type in {*MOVING, "Clip"} else node.input)
-        able = _suits(layer, node) if layer else _is_light(node, form) and wanted & set(outputs)
-        fused = any(outputs == _after_relu(graph, graph.producers.get(name)) for name in inputs)
+    for node in reversed(Graph(model).main):
+        layer, outputs = by_output.get(names(node.outputs)[0]), _after_relu(node)
+        has_one = layer or node.op_type in KEEPING_SCALE or node.op_type == "Clip"
+        activations = node.inputs[:1] if has_one else node.inputs
+        inputs = tuple(names(activations))
+        able = _suits(layer) if layer else _is_light(node, form) and wanted & set(outputs)
+        fused = any(value and outputs == _after_relu(value.producer()) for value in activations)
         if able and not fused and all(name in shapes for name in (*inputs, *outputs)):
             wanted.update(inputs)
             if form == "cpu":  # whose matrix products can give floats
                 rounds = inputs if layer and layer.role.kind == "dense" else (*inputs, *outputs)
             else:
-                rounds = inputs if layer else tuple(_skips(graph, node, shapes))
-            found.append(Operation(node, layer, inputs, outputs, tuple(dict.fromkeys(rounds))))
+                rounds = inputs if layer else tuple(_skips(node, shapes))
+            rounds, results = tuple(dict.fromkeys(rounds)), (*names(node.outputs), *outputs)
+            found.append(Operation(node, layer, inputs, outputs, rounds, results))
     return found[::-1]
 
 
@@ -74,7 +76,7 @@ def scale_groups(operations: Sequence[Operation], form: Int8Form) -> list[list[s
     """Divide the rounded tensors into the groups that must share a scale."""
     import networkx  # which is slow to import, and only INT8 needs
 
-    joining = MOVING | {"Concat"} if form == "tensorrt" else MOVING
+    joining = KEEPING_SCALE | {"Concat"} if form == "tensorrt" else KEEPING_SCALE
     rounded = dict.fromkeys(name for each in operations for name in each.rounds)
     sets = networkx.utils.UnionFind()
     for each in operations:
@@ -86,36 +88,33 @@ def scale_groups(operations: Sequence[Operation], form: Int8Form) -> list[list[s
     return list(groups.values())
 
 
-def _suits(layer: Layer, node: onnx.NodeProto) -> bool:
-    plain = len(layer.nodes) == 1 and node.input[1] == layer.name
-    own_bias = layer.bias_name is not None or not any(node.input[2:])
-    settings = attributes(node)
-    unscaled = settings.get("alpha", 1) == 1 and not settings.get("transA")
-    return layer.role.kind in ("conv", "dense") and plain and own_bias and unscaled
+def _suits(layer: Layer) -> bool:
+    use, *others = layer.nodes
+    plain = use.is_plain and use.weight_name == layer.name and not others
+    own_bias = layer.bias_name is not None or not any(use.node.inputs[2:])
+    return layer.role.kind in ("conv", "dense") and plain and own_bias
 
 
-def _is_light(node: onnx.NodeProto, form: Int8Form) -> bool:
-    interpolates = (
-        node.op_type == "Resize" and attributes(node).get("mode", b"nearest") != b"nearest"
-    )
-    return operator(node) in _LIGHT[form] and not interpolates
+def _is_light(node: ir.Node, form: Int8Form) -> bool:
+    if (kind := operator(node)) == "Resize":
+        return node.attributes.get_string("mode", "nearest") == "nearest"
+    return kind in _LIGHT or (form == "tensorrt" and kind in _LIGHT_IN_TENSORRT)
 
 
-def _after_relu(graph: Graph, node: onnx.NodeProto | None) -> tuple[str, ...]:
+def _after_relu(node: ir.Node | None) -> tuple[str, ...]:
     """Name a node's results. A ReLU or a ReLU6 after it costs nothing, as rounding clips anyway."""
     if node is None:
         return ()
-    after = graph.only_reader(node.output[0])
-    if after is not None and operator(node) in ("Add", "Conv", "Gemm"):
-        bounds = [graph.array(name) for name in after.input[1:]]
+    if operator(node) in ("Add", "Conv", "Gemm") and (after := only_reader(node.outputs[0])):
+        bounds = [array_of(value) for value in after.inputs[1:]]
         known = bounds and all(bound is not None for bound in bounds)
         if operator(after) == "Relu" or (operator(after) == "Clip" and known and bounds[0] == 0):
-            return tuple(after.output)
-    return tuple(node.output)
+            node = after
+    return tuple(names(node.outputs))
 
 
-def _skips(graph: Graph, node: onnx.NodeProto, shapes: Shapes) -> Iterator[str]:
+def _skips(node: ir.Node, shapes: Shapes) -> Iterator[str]:
     """Yield a residual's skip. TensorRT fuses the sum into the layer that makes its other input."""
-    if node.op_type == "Add" and len({shapes[name] for name in node.input}) == 1:
-        own = [name for name in node.input if graph.only_reader(name) and name in graph.producers]
-        yield from (name for name in node.input if name not in own[:1])
+    if node.op_type == "Add" and len({shapes[name] for name in names(node.inputs)}) == 1:
+        own = [value for value in node.inputs if value and only_reader(value) and value.producer()]
+        yield from names(value for value in node.inputs if value not in own[:1])

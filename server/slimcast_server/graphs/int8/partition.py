@@ -14,8 +14,9 @@ from functools import cached_property
 import onnx
 
 from slimcast_codec.packages.description import Int8Form
-from slimcast_server.graphs.index import Graph
-from slimcast_server.graphs.int8.operations import MOVING, Operation, Shapes
+from slimcast_server.graphs.graph import Graph
+from slimcast_server.graphs.int8.operations import Operation, Shapes
+from slimcast_server.graphs.traits import KEEPING_SCALE
 
 # Nanoseconds for a unit of work in floats and in integers. They were set from ONNX Runtime's
 # profiles, and benchmarks/int8_rule.py checks them.
@@ -91,7 +92,7 @@ class Partition:
             kinds = {self.operations[index] in integers for index in members}
             if True in kinds and (has_floats or False in kinds):
                 work["conversion", True] += math.prod(self.shapes[name])
-        counted = {n for each in self.operations for n in (*each.node.output, *each.outputs)}
+        counted = {name for each in self.operations for name in each.results}
         work["function", False] += sum(
             math.prod(s) for n, s in self.shapes.items() if n not in counted
         )
@@ -100,14 +101,14 @@ class Partition:
     @cached_property
     def _users(self) -> dict[str, tuple[list[int], bool]]:
         """For each tensor, the operations that make or read it, and whether floats always do."""
-        graph, users = Graph(self.model), defaultdict(list)
+        values, users = Graph(self.model).values, defaultdict(list)
         for index, each in enumerate(self.operations):
             dense = each.layer and each.layer.role.kind == "dense"
             for name in (*each.inputs, *(() if dense else each.outputs)):
                 users[name].append(index)
         return {
-            name: (members, name in graph.outputs or len(members) <= len(graph.readers[name]))
-            for name, members in users.items()
+            name: (found, values[name].is_graph_output() or len(found) <= len(values[name].uses()))
+            for name, found in users.items()
         }
 
     def _pooling_ties(self) -> Iterator[tuple[int, int | str]]:
@@ -137,7 +138,8 @@ class Partition:
             yield "arithmetic", results
         else:
             most = max(results, math.prod(self.shapes[operation.inputs[0]]))
-            yield "movement" if operation.node.op_type in {*MOVING, "Concat"} else "function", most
+            moves = operation.node.op_type in {*KEEPING_SCALE, "Concat"}
+            yield "movement" if moves else "function", most
 
     def _time(self, work: Work) -> float:
         free = FUSED_BY_TENSORRT if self.form == "tensorrt" else ()

@@ -8,64 +8,40 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from slimcast_server.graphs.editing import Editor
-from slimcast_server.graphs.overflow.pairs import MOVING, depends_on_input
-
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # a MatMul and an Add become a Gemm
-# With one activation for input, these may be removed, folded into a layer, or passed by a Q or DQ.
-_PASSING = frozenset(
-    {
-        *MOVING,
-        "Add",
-        "BatchNormalization",
-        "Cast",
-        "Clip",
-        "Dropout",
-        "MaxPool",
-        "Mul",
-        "Pad",
-        "Relu",
-    }
-)
+from slimcast_server.graphs.graph import Graph
+from slimcast_server.graphs.overflow.pairs import activations_of
+from slimcast_server.graphs.traits import FLOAT_LINEAR, VANISHING
+from slimcast_server.graphs.walking import producer, walk
 
 
-def exposed_layers(graph: ir.Graph) -> list[ir.Node]:
-    return [
-        node
-        for node in graph.all_nodes()
-        if node.op_type in _LAYERS
-        and _follows_dq(node.inputs[0])
-        and _leads_to_q(node.outputs[0])
-        and not (_follows_dq(weights := node.inputs[1]) or depends_on_input(weights))
-    ]
+def exposed_layers(graph: Graph) -> list[ir.Node]:
+    """A MatMul counts, since with an Add it becomes a Gemm."""
+    activations = activations_of(graph)
+
+    def passes(node: ir.Node) -> bool:
+        joins = node.op_type in ("Add", "Mul") and activations.issuperset(node.inputs)
+        return node.op_type in VANISHING and not joins
+
+    def follows_dq(layer: ir.Node, slot: int) -> bool:
+        before = walk([producer(layer, slot)], lambda n: [producer(n)] if n and passes(n) else [])
+        return any(node and node.op_type == "DequantizeLinear" for node in before)
+
+    def leads_to_q(layer: ir.Node) -> bool:
+        after = walk(layer.successors(), lambda node: node.successors() if passes(node) else [])
+        return any(node.op_type == "QuantizeLinear" for node in after)
+
+    layers = (node for node in graph.main.all_nodes() if node.op_type in FLOAT_LINEAR)
+    floats = (n for n in layers if not (n.inputs[1] in activations or follows_dq(n, 1)))
+    return [node for node in floats if follows_dq(node, 0) and leads_to_q(node)]
 
 
-def shield(edit: Editor) -> bool:
+def shield(graph: Graph) -> bool:
     """Put a Sum of one input before each such layer, and say whether there was any.
 
     It only copies. ONNX Runtime would remove an Identity or a Cast.
     """
-    layers = exposed_layers(edit.graph)
+    layers = exposed_layers(graph)
     for number, layer in enumerate(layers):
-        layer.prepend(copy := edit.node("Sum", layer.inputs[0], named=f"floats{number}"))
-        layer.replace_input_with(0, copy.outputs[0])
+        copy = graph.before(layer, "Sum", layer.inputs[0], named=f"floats{number}")
+        layer.replace_input_with(0, copy)
     return bool(layers)
-
-
-def _follows_dq(value: ir.Value | None) -> bool:
-    node = value.producer() if value else None
-    if node is None or node.op_type == "DequantizeLinear":
-        return node is not None
-    return _passes(node) and _follows_dq(node.inputs[0])
-
-
-def _leads_to_q(value: ir.Value) -> bool:
-    return any(
-        node.op_type == "QuantizeLinear" or (_passes(node) and _leads_to_q(node.outputs[0]))
-        for node in value.consumers()
-    )
-
-
-def _passes(node: ir.Node) -> bool:
-    joins = node.op_type in ("Add", "Mul") and all(map(depends_on_input, node.inputs))
-    return node.op_type in _PASSING and not joins

@@ -7,6 +7,7 @@ keeps its int8, and only a processor without VNNI changes how it runs them.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from slimcast_codec.packages.description import Int8Guard
-from slimcast_server.graphs.editing import Editor, array_of
 from slimcast_server.graphs.folding import inlined
-from slimcast_server.graphs.index import nested
+from slimcast_server.graphs.graph import Graph, set_input
+from slimcast_server.graphs.onnx_file import all_nodes
 from slimcast_server.graphs.overflow.floats import exposed_layers, shield
-from slimcast_server.graphs.overflow.pairs import INTEGER_OPERATORS, Int8Operand, int8_operands
+from slimcast_server.graphs.overflow.pairs import INT8_OPERANDS, Int8Operand, int8_operands
+from slimcast_server.graphs.walking import array_of
 
 NEW_QLINEAR_MATMUL = 21  # the opset from which `session.x64quantprecision` overlooks that operator
 
@@ -35,14 +37,14 @@ class Guard:
 def guard_for(model: onnx.ModelProto) -> Guard:
     if not _has_integers(model):
         return Guard("none")
-    graph = Editor(inlined(model)).graph
+    graph = Graph(inlined(model))
     operands = list(int8_operands(graph))
     risky = [each for each in operands if each.can_overflow()]
     exposed = [node.inputs[1] for node in exposed_layers(graph)]
     if not (weights := [*(each.source for each in risky), *filter(None, exposed)]):
         return Guard("none")
     names = tuple(dict.fromkeys(str(value.name) for value in weights))
-    reached = all(_option_converts(each, graph, model.ir_version) for each in risky)
+    reached = all(_option_converts(each, graph.main, model.ir_version) for each in risky)
     option_works = reached and not any(map(_breaks_option, operands))
     if all(each.is_dequantised for each in risky) and (exposed or not option_works):
         return Guard("unfused", names)
@@ -57,15 +59,15 @@ def guardable(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     if not _has_integers(model):
         return model
-    edit = Editor(model)
-    for value in edit.graph.initializers.values():
+    graph = Graph(model)
+    for value in graph.main.initializers.values():
         if value.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
             value.const_value = ir.tensor(np.array(array_of(value)), name=value.name)
-    for each in int8_operands(edit.graph):
+    for each in int8_operands(graph):
         if each.source.is_initializer() and (zero := _new_zero(each)) is not None:
-            edit.feed(each.node, each.zero_slot, zero, f"{each.source.name}.zero")
-    shield(edit)
-    model = edit.result()
+            graph.feed(each.node, each.zero_slot, zero, f"{each.source.name}.zero")
+    shield(graph)
+    model = graph.result()
     return as_written(model, unsigned=True) if guard_for(model).kind == "refuse" else model
 
 
@@ -77,12 +79,12 @@ def as_written(model: onnx.ModelProto, unsigned: bool) -> onnx.ModelProto:
     """
     if not _has_integers(model):
         return model
-    edit = Editor(inlined(model))
-    shielded = shield(edit)
-    risky = [each for each in int8_operands(edit.graph) if unsigned and each.can_overflow()]
+    graph = Graph(inlined(model))
+    shielded = shield(graph)
+    risky = [each for each in int8_operands(graph) if unsigned and each.can_overflow()]
     for number, operand in enumerate(risky):
-        _make_unsigned(edit, operand, f"unsigned{number}")
-    return edit.result() if shielded or risky else model
+        _make_unsigned(graph, operand, f"unsigned{number}")
+    return graph.result() if shielded or risky else model
 
 
 def _new_zero(operand: Int8Operand) -> NDArray[Any] | None:
@@ -93,16 +95,13 @@ def _new_zero(operand: Int8Operand) -> NDArray[Any] | None:
     return None if steps is None else np.zeros(steps.shape, np.int8)
 
 
-def _make_unsigned(edit: Editor, operand: Int8Operand, name: str) -> None:
+def _make_unsigned(graph: Graph, operand: Int8Operand, name: str) -> None:
     """Add 128 to the weights and their zero point, with nodes that a runtime folds as it loads.
 
     So it does not matter where the weights come from, or what else reads them.
     """
     node, zero = operand.node, operand.zero
-
-    def before(op: str, *inputs: ir.Value | None, **attributes: object) -> ir.Value:
-        node.prepend(new := edit.node(op, *inputs, named=name, **attributes))
-        return new.outputs[0]
+    before = partial(graph.before, node, named=name)
 
     def shifted(value: ir.Value) -> ir.Value:
         offset = before("Constant", value=ir.tensor(np.array(128, np.int32)))
@@ -113,14 +112,12 @@ def _make_unsigned(edit: Editor, operand: Int8Operand, name: str) -> None:
         zero = before("Constant", value=ir.tensor(np.array(0, np.int8)))
         if operand.is_dequantised:  # which needs a zero point for each scale
             zero = before("Expand", zero, before("Shape", node.inputs[1]))
-    node.resize_inputs(max(len(node.inputs), operand.zero_slot + 1))
-    node.replace_input_with(operand.slot, shifted(operand.value))
-    node.replace_input_with(operand.zero_slot, shifted(zero))
+    set_input(node, operand.slot, shifted(operand.value))
+    set_input(node, operand.zero_slot, shifted(zero))
 
 
 def _has_integers(model: onnx.ModelProto) -> bool:
-    nodes = (node for body in (model.graph, *model.functions) for node in body.node)
-    return any(inner.op_type in INTEGER_OPERATORS for node in nodes for inner in nested(node))
+    return any(INT8_OPERANDS.get(n.op_type) for n in all_nodes(model.graph, *model.functions))
 
 
 def _option_converts(operand: Int8Operand, graph: ir.Graph, ir_version: int) -> bool:

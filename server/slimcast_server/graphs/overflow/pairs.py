@@ -14,23 +14,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from slimcast_server.graphs.graph import Graph
+from slimcast_server.graphs.traits import INTEGER_WEIGHTS, PASSED_BY_DQ
+from slimcast_server.graphs.walking import input_of
+
 LARGEST_PAIR = (2**15 - 1) // 255  # the largest sum of two weights that no activation overflows
 
-# For each operator that computes in integers, the places of its weights and their zero point.
-_WEIGHTS = {
-    "DynamicQuantizeLSTM": ((1, 9), (2, 11)),
-    "DynamicQuantizeMatMul": ((1, 3),),
-    "MatMulInteger": ((1, 3),),
-    "MatMulIntegerToFloat": ((1, 5),),
-    "QAttention": ((1, 7),),
-    "QGemm": ((3, 5),),
-    "QLinearConv": ((3, 5),),
-    "QLinearMatMul": ((3, 5),),
-}
-INTEGER_OPERATORS = frozenset({*_WEIGHTS, "DequantizeLinear"})
+# Where each operator may have int8 weights that overflow, and their zero point.
+INT8_OPERANDS = {**INTEGER_WEIGHTS, "DequantizeLinear": ((0, 2),), "ConvInteger": ()}
 _FUSING = ("Conv", "Gemm", "MatMul")  # with the DQs before them, into such an operator
-# ONNX Runtime moves a DQ past these, which may give its weights other neighbours.
-MOVING = ("Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
 def pair_peaks(weights: NDArray[Any], groups: int = 1) -> NDArray[Any]:
@@ -63,7 +55,7 @@ class Int8Operand:
 
     @property
     def zero(self) -> ir.Value | None:
-        return _input(self.node, self.zero_slot)
+        return input_of(self.node, self.zero_slot)
 
     @property
     def quantiser(self) -> ir.Node | None:
@@ -85,7 +77,9 @@ class Int8Operand:
         """Only a Q and a DQ are shifted to uint8. Other int8 activations have exact kernels."""
         if self.is_dequantised or self.node.op_type.startswith("DynamicQuantize"):
             return False
-        return _is_int8(self.node.inputs[0], _input(self.node, 2))  # which may be their zero point
+        return _is_int8(
+            self.node.inputs[0], input_of(self.node, 2)
+        )  # which may be their zero point
 
     def can_overflow(self) -> bool:
         """Integers that cannot be worked out here are taken to be able to."""
@@ -107,7 +101,7 @@ class Int8Operand:
     def _integers(self) -> NDArray[Any] | None:
         if not (node := self.quantiser):
             return constant(self.value)
-        floats, steps, zeros = (constant(_input(node, slot)) for slot in range(3))
+        floats, steps, zeros = (constant(input_of(node, slot)) for slot in range(3))
         if floats is None or steps is None or zeros is None or steps.ndim > 1 or not floats.ndim:
             return None
         along = [1] * floats.ndim
@@ -116,22 +110,25 @@ class Int8Operand:
         return np.asarray(integers.clip(-128, 127))
 
 
-def int8_operands(graph: ir.Graph) -> Iterator[Int8Operand]:
+def int8_operands(graph: Graph) -> Iterator[Int8Operand]:
     """Yield those of the graph and its subgraphs that ONNX Runtime leaves in int8."""
-    for node in graph.all_nodes():
-        places = ((0, 2),) if node.op_type == "DequantizeLinear" else _WEIGHTS.get(node.op_type, ())
-        for operand in (Int8Operand(node, *each) for each in places):
-            if _is_int8(operand.value, operand.zero) and not _is_shifted(operand):
+    activations = activations_of(graph)
+    for node in graph.main.all_nodes():
+        for operand in (Int8Operand(node, *each) for each in INT8_OPERANDS.get(node.op_type, ())):
+            shifted = _is_lone_pair(operand) and operand.source in activations
+            if _is_int8(operand.value, operand.zero) and not shifted:
                 yield operand
+
+
+def activations_of(graph: Graph) -> set[ir.Value]:
+    """Return all that a runtime cannot work out as it loads, in the graph and its subgraphs."""
+    inputs = (value for each in graph.model.graphs() for value in each.inputs)
+    return graph.downstream((value for value in inputs if not value.is_initializer()), stops=())
 
 
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
-
-
-def _input(node: ir.Node, slot: int) -> ir.Value | None:
-    return node.inputs[slot] if slot < len(node.inputs) else None
 
 
 def _is_int8(*alike: ir.Value | None) -> bool:
@@ -140,30 +137,17 @@ def _is_int8(*alike: ir.Value | None) -> bool:
         tensor, maker = ir.convenience.get_const_tensor(value), value.producer()
         if (value.dtype if tensor is None else tensor.dtype) == ir.DataType.INT8:
             return True
-        if maker and maker.op_type == "QuantizeLinear" and _is_int8(_input(maker, 2)):
+        if maker and maker.op_type == "QuantizeLinear" and _is_int8(input_of(maker, 2)):
             return True
-        if maker and maker.op_type in MOVING and _is_int8(maker.inputs[0]):
+        if maker and maker.op_type in PASSED_BY_DQ and _is_int8(maker.inputs[0]):
             return True
     return False
 
 
-def _is_shifted(operand: Int8Operand) -> bool:
+def _is_lone_pair(operand: Int8Operand) -> bool:
     """ONNX Runtime makes an activation uint8 if its Q and its DQ have one reader each."""
     alone = len(operand.value.uses()) == len(operand.node.outputs[0].uses()) == 1
-    paired = operand.is_dequantised and operand.quantiser is not None
-    return paired and alone and depends_on_input(operand.source)
-
-
-def depends_on_input(value: ir.Value | None) -> bool:
-    left = [value] if value else []
-    seen = set(left)
-    while left:
-        if node := (value := left.pop()).producer():
-            left += (new := set(filter(None, node.inputs)) - seen)
-            seen |= new
-        elif not value.is_initializer():
-            return True
-    return False
+    return alone and operand.is_dequantised and operand.quantiser is not None
 
 
 def _products(value: ir.Value, moved: bool = False) -> Iterator[tuple[ir.Node, bool]]:
@@ -171,5 +155,5 @@ def _products(value: ir.Value, moved: bool = False) -> Iterator[tuple[ir.Node, b
     for node, slot in value.uses():
         if node.op_type in _FUSING and slot == 1:
             yield node, moved
-        elif node.op_type in MOVING and slot == 0:
+        elif node.op_type in PASSED_BY_DQ and slot == 0:
             yield from _products(node.outputs[0], moved=True)

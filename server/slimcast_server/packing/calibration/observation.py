@@ -54,13 +54,16 @@ def observe(
         require_finite(floored({name: tensors[name] for name in results}))
         found = []
         for layer, node, source in uses:
-            if (x := tensors[node.input[0]]).size:
-                by_channel, by_window = _energies(layer, gradients.get(node.output[0]))
+            if (x := tensors[node.input_name]).size:
+                by_channel, by_window = _energies(layer, gradients.get(node.output_name))
                 seen = source.sample(x, windows[layer], rng, by_window)
                 found.append(Observation(layer, seen, by_channel, _spread(by_window)))
         return found
 
-    starts, reads = [n.output[0] for _, n, _ in uses], [*results, *(n.input[0] for _, n, _ in uses)]
+    starts, reads = (
+        [n.output_name for _, n, _ in uses],
+        [*results, *(n.input_name for _, n, _ in uses)],
+    )
     trace, spreads = Trace(model, starts, reads, measure), []
     if unknown := ", ".join(sorted(trace.unknown)):
         log.info("No gradients pass %s, so the package will be a little larger.", unknown)

@@ -7,10 +7,9 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
-from slimcast_server.graphs import Floats, Layer, Sliding, attributes
+from slimcast_server.graphs import Floats, Layer, LayerNode, Sliding, attributes
 
 SHAPES = 64  # of inputs, for which the kernel's places are kept
 
@@ -18,8 +17,8 @@ SHAPES = 64  # of inputs, for which the kernel's places are kept
 class Windows:
     """Draws from the input of one of a layer's nodes."""
 
-    def __init__(self, layer: Layer, node: onnx.NodeProto) -> None:
-        self._layer, self._settings = layer, attributes(node)
+    def __init__(self, layer: Layer, use: LayerNode) -> None:
+        self._layer, self._settings = layer, attributes(use.node)
         self._sliding = lru_cache(SHAPES)(partial(Sliding.of, self._settings, layer.shape[2:]))
 
     def sample(

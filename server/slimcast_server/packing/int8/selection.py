@@ -110,11 +110,14 @@ class Int8Options:
         scales, form = self.ranges.scales, self.partition.form
         graph, names = to_int8(self.partition.model, form, chosen, scales)
         layers = {
-            layer: IntegerLayer(self.quantisers[layer], scales[layer.nodes[0].input[0]].step, name)
+            layer: IntegerLayer(
+                self.quantisers[layer], scales[layer.nodes[0].input_name].step, name
+            )
             for layer, name in names.items()
         }
         ends = {
-            layer: {layer.nodes[0].input[0], layer.nodes[0].output[0]} for layer in self.quantisers
+            layer: {layer.nodes[0].input_name, layer.nodes[0].output_name}
+            for layer in self.quantisers
         }
         rescaled = frozenset(layer for layer in ends if ends[layer] & self.gains.keys())
         return Int8Shipped(graph, {}, form, layers, rescaled, self.gains)
@@ -146,7 +149,7 @@ def in_int8(
     log.info("INT8 for %d of %d layers.", len(shipped.layers), len(options.quantisers))
     if half_feeds is None:
         return shipped
-    kept = {name for each in chosen for name in (*each.node.output, *each.outputs)}
+    kept = {name for each in chosen for name in each.results}
     return replace(
         shipped,
         graph=to_half(

@@ -100,7 +100,7 @@ class Int8Shipped(Shipped):
             rounded, units = rounding.get(layer), _units(layer, self.gains)
             bias = rounded.bias if rounded else layer.bias
             weights = _stored(layer, rounded.quantised if rounded else None)
-            gain = self.gains.get(layer.nodes[0].output[0], 1)
+            gain = self.gains.get(layer.nodes[0].output_name, 1)
             integer, stored = self.layers.get(layer), weights / _outer(units)
             if integer:
                 steps = integer.steps(weights, units, None if bias is None else bias * gain)
@@ -124,7 +124,7 @@ class Int8Shipped(Shipped):
 
     def _stored_bias(self, layer: Layer, bias: Floats, steps: Floats) -> NDArray[Any]:
         """The CPU takes a layer's own bias in steps. A float needs no finer digits either."""
-        if self.form == "cpu" and layer.nodes[0].op_type != "MatMul":
+        if self.form == "cpu" and layer.nodes[0].node.op_type != "MatMul":
             return np.asarray(np.rint(bias / steps.astype(float)))
         return coarsened(bias, 8 * steps.astype(float))
 

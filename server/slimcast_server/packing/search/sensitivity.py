@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from slimcast_server.fidelity import Evaluator
-from slimcast_server.graphs import Editor, Floats, Layer, Tensors
+from slimcast_server.graphs import Floats, Graph, Layer, Tensors
 from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.calibration.tracing import Trace
 from slimcast_server.packing.cores import on_every_core
@@ -71,7 +71,7 @@ def _by_gradients(
     def losses(tensors: Tensors, gradients: dict[str, Floats], _: object) -> dict[Layer, float]:
         found = {}
         for layer, trial in trials.items():
-            outputs = [node.output[0] for node in layer.nodes]
+            outputs = [node.output_name for node in layer.nodes]
             if gradients.keys() >= set(outputs):
                 shift = 0 if trial.bias is None or layer.bias is None else trial.bias - layer.bias
                 moves = sum(_moves(layer, gradients[o], tensors[errors[o]], shift) for o in outputs)
@@ -98,26 +98,25 @@ def _with_errors(
     model: onnx.ModelProto, trials: Rounding
 ) -> tuple[onnx.ModelProto, dict[str, str]]:
     """Give each layer's node a twin whose weights are its rounding errors. Name its output."""
-    edit, errors = Editor(model), {}
-    nodes = {node.outputs[0].name: node for node in edit.graph}
+    graph, errors = Graph(model), {}
     for layer, trial in trials.items():
         weights = layer.stored(layer.weights).reshape(layer.shape)
         missed = trial.quantised.weights().reshape(layer.shape) - weights
-        for node in (nodes[each.output[0]] for each in layer.nodes):
+        for node in (graph.producer(each.output_name) for each in layer.nodes):
             inputs, place = list(node.inputs[:2]), int(layer.role.kind != "table")
-            inputs[place] = edit.constant(
-                missed.astype(_type_of(inputs[place])), edit.fresh(f"{layer.name}.error")
+            inputs[place] = graph.constant(
+                missed.astype(_type_of(inputs[place])), f"{layer.name}.error"
             )
-            twin = edit.node(
+            twin = graph.node(
                 node.op_type, *inputs, named=f"{node.outputs[0].name}.error", **node.attributes
             )
             if node.op_type == "Gemm":  # whose bias was not optional before opset 11
                 zero = np.zeros(1, _type_of(inputs[1]))
                 twin.resize_inputs(3)
-                twin.replace_input_with(2, edit.constant(zero, edit.fresh(f"{layer.name}.zero")))
+                twin.replace_input_with(2, graph.constant(zero, f"{layer.name}.zero"))
             node.append(twin)
             errors[str(node.outputs[0].name)] = str(twin.outputs[0].name)
-    return edit.result(), errors
+    return graph.result(), errors
 
 
 def _type_of(weights: ir.Value | None) -> np.dtype[Any]:

@@ -14,11 +14,11 @@ from slimcast_codec.packages.description import Description, Probe, SelfTest, Sk
 from slimcast_server.errors import ModelError
 from slimcast_server.graphs import (
     FLOAT_TYPES,
-    Destinations,
     Runner,
     TensorEdit,
     Tensors,
     emulate_half,
+    integer_sources,
     is_quantised,
     selected_tensors,
     set_data,
@@ -143,14 +143,14 @@ def _sketches(outputs: Tensors, length: int, selected: set[str]) -> Sequence[Ske
 
 def _adding_noise(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> TensorEdit:
     steps = {node.input[1] for node in model.graph.node if node.op_type == "QuantizeLinear"}
-    destinations = Destinations(model)
+    become_integers = integer_sources(model)
 
     def change(tensor: onnx.TensorProto) -> None:
         if tensor.name in steps and not tensor.dims:
             step = onnx.numpy_helper.to_array(tensor)
             set_data(tensor, (step * (1 - STEP_NOISE * rng.uniform(0.5, 1))).astype(step.dtype))
         weights = len(tensor.dims) > 1 and np.prod(tensor.dims) >= 16
-        weights = weights and not destinations.become_integers(tensor.name)
+        weights = weights and tensor.name not in become_integers
         integers = tensor.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
         if weights and (tensor.data_type in FLOAT_TYPES or (integers and noise >= DAMAGE)):
             array = onnx.numpy_helper.to_array(tensor)

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from slimcast_server.errors import ModelError, gist
 from slimcast_server.graphs import (
-    Editor,
     Graph,
-    Learned,
+    LayerNode,
     Runner,
     Tensors,
     array_of,
     drop_training_notes,
     fold,
+    input_of,
     learned_layers,
     opset_of,
 )
@@ -52,7 +52,8 @@ def export_model(imported: Imported, trunk: nn.Module, feeds: Sequence[Tensors])
     for call in changed.calls:
         output = call.outputs[0]
         pairs = zip(before[output], after[output], strict=True)
-        writer.write(output, getattr(changed, call.layer), [b * (a != b) for a, b in pairs])
+        sizes = [0 if new == old else new for old, new in pairs]
+        writer.write(output, getattr(changed, call.layer), sizes)
     model = writer.result()
     try:
         run = Runner(model, changed.outputs)
@@ -76,14 +77,14 @@ def _shapes(program: Program, images: Tensor) -> dict[str, torch.Size]:
 
 class _Writer:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._edit, self._graph, self._opset = Editor(model), Graph(model), opset_of(model)
-        self._learned = {layer.output: layer for layer in learned_layers(model)}
-        self._uses: dict[Convolution | nn.Linear, list[Learned]] = defaultdict(list)
+        self._graph, self._opset = Graph(model), opset_of(model)
+        self._learned = {layer.adder: layer for layer in learned_layers(self._graph)}
+        self._uses: dict[Convolution | nn.Linear, list[LayerNode]] = defaultdict(list)
 
     def write(self, output: str, module: nn.Module, sizes: Sequence[int]) -> None:
         """Update the node that makes `output`. `sizes` are its axes' new ones, or else zero."""
-        node, resized = self._edit.producer(output), any(sizes)
-        if layer := self._learned.get(output):
+        node, resized = self._graph.producer(output), any(sizes)
+        if layer := self._learned.get(node):
             return self._uses[weighted_layer(module)].append(layer)
         for name, tensor in own_tensors(module).items():
             place = {"weight": "1", "bias": "2"}.get(name, name.removeprefix("input_"))
@@ -93,7 +94,7 @@ class _Writer:
             if sum(split.sizes) < split.width_before:
                 self._write_split(node, split)
         if isinstance(module, nn.GroupNorm) and resized:
-            self._write_groups(node, output, module.num_groups)
+            self._write_groups(node, module.num_groups)
         slot = _SHAPE_SLOTS.get(node.op_type, len(node.inputs))
         if resized and any(node.inputs[slot : slot + 1]) and "axes" not in node.attributes:
             self._set_entries(node, slot, np.array(sizes, np.int64))
@@ -101,23 +102,23 @@ class _Writer:
     def result(self) -> onnx.ModelProto:
         for module, uses in self._uses.items():
             self._write_layer(module, uses)
-        RemoveUnusedNodesPass()(self._edit.model)
-        model = self._edit.result()
+        RemoveUnusedNodesPass()(self._graph.model)
+        model = self._graph.result()
         del model.graph.value_info[:]  # which has the old widths
         drop_training_notes(model)  # which held for the old weights
         return model
 
-    def _write_layer(self, module: Convolution | nn.Linear, uses: Sequence[Learned]) -> None:
-        nodes = [self._edit.producer(use.node.output[0]) for use in uses]
+    def _write_layer(self, module: Convolution | nn.Linear, uses: Sequence[LayerNode]) -> None:
+        nodes = [use.node for use in uses]
         for node in nodes:
             if isinstance(module, Convolution) and (
                 module.groups > 1 or "group" in node.attributes
             ):
                 node.attributes.add(ir.AttrInt64("group", module.groups))
-        turned = isinstance(module, nn.Linear) and uses[0].inputs_first
+        turned = isinstance(module, nn.Linear) and uses[0].role.inputs_first
         self._share([(node, 1) for node in nodes], module.weight.T if turned else module.weight)
         if module.bias is not None:
-            self._share([(self._edit.producer(u.output), u.bias_slot) for u in uses], module.bias)
+            self._share([(use.adder, use.bias_slot) for use in uses], module.bias)
 
     def _share(self, places: Sequence[tuple[ir.Node, int]], tensor: Tensor) -> None:
         """Feed one constant to several nodes' inputs. It keeps its name, which the notes go by."""
@@ -139,36 +140,31 @@ class _Writer:
         node.resize_inputs(1)
         for slot, (name, numbers) in enumerate(settings.items(), 1):
             if newest:
-                self._edit.feed(node, slot, np.array(numbers), f"{node.outputs[0].name}.{name}")
+                self._graph.feed(node, slot, np.array(numbers), f"{node.outputs[0].name}.{name}")
             else:
                 node.attributes.add(ir.AttrInt64s(name, numbers))
 
-    def _write_groups(self, node: ir.Node, output: str, groups: int) -> None:
-        spelled = spelled_group_norm(self._graph, self._graph.producers[output])
-        if not spelled:
+    def _write_groups(self, node: ir.Node, groups: int) -> None:
+        if not (spelled := spelled_group_norm(node)):
             node.attributes.add(ir.AttrInt64("num_groups", groups))
             return
-        first, norm = (self._edit.producer(each.output[0]) for each in spelled)
+        first, norm = spelled
         self._feed(first, 1, np.array([0, groups, -1], np.int64))
         self._feed(norm, 1, np.ones(groups, np.float32))
         self._feed(norm, 2, np.zeros(groups, np.float32))
 
     def _set_entries(self, node: ir.Node, slot: int, new: NDArray[np.int64]) -> None:
         """Fix some entries of a shape. If the graph computes it, the others stay dynamic."""
-        edit, shape = self._edit, node.inputs[slot]
+        graph, shape = self._graph, node.inputs[slot]
         assert shape is not None
         if (known := array_of(shape)) is not None:
             new = new[-len(known) :]  # Expand's may leave out the first axes
             return self._feed(node, slot, np.where(new > 0, new, known))
-        keep, add = (
-            edit.constant(each, edit.fresh(f"{shape.name}.cut"))
-            for each in ((new == 0).astype(np.int64), new)
-        )
-        kept = edit.node("Mul", shape, keep, named=f"{shape.name}.kept")
-        fixed = edit.node("Add", kept.outputs[0], add, named=f"{shape.name}.fixed")
-        node.prepend([kept, fixed])
-        node.replace_input_with(slot, fixed.outputs[0])
+        keep = graph.constant((new == 0).astype(np.int64), f"{shape.name}.cut")
+        add = graph.constant(new, f"{shape.name}.cut")
+        kept = graph.before(node, "Mul", shape, keep, named=f"{shape.name}.kept")
+        fixed = graph.before(node, "Add", kept, add, named=f"{shape.name}.fixed")
+        node.replace_input_with(slot, fixed)
 
     def _feed(self, node: ir.Node, slot: int, array: Any) -> None:
-        old = node.inputs[slot] if slot < len(node.inputs) else None
-        self._edit.feed(node, slot, array, str((old or node.outputs[0]).name))
+        self._graph.feed(node, slot, array, str((input_of(node, slot) or node.outputs[0]).name))

@@ -1,11 +1,12 @@
 """An ONNX model as two torch modules: its trunk, which is trained, and its tail, which is not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,17 +14,18 @@ from torch.nn import functional
 from slimcast_server.errors import ModelError
 from slimcast_server.graphs import (
     Graph,
-    Learned,
+    LayerNode,
     Runner,
     Tensors,
-    ancestors,
     computes_in_half,
     fold,
     is_quantised,
     learned_layers,
+    names,
     operator,
+    producer,
     reads,
-    varying_tensors,
+    upstream,
 )
 from slimcast_server.training.models import Convolution, agree
 from slimcast_server.training.sources.onnx import windows
@@ -59,28 +61,19 @@ def import_model(
             "The model computes in FP16 or in integers; give the FP32 file, and use pack's "
             "--fp16 or --int8 afterwards."
         )
-    folded, (source,) = fold(model), feeds[0]
-    needed = ancestors(folded, wanted)
-    layers = [layer for layer in learned_layers(folded) if layer.output in needed]
+    graph, (source,) = Graph(folded := fold(model)), feeds[0]
+    nodes = _makers(graph, wanted)
+    layers = [layer for layer in learned_layers(graph) if layer.adder in nodes]
     if not layers:
         raise ModelError(
             "The model has no convolution or linear layer to train, outside of subgraphs and with "
             "its weights stored as they are used; give the plain FP32 export."
         )
-    inside, varying = ancestors(folded, (layer.output for layer in layers)), varying_tensors(folded)
-    after = [node for node in folded.graph.node if varying.intersection(node.output) - inside]
-    leaving = [*(name for node in after for name in reads(node)), *wanted]
-    leaving += [output.name for output in folded.graph.output]
-    ends = [name for name in dict.fromkeys(leaving) if name in inside]
-
-    nodes = [node for node in folded.graph.node if needed.intersection(node.output)]
+    ends = _trunk_ends(graph, _makers(graph, [layer.biased_name for layer in layers]), wanted)
     _refuse([node for node in nodes if operator(node) not in (*RULES, "ConvTranspose")])
-    graph = Graph(folded)
-    names = {name for node in nodes for name in (*node.input, *node.output)}
-    made = Runner(folded, [name for name in names if name in graph.producers], optimise=False)
-    importer = _Importer(
-        GraphValues(folded, graph, varying, {**feeds[0], **made(feeds[0])}), layers
-    )
+    used = {value for node in nodes for value in (*node.inputs, *node.outputs) if value}
+    made = Runner(folded, names(v for v in used if v.name and v.producer()), optimise=False)
+    importer = _Importer(GraphValues(graph, {**feeds[0], **made(feeds[0])}), layers)
     trunk, tail = importer.program([source], ends), importer.program(ends, wanted)
     imported = Imported(folded, trunk, tail.requires_grad_(False), feeds[0])
     _check_batch(imported, model, feeds)
@@ -97,25 +90,38 @@ def weighted_layer(module: nn.Module) -> Convolution | nn.Linear:
     return next(each for each in module.modules() if isinstance(each, Convolution | nn.Linear))
 
 
-def spelled_group_norm(graph: Graph, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+def spelled_group_norm(node: ir.Node) -> list[ir.Node]:
     """Return the Reshape and InstanceNormalization before a Reshape, as which GroupNorm exports."""
-    norm = graph.producers.get(node.input[0]) if operator(node) == "Reshape" else None
-    if norm is None or operator(norm) != "InstanceNormalization":
-        return []
-    first = graph.producers.get(norm.input[0])
-    return [first, norm] if first is not None and operator(first) == "Reshape" else []
+    steps = list(filter(None, [producer(norm := producer(node)), norm]))
+    spelled = [*map(operator, steps), operator(node)]
+    return steps if spelled == ["Reshape", "InstanceNormalization", "Reshape"] else []
+
+
+def _makers(graph: Graph, wanted: Sequence[str]) -> dict[ir.Node, None]:
+    """Return, in order, the nodes that compute these tensors from the input's values."""
+    needed = upstream((graph.values[name] for name in wanted), graph.varying)
+    return dict.fromkeys(node for node in graph.main if not needed.isdisjoint(node.outputs))
+
+
+def _trunk_ends(graph: Graph, trunk: Collection[ir.Node], wanted: Sequence[str]) -> list[str]:
+    """Name the tensors of the trunk, its input included, that are used after it."""
+    after = (n for n in graph.main if n not in trunk and not graph.varying.isdisjoint(n.outputs))
+    leaving = [*(value for node in after for value in reads(node))]
+    leaving += [*(graph.values[name] for name in wanted), *graph.main.outputs]
+    inside = {value for node in trunk for value in (*reads(node), *node.outputs)} & graph.varying
+    return names(value for value in dict.fromkeys(leaving) if value in inside)
 
 
 class _Importer:
-    def __init__(self, run: GraphValues, layers: Sequence[Learned]) -> None:
-        self._run, self._learned = run, {layer.output: layer for layer in layers}
+    def __init__(self, run: GraphValues, layers: Sequence[LayerNode]) -> None:
+        self._run, self._learned = run, {layer.adder: layer for layer in layers}
         self._shared: dict[tuple[Any, ...], nn.Module] = {}
 
     def program(self, inputs: Sequence[str], outputs: Sequence[str]) -> Program:
         """Work back from the outputs, so that a node which a later one takes in is left out."""
         calls, missing, failed = [], set(outputs).difference(inputs), []
-        for node in reversed(self._run.model.graph.node):
-            if not missing.isdisjoint(node.output):
+        for node in reversed(self._run.graph.main):
+            if not missing.isdisjoint(names(node.outputs)):
                 try:
                     call = self._checked(self._call(Site(node, self._run), missing))
                     calls.append(call)
@@ -127,34 +133,34 @@ class _Importer:
 
     def _call(self, site: Site, needed: set[str]) -> _Call:
         node, run = site.node, self._run
-        label, outputs = node.name or node.output[0], [name for name in node.output if name]
+        label, outputs = node.name or site.outputs[0], [name for name in site.outputs if name]
         if operator(node) != "Split" and needed.isdisjoint(outputs[1:]):
             del outputs[1:]  # such as the mask that old exporters give every Dropout
-        if layer := self._learned.get(node.output[0]):
-            return layer.node.input[1], self._layer(layer), layer.node.input[:1], outputs
+        if layer := self._learned.get(node):
+            return layer.weight_name, self._layer(layer), [layer.input_name], outputs
         if fused := self._silu(node) or self._group_norm(site):
             return label, *fused, outputs
         if operator(node) not in RULES:
             raise Unsupported
         rule, count = RULES[operator(node)]
-        made, operands = rule(site), node.input[:count]
+        made, operands = rule(site), site.inputs[:count]
         if not isinstance(made, nn.Module):
             made = Function(made, [self._operand(node, name) for name in operands])
-        return label, made, [name for name in operands if name in run.varying], outputs
+        return label, made, [name for name in operands if run.varies(name)], outputs
 
-    def _operand(self, node: onnx.NodeProto, name: str) -> Any:
-        if not name or name in self._run.varying:
+    def _operand(self, node: ir.Node, name: str) -> Any:
+        if not name or self._run.varies(name):
             return ... if name else None
         array = self._run[name]
         return (
             array.item() if array.size == 1 and node.op_type in ELEMENTWISE else torch.tensor(array)
         )
 
-    def _layer(self, layer: Learned) -> nn.Module:
+    def _layer(self, layer: LayerNode) -> nn.Module:
         site, kind = Site(layer.node, self._run), layer.node.op_type
-        weight = torch.tensor(self._run[layer.node.input[1]])
+        weight = torch.tensor(self._run[layer.weight_name])
         if kind in ("Gemm", "MatMul"):
-            weight = weight.T.contiguous() if layer.inputs_first else weight
+            weight = weight.T.contiguous() if layer.role.inputs_first else weight
             module: nn.Module = nn.Linear(weight.shape[1], len(weight), bool(layer.bias))
         else:
             module = (windows.convolution if kind == "Conv" else windows.transposed_convolution)(
@@ -163,27 +169,27 @@ class _Importer:
         inner = weighted_layer(module)
         inner.weight.data = weight
         if inner.bias is not None:
-            inner.bias.data = torch.tensor(self._run[layer.bias or ""]).flatten()
+            inner.bias.data = torch.tensor(self._run[layer.bias_name or ""]).flatten()
         # One head may serve several scales, and must go on being one. Its padding may differ.
-        form = repr(module), layer.inputs_first, inner is module or site.before
-        return self._shared.setdefault((layer.node.input[1], layer.bias, *form), module)
+        form = repr(module), layer.role.inputs_first, inner is module or site.before
+        return self._shared.setdefault((layer.weight_name, layer.bias_name, *form), module)
 
-    def _silu(self, node: onnx.NodeProto) -> tuple[nn.Module, Sequence[str]] | None:
-        for value, gate in (node.input, node.input[::-1]) if operator(node) == "Mul" else ():
-            sigmoid = self._run.graph.producers.get(gate)
-            if sigmoid is not None and (operator(sigmoid), *sigmoid.input) == ("Sigmoid", value):
-                return Function(functional.silu), [value]
+    def _silu(self, node: ir.Node) -> tuple[nn.Module, Sequence[str]] | None:
+        for slot in (0, 1) if operator(node) == "Mul" else ():
+            value, gate = node.inputs[slot], producer(node, 1 - slot)
+            if gate and operator(gate) == "Sigmoid" and gate.inputs[0] is value:
+                return Function(functional.silu), names([value])
         return None
 
     def _group_norm(self, site: Site) -> tuple[nn.Module, Sequence[str]] | None:
-        if not (nodes := spelled_group_norm(self._run.graph, site.node)):
+        if not (nodes := spelled_group_norm(site.node)):
             return None
         first, norm = (Site(node, self._run) for node in nodes)
         plain = {*norm.get("", slot=1)} == {1} and {*norm.get("", slot=2)} == {0}
         if not plain or first.before != site.after or site.after[1] % norm.before[1]:
             return None
         layer = nn.GroupNorm(norm.before[1], site.after[1], norm.get("epsilon", EPSILON), False)
-        return layer, first.node.input[:1]
+        return layer, first.inputs[:1]
 
     @torch.no_grad()
     def _checked(self, call: _Call) -> _Call:
@@ -199,8 +205,8 @@ class _Importer:
         return call
 
 
-def _refuse(nodes: Sequence[onnx.NodeProto], how: str = "") -> None:
-    kinds = {node.op_type: node.name or node.output[0] for node in nodes}
+def _refuse(nodes: Sequence[ir.Node], how: str = "") -> None:
+    kinds = {node.op_type: node.name or node.outputs[0].name for node in nodes}
     if listed := [f"{kind} ({name})" for kind, name in kinds.items()][:NAMED]:
         raise ModelError(
             f"These operators cannot be imported for training{how}: {', '.join(listed)}. "

@@ -47,7 +47,7 @@ def _softmax(function: Callable[..., Tensor]) -> Rule:
     """Before opset 13, it was over all the axes from its own on."""
 
     def rule(site: Site) -> Callable[..., Any]:
-        old = opset_of(site.run.model) < 13
+        old = opset_of(site.run.graph.source) < 13
         axis = site.axis(1 if old else -1)
         if old and axis < len(site.before) - 1:
             return lambda x: function(x.flatten(axis), axis).view_as(x)
@@ -71,7 +71,7 @@ def _reduction(name: str, spatial: bool = False) -> Rule:
 
 def _concat(site: Site) -> Callable[..., Any]:
     axis = site.axis(1)
-    varies = [name in site.run.varying for name in site.node.input]
+    varies = [site.run.varies(name) for name in site.inputs]
 
     def concat(*parts: Tensor) -> Tensor:
         batch = parts[varies.index(True)].size(0) if not all(varies) else 0
@@ -85,7 +85,7 @@ def _concat(site: Site) -> Callable[..., Any]:
 
 def _split(site: Site) -> nn.Module:
     axis = site.axis(0)
-    sizes = [site.run[name].shape[axis] for name in site.node.output]
+    sizes = [site.run[name].shape[axis] for name in site.outputs]
     return Split(axis, sizes) if sizes[1:] else nn.Identity()
 
 
@@ -116,7 +116,7 @@ def _pad(site: Site) -> Callable[..., Any]:
     pads = np.zeros((len(site.before), 2), int)
     pads[site.get("axes", slice(None), 3)] = np.reshape(site.get("pads", slot=1), (2, -1)).T
     sides = pads[2 * (not pads[:2].any()) :][::-1].ravel().tolist()
-    mode = site.get("mode", b"constant").decode()
+    mode = site.get("mode", "constant")
     mode = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
     value = float(np.squeeze(site.get("value", 0.0, 2))) if mode == "constant" else None
     return lambda x: functional.pad(x, sides, mode, value)
@@ -144,7 +144,7 @@ def _blocks(order: Callable[[Site], Sequence[int]], sizes: Callable[..., Sequenc
 
 
 def _depth_first(site: Site) -> bool:
-    return bool(site.get("mode", b"DCR") == b"DCR")
+    return bool(site.get("mode", "DCR") == "DCR")
 
 
 def _gemm(site: Site) -> Callable[..., Any]:
@@ -164,7 +164,7 @@ def _fixed_convolution(site: Site) -> Callable[..., Any]:
 
 def _norm(site: Site) -> nn.Module:
     """LayerNormalization or GroupNormalization, with the node's own scale and shift."""
-    epsilon, has_bias = site.get("epsilon", EPSILON), any(site.node.input[2:])
+    epsilon, has_bias = site.get("epsilon", EPSILON), any(site.inputs[2:])
     layer: nn.Module = nn.LayerNorm([*site.before[site.axis(-1) :]], epsilon, bias=has_bias)
     if groups := site.get("num_groups"):
         layer = nn.GroupNorm(groups, site.before[1], epsilon)
@@ -229,12 +229,12 @@ RULES: dict[str, tuple[Rule, int | None]] = {
         ),
         1,
     ),
-    "Einsum": (lambda s: partial(torch.einsum, s.get("equation").decode()), ALL),
+    "Einsum": (lambda s: partial(torch.einsum, s.get("equation")), ALL),
     "Elu": (_plain(functional.elu, ("alpha", 1.0)), 1),
     "Expand": (_expand, 1),
     "Gather": (lambda s: lambda x, places: x[(*[slice(None)] * s.axis(0), places)], 2),
     "Gelu": (
-        lambda s: partial(functional.gelu, approximate=s.get("approximate", b"none").decode()),
+        lambda s: partial(functional.gelu, approximate=s.get("approximate", "none")),
         1,
     ),
     "Gemm": (_gemm, ALL),

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from slimcast_server.graphs import Graph, Tensors, attributes
+from slimcast_server.graphs import Graph, Tensors, array_of, attributes, names
 
 
 class Unsupported(Exception):
@@ -20,19 +20,20 @@ class Unsupported(Exception):
 class GraphValues:
     """A model, and all its tensors on one feed. Whatever only shapes decide is thus a constant."""
 
-    model: onnx.ModelProto
     graph: Graph
-    varying: set[str]
     tensors: Tensors
 
+    def varies(self, name: str) -> bool:
+        return self.graph.values.get(name) in self.graph.varying
+
     def __getitem__(self, name: str) -> NDArray[Any]:
-        array = self.graph.array(name)
+        array = array_of(self.graph.values[name])
         return self.tensors[name] if array is None else array
 
 
 @dataclass(frozen=True)
 class Site:
-    node: onnx.NodeProto
+    node: ir.Node
     run: GraphValues
 
     @cached_property
@@ -40,17 +41,25 @@ class Site:
         return attributes(self.node)
 
     @property
+    def inputs(self) -> list[str]:
+        return names(self.node.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        return names(self.node.outputs)
+
+    @property
     def before(self) -> tuple[int, ...]:
-        return tuple(self.run[self.node.input[0]].shape)
+        return tuple(self.run[self.inputs[0]].shape)
 
     @property
     def after(self) -> tuple[int, ...]:
-        return tuple(self.run[self.node.output[0]].shape)
+        return tuple(self.run[self.outputs[0]].shape)
 
     def get(self, name: str, default: Any = None, slot: int | None = None) -> Any:
         """Return an attribute, or the constant input in `slot` that later opsets have for it."""
-        given = self.node.input[slot] if slot and slot < len(self.node.input) else ""
-        if given in self.run.varying:
+        given = self.inputs[slot] if slot and slot < len(self.inputs) else ""
+        if self.run.varies(given):
             raise Unsupported
         return self.run[given].tolist() if given else self.settings.get(name, default)
 

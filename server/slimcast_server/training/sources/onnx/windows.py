@@ -6,13 +6,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import helper, numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional
 
-from slimcast_server.graphs import Runner, Sliding
+from slimcast_server.graphs import Sliding, opset_of, run_alone
 from slimcast_server.training.models import Resample
 from slimcast_server.training.sources.onnx.site import Function, Site, Unsupported
 
@@ -21,10 +20,10 @@ Map = Callable[[Tensor], Tensor]
 
 def convolution(site: Site) -> nn.Module:
     """Make the layer at its shapes. torch pads both sides alike, so other padding comes first."""
-    outputs, inputs, *kernel = site.run[site.node.input[1]].shape
+    outputs, inputs, *kernel = site.run[site.inputs[1]].shape
     groups, slide = site.get("group", 1), _sliding(site, kernel)
     sizes = {"stride": slide.strides.tolist(), "dilation": slide.dilations.tolist()}
-    even, bias = _pads_evenly(slide), any(site.node.input[2:])
+    even, bias = _pads_evenly(slide), any(site.inputs[2:])
     layer = getattr(nn, f"Conv{len(kernel)}d")(
         inputs * groups,
         outputs,
@@ -39,7 +38,7 @@ def convolution(site: Site) -> nn.Module:
 
 def transposed_convolution(site: Site) -> nn.Module:
     """torch trims both sides alike, so other trimming comes after."""
-    inputs, outputs, *kernel = site.run[site.node.input[1]].shape
+    inputs, outputs, *kernel = site.run[site.inputs[1]].shape
     groups, ones, zeros = site.get("group", 1), [1] * len(kernel), [0] * len(kernel)
     before, after = _trims(site, kernel)
     layer = getattr(nn, f"ConvTranspose{len(kernel)}d")(
@@ -50,7 +49,7 @@ def transposed_convolution(site: Site) -> nn.Module:
         padding=tuple(before if before == after else zeros),
         output_padding=tuple(site.get("output_padding", zeros)),
         groups=groups,
-        bias=any(site.node.input[2:]),
+        bias=any(site.inputs[2:]),
         dilation=tuple(site.get("dilations", ones)),
     )
     inside = (..., *(slice(a, -b or None) for a, b in zip(before, after, strict=True)))
@@ -59,13 +58,13 @@ def transposed_convolution(site: Site) -> nn.Module:
 
 def _trims(site: Site, kernel: Sequence[int]) -> tuple[list[int], list[int]]:
     """Return what a transposed convolution cuts off the start and the end of each axis."""
-    slide, mode = _sliding(site, kernel), site.get("auto_pad", b"")
+    slide, mode = _sliding(site, kernel), site.get("auto_pad", "")
     whole = (slide.sizes - 1) * slide.strides + slide.reach + site.get("output_padding", 0)
     total, before = whole - slide.grid, slide.before
     if (total < 0).any():
         raise Unsupported
-    if mode.startswith(b"SAME") or site.get("output_shape"):
-        before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+    if mode.startswith("SAME") or site.get("output_shape"):
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
     return before.tolist(), (total - before).tolist()
 
 
@@ -133,21 +132,10 @@ def _linear(site: Site, usual: Iterable[Map]) -> nn.Module:
 
 def _on_one_plane(site: Site) -> Map:
     """Return the node by itself in ONNX Runtime, for one channel of one image."""
-    node, (source, *others) = site.node, site.node.input
-    constants = {name: np.array(site.run[name]) for name in others if name}
-    if site.run.varying.intersection(constants):
+    constants = {name: np.array(site.run[name]) for name in site.inputs[1:] if name}
+    if any(map(site.run.varies, constants)):
         raise Unsupported
-    for sizes in (constants[name] for name in node.input[3:] if name):
+    for sizes in (constants[name] for name in site.inputs[3:] if name):
         sizes[np.array(site.get("axes", range(4)))[: len(sizes)] % 4 < 2] = 1
-    graph = helper.make_graph(
-        [node],
-        "plane",
-        [helper.make_tensor_value_info(source, onnx.TensorProto.FLOAT, None)],
-        [],
-        [numpy_helper.from_array(array, name) for name, array in constants.items()],
-    )
-    whole = site.run.model
-    model = helper.make_model(graph, opset_imports=whole.opset_import)
-    model.ir_version = max(whole.ir_version, 4)
-    run = Runner(model, node.output[:1])
-    return lambda x: torch.from_numpy(run({source: x.contiguous().numpy()})[node.output[0]])
+    run = run_alone(ir.to_proto(site.node), constants, 4, opset_of(site.run.graph.source))
+    return lambda x: torch.from_numpy(run(x.numpy()))
