@@ -245,11 +245,12 @@ def test_the_self_test_rouses_a_detector_that_sees_nothing_in_noise(packed):
         selftest.check(test, {"y": run(retrained(outcome.rebuilt, 0.2, ["stem"]), feed)[0]})
 
 
-class TestBase:
-    @pytest.fixture
-    def first(self, packed):
-        return packed(classifier(width=128), SAMPLES, name="first")
+@pytest.fixture(scope="module")
+def first(packed_once):
+    return packed_once(classifier(width=128), SAMPLES, name="first")
 
+
+class TestBase:
     def test_a_retrained_last_layer_costs_about_that_layer(self, packed, first):
         new = retrained(first.original, 0.4, ["head"])
         outcome = packed(new, SAMPLES, base=first.result.path)

@@ -7,6 +7,8 @@ import torch
 import torchvision
 from torch import nn
 from torch.nn import functional
+from torchvision.models.densenet import DenseNet
+from torchvision.models.resnet import Bottleneck, ResNet
 
 from slimcast_server.pruning import PruningError, analyse, masked, resized
 from slimcast_server.pruning.surgery import cut, reordered
@@ -40,13 +42,26 @@ def check_surgery(model, grow=True):
     return channels
 
 
+# The deepest networks, with each kind of block and fewer repeats of it.
+SHALLOW = {
+    "timm's DenseNet": lambda: timm.create_model("densenet121", block_config=(3, 3, 2, 2)),
+    "DenseNet": lambda: DenseNet(block_config=(3, 3, 2, 2)),
+    "ResNet": lambda: ResNet(Bottleneck, [3, 2, 1, 1]),
+    "ResNeXt": lambda: ResNet(Bottleneck, [3, 2, 1, 1], groups=32, width_per_group=4),
+}
+
+
+@pytest.mark.parametrize("name", SHALLOW)
+def test_bottlenecks_and_dense_blocks_are_cut_everywhere(name):
+    assert check_surgery(SHALLOW[name]()).left_whole == {}
+
+
 @pytest.mark.parametrize(
     "name",
     [
         *("vgg16", "resnet18", "resnet20", "mobilenet-v1"),
         *("timm:resnet18", "timm:resnext26ts", "timm:seresnet18", "timm:mobilenetv2_050"),
-        *("timm:mobilenetv3_small_050", "timm:tf_efficientnet_b0", "timm:densenet121"),
-        *("vision:resnet50", "vision:resnext50_32x4d", "vision:mobilenet_v2", "vision:densenet121"),
+        *("timm:mobilenetv3_small_050", "timm:tf_efficientnet_b0", "vision:mobilenet_v2"),
         *("vision:mobilenet_v3_small", "vision:efficientnet_b0", "vision:squeezenet1_1"),
     ],
 )
