@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 # more than a few would cost gigabytes and gain little.
 PYTEST := $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint bench
+.PHONY: demo test drills lint bench
 
 demo: $(VENV)/.demo
 	$(BIN)/slimcast demo $(if $(DATA),--data "$(DATA)")
 
 test: $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) -m "not drill"
+
+drills: $(VENV)/.dev
+	$(PYTEST) -m drill
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

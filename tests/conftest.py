@@ -62,3 +62,10 @@ def no_child(monkeypatch):
     from slimcast_client.runtimes import Prepared
 
     monkeypatch.setattr("slimcast_client.install.updater.prepare", lambda *_, **__: Prepared("cpu"))
+
+
+@pytest.fixture
+def brief_timings(monkeypatch):
+    """Let a report time things as few times as it can, since no test judges speed."""
+    monkeypatch.setattr("slimcast_server.reporting.delivery.TURNS", 1)
+    monkeypatch.setattr("slimcast_server.reporting.inference.SECONDS", 0)

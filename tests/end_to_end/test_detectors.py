@@ -14,17 +14,13 @@ from slimcast_client.cli import main as device_command
 from slimcast_client.vision.drawing import is_drawing
 from slimcast_server import packing
 from slimcast_server.cli import main
-from slimcast_server.reporting import delivery, report
+from slimcast_server.reporting import report
 from tests.support.detectors import NAMES, detector, segmenter, with_nms
 from tests.support.graphs import run
 from tests.support.photos import photo_folder
 from tests.support.site import NAME, Site
 
-
-@pytest.fixture(autouse=True)
-def brief(monkeypatch, no_child):
-    monkeypatch.setattr(delivery, "TURNS", 1)
-    monkeypatch.setattr("slimcast_server.graphs.timing.MOST_TURNS", 20)
+pytestmark = pytest.mark.usefixtures("brief_timings", "no_child")
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,8 @@ from tests.support.drills.fault_drill import FAULTS, FaultDrill
 from tests.support.drills.relay import relay_to
 from tests.support.site import Site
 
+pytestmark = pytest.mark.drill
+
 
 @pytest.fixture
 def site(tmp_path, bucket):

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from hypothesis import HealthCheck as HypothesisCheck
 from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
@@ -476,6 +477,7 @@ class Walk(RuleBasedStateMachine):
             yield
 
 
+@pytest.mark.drill
 def test_a_device_serves_what_it_should_after_any_order_of_events(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     caplog.set_level("CRITICAL")

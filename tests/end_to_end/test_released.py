@@ -28,6 +28,7 @@ from tests.support.packages import tiny_package
 from tests.support.photos import photo_folder
 from tests.support.released import command, interface, interrupted, poll
 
+pytestmark = pytest.mark.drill
 ROOT = Path(__file__).parents[2]
 COMMITS = {"0.1.0": "9e90595", "0.2.0": "3cdb0f0"}
 # What the releases' docs name and this version lacks, by the words of its step in the changelog.

@@ -8,7 +8,6 @@ from click.testing import CliRunner
 
 from slimcast_client.agent.config import Config, ModelConfig
 from slimcast_client.agent.loop import Agent
-from slimcast_client.agent.report import MAX_REPORT_BYTES
 from slimcast_client.runtimes import ReleaseRejectedError, RuntimeUnavailableError
 from slimcast_codec.errors import MalformedError
 from slimcast_server import publishing
@@ -49,7 +48,7 @@ def test_only_the_secret_opens_an_encrypted_models_error(site, secret, kind):
         with failing(kind("tensor gnu " + "\U0001f600" * 2000)):
             text = poll(site, secret)
         assert "okapi" not in text and "gnu" not in text
-        assert len(text.encode()) < MAX_REPORT_BYTES
+        assert len(text.encode()) < 8000
         (public,) = publishing.fleet(site.store, NAME).devices
         assert public.report.standing == "failed" and "fleet --secret" in public.problem
         shown = CliRunner().invoke(main, ["fleet", site.store, "--secret", str(secret)])

@@ -13,7 +13,7 @@ import pytest
 from slimcast_client import Device
 from slimcast_client.agent import loop
 from slimcast_client.agent.config import Window, load_config
-from slimcast_client.agent.report import MAX_REPORT_BYTES, DeviceReport
+from slimcast_client.agent.report import DeviceReport
 from slimcast_client.errors import SettingError
 from slimcast_client.install import updater
 from slimcast_client.runtimes import ResourcesError
@@ -223,7 +223,7 @@ def test_it_repairs_a_model_that_rots_while_it_runs(repo, clock):
     release, running = repo.publish(), agent(repo)
     running.poll()
     repo.files("model.onnx")[0].write_bytes(b"rot")
-    clock.now += loop.VERIFY_INTERVAL
+    clock.now += 6 * 3600
     running.poll()
     assert repo.serves(release)
 
@@ -360,4 +360,4 @@ def test_a_flipped_bit_is_not_taken_for_a_newer_client(repo, file):
 def test_the_longest_report_is_within_the_readers_limit(repo):
     repo.install()
     report = DeviceReport.of(repo.device.status("model"), "\x1b" * 100_000)
-    assert len(msgspec.json.encode(report)) <= MAX_REPORT_BYTES
+    assert len(msgspec.json.encode(report)) <= 8000  # all that released servers read

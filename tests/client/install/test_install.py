@@ -13,8 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from slimcast_client import HealthCheck, OnSwitch, errors
-from slimcast_client.install import contents, health, updater
-from slimcast_client.install.state import MAX_TRIES
+from slimcast_client.install import contents, updater
 from slimcast_client.runtimes import (
     Prepared,
     ReleaseRejectedError,
@@ -28,6 +27,7 @@ from slimcast_codec.releases.signing import SigningKey
 from slimcast_codec.releases.trust import ReplayError, UntrustedKeyError, WrongChannelError
 from tests.support.repository import Repository
 
+TRIES, TRIAL_RUNS = 5, 3  # as docs/updates.md promises
 quick = pytest.mark.usefixtures("no_child")
 WELL, SICK = HealthCheck(["true"]), HealthCheck(["false"])
 IMAGE = np.random.default_rng(0).random((1, 3, 16, 16), np.float32)
@@ -89,7 +89,7 @@ def test_a_wrong_key_another_channel_and_a_replay_change_nothing(repo):
 def test_altered_bytes_are_refused_until_the_store_is_mended(repo):
     old, new = repo.install(1), repo.publish(2)
     flip_a_bit(repo.blob_path(new.package))
-    for _ in range(MAX_TRIES + 1):
+    for _ in range(TRIES + 1):
         with pytest.raises(errors.AlteredError):
             repo.update()
     assert repo.serves(old)
@@ -153,7 +153,7 @@ def test_a_failed_self_test_is_not_activated_not_retried_and_reported(repo):
 
 
 @pytest.mark.parametrize(
-    ("error", "tries"), [(ResourcesError, MAX_TRIES), (RuntimeUnavailableError, MAX_TRIES + 3)]
+    ("error", "tries"), [(ResourcesError, TRIES), (RuntimeUnavailableError, TRIES + 3)]
 )
 def test_passing_causes_get_more_tries_and_no_second_download(repo, monkeypatch, error, tries):
     def prepare(*_, **__):
@@ -162,7 +162,7 @@ def test_passing_causes_get_more_tries_and_no_second_download(repo, monkeypatch,
 
     calls, release = [], repo.publish()
     monkeypatch.setattr(updater, "prepare", prepare)
-    for _ in range(MAX_TRIES + 3):
+    for _ in range(TRIES + 3):
         with pytest.raises((error, errors.FailedBeforeError)):
             repo.update()
     assert len(calls) == tries
@@ -207,7 +207,7 @@ def test_a_rejection_counts_only_for_the_runtime_that_was_asked_for(repo, monkey
 def test_faults_of_the_store_use_up_no_tries_for_memory(repo):
     release = repo.publish()
     flip_a_bit(repo.blob_path(release.package))
-    for _ in range(MAX_TRIES):
+    for _ in range(TRIES):
         with pytest.raises(errors.AlteredError):
             repo.update()
     flip_a_bit(repo.blob_path(release.package))
@@ -525,7 +525,7 @@ class TestHealth:
     @pytest.mark.parametrize("hooks", [{}, {"on_switch": OnSwitch(["true"])}])
     def test_a_release_that_keeps_taking_the_device_down_is_taken_back(self, repo, hooks):
         old, _ = repo.install(1), repo.publish(2)
-        for _ in range(health.MAX_TRIAL_RUNS):
+        for _ in range(TRIAL_RUNS):
             cut_short(repo, health=WELL, **hooks)
         with pytest.raises(errors.UnhealthyError, match="cut short"):
             repo.update(health=WELL)
@@ -534,7 +534,7 @@ class TestHealth:
     def test_a_failure_never_brings_a_withdrawn_release_back(self, repo):
         good, bad = repo.install(1), repo.install(2)
         repo.offer(good, withdrawn=(bad.id,))
-        for _ in range(health.MAX_TRIAL_RUNS + 1):
+        for _ in range(TRIAL_RUNS + 1):
             with pytest.raises(errors.UnhealthyError, match="stays"):
                 repo.update(health=SICK)
             assert repo.serves(good) and repo.device.status("model").standing == "failed"

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from slimcast_server import packing
 from slimcast_server.fidelity.measures.decided import Observed
-from slimcast_server.fidelity.measures.relative import DEFAULT_RELATIVE, relative
+from slimcast_server.fidelity.measures.relative import relative
 from slimcast_server.fidelity.tasks.classifier import (
     few_stand_out,
     kl,
@@ -16,6 +16,7 @@ from slimcast_server.fidelity.tasks.classifier import (
 from slimcast_server.graphs.endings import Part, ends_as_classifier, observed_tensors
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
+BUDGET = 0.02  # the default that docs/drift.md gives
 RNG = np.random.default_rng(0)
 
 
@@ -48,15 +49,15 @@ def test_ruined_scores_beside_intact_boxes_fail(layout, classes, ruined):
     bad = good.copy()
     bad[..., -ruined:] = 0
     assert np.linalg.norm(good - bad) < 0.001 * np.linalg.norm(good)
-    assert relative_drift(layout(good), layout(bad)) > 3 * DEFAULT_RELATIVE
-    assert relative_drift(layout(good), layout(good * 1.001)) < DEFAULT_RELATIVE
+    assert relative_drift(layout(good), layout(bad)) > 3 * BUDGET
+    assert relative_drift(layout(good), layout(good * 1.001)) < BUDGET
 
 
 def test_noisy_boxes_among_80_intact_classes_fail():
     good = detections(80)
     bad = good.copy()
     bad[..., :4] += RNG.normal(0, 8, bad[..., :4].shape)
-    assert relative_drift(good, bad) > 2 * DEFAULT_RELATIVE
+    assert relative_drift(good, bad) > 2 * BUDGET
 
 
 def test_a_dead_channel_of_an_embedding_counts_for_nothing():
@@ -74,7 +75,7 @@ def test_a_sparse_map_does_not_pass_by_being_mostly_zeros():
     for index, each in enumerate(maps):
         each[:, 10 * index : 10 * index + 3, 90:110] = 1
     assert relative_drift(maps, np.zeros_like(maps)) > 0.9
-    assert relative_drift(maps, maps + 1e-5) < DEFAULT_RELATIVE
+    assert relative_drift(maps, maps + 1e-5) < BUDGET
 
 
 def test_nan_is_infinite_drift():

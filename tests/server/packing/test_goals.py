@@ -12,7 +12,7 @@ from slimcast_codec.packages import selftest
 from slimcast_codec.packages.package import Package
 from slimcast_server import packing
 from slimcast_server.graphs.half.emulation import emulate_half
-from slimcast_server.packing import Calibrated, calibrated, pipeline
+from slimcast_server.packing import Calibrated, calibrated
 from slimcast_server.packing.search import allocation
 from slimcast_server.progress import Progress
 from tests.support.graphs import Builder, classifier, run, smooth_noise
@@ -58,9 +58,9 @@ def test_the_three_splits_share_no_sample(packed, monkeypatch, goal, sizes):
 
 @pytest.fixture
 def refused(packed, monkeypatch):
-    """Pack with a check that refuses so many times. Return each attempt's samples, by their use."""
+    """Pack with a check that refuses so many roundings. Return each attempt's samples, by use."""
 
-    def pack(times):
+    def pack(times, samples=SAMPLES):
         attempts, round_once = [], Calibrated.round
 
         def refusing(model, *arguments):
@@ -69,10 +69,11 @@ def refused(packed, monkeypatch):
             uses["check"] = roles.check.feeds
             attempts.append({use: {f["x"].tobytes() for f in feeds} for use, feeds in uses.items()})
             over = replace(verified.fidelity, drift=replace(verified.fidelity.drift, value=0.06))
-            return verified if len(attempts) > times else replace(verified, fidelity=over)
+            passes = len(attempts) > times or verified.fidelity.drift.value < 1e-12
+            return verified if passes else replace(verified, fidelity=over)
 
         monkeypatch.setattr(Calibrated, "round", refusing)
-        return packed(classifier(), SAMPLES), attempts
+        return packed(classifier(), samples), attempts
 
     return pack
 
@@ -90,9 +91,9 @@ def test_one_unlucky_check_does_not_waste_the_budget(refused):
     assert 0.4 * 0.02 < refused(1)[0].kl(x=UNSEEN) < 1.1 * 0.02
 
 
-@pytest.mark.parametrize("times, rounded", [(3, True), (pipeline.ATTEMPTS - 1, False)])
+@pytest.mark.parametrize("times, rounded", [(3, True), (np.inf, False)])
 def test_a_default_pack_never_gives_up(refused, times, rounded):
-    outcome, _ = refused(times)
+    outcome, _ = refused(times, {"x": SAMPLES["x"][:160]})
     assert outcome.compressed("body") == rounded and outcome.kl(x=UNSEEN) < 0.005
 
 

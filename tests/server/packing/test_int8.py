@@ -16,7 +16,7 @@ from slimcast_server.graphs import Graph, array_of, attributes, only_reader, ope
 from slimcast_server.packing.int8.weights import IntegerLayer
 from slimcast_server.packing.quantiser.model import fit_grids
 from slimcast_server.progress import silent
-from slimcast_server.reporting import delivery, headlines, report
+from slimcast_server.reporting import headlines, report
 from tests.support import nvidia, reference
 from tests.support.detectors import detector
 from tests.support.graphs import Builder, classifier, run, smooth_noise
@@ -206,10 +206,8 @@ def test_the_self_test_passes_other_rounding_and_fails_wrong_weights(int8):
 
 
 def test_the_report_gives_the_measured_speed_and_claims_none_for_tensorrt(
-    int8, tmp_path, monkeypatch
+    int8, tmp_path, brief_timings
 ):
-    monkeypatch.setattr(delivery, "TURNS", 1)
-    monkeypatch.setattr("slimcast_server.graphs.timing.MOST_TURNS", 20)
     for form, words in (("cpu", "layers in INT8"), ("tensorrt", "give --bench")):
         files = tmp_path / "model.onnx", int8(residual(), form).result.path, tmp_path / "r.html"
         assert words in headlines(report(*files, data=tmp_path / "samples.npz"))[2].detail

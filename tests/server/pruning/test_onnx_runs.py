@@ -58,9 +58,8 @@ def kernel_ranks(path):
 
 
 @pytest.fixture
-def quick_reports(monkeypatch, no_child):
+def quick_reports(monkeypatch, no_child, brief_timings):
     """Their timings and child processes are tested with the report itself."""
-    monkeypatch.setattr("slimcast_server.reporting.inference.SECONDS", 0)
     monkeypatch.setattr("slimcast_server.reporting.inference._memory", lambda *_: None)
 
 

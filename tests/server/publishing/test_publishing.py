@@ -357,7 +357,7 @@ def test_a_publisher_killed_at_each_write_leaves_the_channel_as_it_was(site):
     with pytest.raises(BusyError, match="killed"):
         publishing.gc(site.store, NAME)
     for lease in Path(site.store, "models/model/leases").iterdir():
-        os.utime(lease, (0, time.time() - leases.EXPIRY_SECONDS - 5))
+        os.utime(lease, (0, time.time() - 605))  # a lease is dead after 10 minutes
     publishing.gc(site.store, NAME)
     assert list(Path(site.store).glob("*/*/blobs/.*")) == []
 

@@ -25,12 +25,13 @@ from slimcast_server.cli import main
 from slimcast_server.fidelity import Gate, narrowed
 from slimcast_server.fidelity.figures import intervals
 from slimcast_server.graphs import Notes, count_macs, parameters, write_notes
-from slimcast_server.reporting import Connection, chart, delivery, report
+from slimcast_server.reporting import Connection, chart, report
 from slimcast_server.reporting.results import Download
 from slimcast_server.reporting.throttling import throttled
 from slimcast_server.reporting.wording import caveat, headlines, savings, verdict
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
+pytestmark = pytest.mark.usefixtures("brief_timings")
 MARKUP = '"><script>alert(1)</script>'
 NAMES = [f"{MARKUP}{number}" for number in range(10)]
 
@@ -47,12 +48,6 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
-
-
-@pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    monkeypatch.setattr(delivery, "TURNS", 1)
-    monkeypatch.setattr("slimcast_server.graphs.timing.MOST_TURNS", 20)
 
 
 @pytest.fixture(scope="module")

@@ -91,6 +91,7 @@ def test_two_processes_keep_in_step_though_their_deadlines_differ():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.drill
 def test_under_torchrun_one_process_speaks_for_all(command, tmp_path):
     result = torchrun(*command(tmp_path / "run", "--bases", "3", "--json"))
 
