@@ -69,3 +69,9 @@ def brief_timings(monkeypatch):
     """Let a report time things as few times as it can, since no test judges speed."""
     monkeypatch.setattr("slimcast_server.reporting.delivery.TURNS", 1)
     monkeypatch.setattr("slimcast_server.reporting.inference.SECONDS", 0)
+
+
+@pytest.fixture
+def quick_reports(monkeypatch, brief_timings, no_child):
+    """Skip a report's three child processes too, in tests that are not about what they measure."""
+    monkeypatch.setattr("slimcast_server.reporting.inference._memory", lambda *_: None)

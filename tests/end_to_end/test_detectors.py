@@ -20,7 +20,7 @@ from tests.support.graphs import run
 from tests.support.photos import photo_folder
 from tests.support.site import NAME, Site
 
-pytestmark = pytest.mark.usefixtures("brief_timings", "no_child")
+pytestmark = pytest.mark.usefixtures("quick_reports")
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """`pack --int8`, judged by what ONNX Runtime makes of the rebuilt file."""
 
+import shutil
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -99,11 +101,16 @@ def test_tensorrts_form_keeps_the_documented_rules(int8, fp16):
     assert rest == {"fp16" if fp16 else "fp32"} and outcome.error(x=UNSEEN) < 0.05
 
 
+@pytest.fixture(scope="module")
+def with_fp16(packed_once):
+    options = {"int8": "tensorrt", "fp16": True, "task": "other", "max_drift": 0.05}
+    return packed_once(residual(ending=float_ending), SAMPLES, **options).result.path
+
+
 @pytest.mark.parametrize("version", ["8.5.2", "10.3.0", "11.4.0"])
-def test_each_tensorrt_builds_it_with_fp16(int8, tmp_path, monkeypatch, version):
-    outcome = int8(residual(ending=float_ending), "tensorrt", fp16=True)
+def test_each_tensorrt_builds_it_with_fp16(with_fp16, tmp_path, monkeypatch, version):
     (release := tmp_path / "release").mkdir()
-    outcome.result.path.rename(release / "package.slim")
+    shutil.copy(with_fp16, release / "package.slim")
     packing.unpack(release / "package.slim", release / "model.onnx")
     machine = nvidia.pretend_gpu(monkeypatch, tmp_path / "machine", tensorrt=version)
     try:
@@ -206,7 +213,7 @@ def test_the_self_test_passes_other_rounding_and_fails_wrong_weights(int8):
 
 
 def test_the_report_gives_the_measured_speed_and_claims_none_for_tensorrt(
-    int8, tmp_path, brief_timings
+    int8, tmp_path, quick_reports
 ):
     for form, words in (("cpu", "layers in INT8"), ("tensorrt", "give --bench")):
         files = tmp_path / "model.onnx", int8(residual(), form).result.path, tmp_path / "r.html"

@@ -57,12 +57,6 @@ def kernel_ranks(path):
     return [np.linalg.matrix_rank(w.reshape(-1, 9), 1e-4) for w in weights if w.shape[2:] == (3, 3)]
 
 
-@pytest.fixture
-def quick_reports(monkeypatch, no_child, brief_timings):
-    """Their timings and child processes are tested with the report itself."""
-    monkeypatch.setattr("slimcast_server.reporting.inference._memory", lambda *_: None)
-
-
 @pytest.mark.usefixtures("quick_reports")
 def test_a_detector_is_pruned_given_bases_and_packed_and_its_loss_travels(frames, tmp_path):
     source = saved(original := detectors.detector(), tmp_path / "net.onnx")

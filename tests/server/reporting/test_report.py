@@ -32,6 +32,7 @@ from slimcast_server.reporting.wording import caveat, headlines, savings, verdic
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
 pytestmark = pytest.mark.usefixtures("brief_timings")
+quick = pytest.mark.usefixtures("quick_reports")
 MARKUP = '"><script>alert(1)</script>'
 NAMES = [f"{MARKUP}{number}" for number in range(10)]
 
@@ -84,6 +85,7 @@ def given(tmp_path_factory):
     return given
 
 
+@quick
 def test_the_figures_are_those_of_a_plain_run_and_the_page_keeps_names_as_text(given, tmp_path):
     found = report(given.original, given.package, tmp_path / "r.html", data=given.data, fleet=7)
 
@@ -122,6 +124,7 @@ def test_the_command_measures_a_link_and_shows_images_when_asked(given, tmp_path
     (link,) = found["deliveries"]["links"]
     assert link["package"]["download"] == pytest.approx(8 * given.package.stat().st_size / 1e8)
     assert link["measured_seconds"] > 0
+    assert found["inference"]["timed"][0]["rebuilt"]["memory_bytes"] > 0
     assert 0 < found["patch_bytes"] < found["downloads"][-1]["bytes"]
     assert sum("image/jpeg" in address for address in Page(tmp_path / "r").addresses) == 8
 
@@ -147,6 +150,7 @@ def test_a_larger_original_with_other_names_and_a_devices_benches(given, tmp_pat
         report(given.original, given.package, data=given.data, benches=benches)
 
 
+@quick
 def test_a_lossless_model_that_is_no_classifier(tmp_path, caplog):
     b = Builder()
     b.Relu(b.Conv("x", b.weight(8, 3, 3, 3)), out="y")
@@ -159,6 +163,7 @@ def test_a_lossless_model_that_is_no_classifier(tmp_path, caplog):
     assert "store" not in caplog.text
 
 
+@quick
 def test_other_weights_are_pointed_out_and_a_useless_patch_is_not_offered(given, tmp_path):
     onnx.save(classifier(seed=5), tmp_path / "b.onnx")
     base = packing.pack(tmp_path / "b.onnx", tmp_path / "b.slim", lossless=True).path
@@ -170,6 +175,7 @@ def test_other_weights_are_pointed_out_and_a_useless_patch_is_not_offered(given,
     assert "as a patch" not in text
 
 
+@quick
 def test_a_regression_that_was_pruned_elsewhere(tmp_path):
     for name, width in (("a", 16), ("b", 12)):
         b = Builder()
@@ -213,6 +219,7 @@ def test_no_file_of_labels_is_replaced_even_by_force(given, tmp_path):
         assert (tmp_path / name).read_text() == "precious"
 
 
+@quick
 def test_a_larger_release_claims_no_saving_over_the_live_one(given, tmp_path):
     options = {"preprocess": "imagenet", "class_names": NAMES, "data": given.data}
     new = packing.pack(given.original, tmp_path / "new.slim", lossless=True, **options)
@@ -227,6 +234,7 @@ def test_a_larger_release_claims_no_saving_over_the_live_one(given, tmp_path):
     assert found.gate.passed and found.runs_in == live.runs_in == "FP32"
 
 
+@quick
 def test_a_release_that_lost_classes_fails_the_gate(given, tmp_path):
     kept = tuple(sorted({*range(10)} - {np.bincount(given.logits[0].argmax(1)).argmax()}))
     with Package(given.package) as live:
