@@ -9,30 +9,20 @@ from typing import Literal
 import onnx
 import onnx_ir as ir
 
+from slimcast_server.graphs import traits
 from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.onnx_file import dtype_name, output_ports
-from slimcast_server.graphs.traits import (
-    COPYING,
-    LAYERS,
-    LINEAR,
-    PICKING,
-    REARRANGING,
-    RESHAPING,
-    SELECTING,
-    SHAPE_ONLY,
-    SOFTMAXES,
-    operator,
-    operators,
-)
+from slimcast_server.graphs.traits import REARRANGING, operator, operators
 from slimcast_server.graphs.walking import names, nested, producer, reads, skip_back, walk
 
 # What may lie between a classifier's last layer and its output.
-_AFTER_LOGITS = RESHAPING | operators(
+_AFTER_LOGITS = traits.RESHAPING | operators(
     """Add AveragePool BatchNormalization Cast DequantizeLinear GlobalAveragePool GlobalMaxPool Mul
     QLinearAdd QuantizeLinear ReduceMean"""
 )
-_TAKING_SOME = REARRANGING | PICKING | {"Cast", "ReduceMax"}
-_CHANGING_AXES = (REARRANGING - COPYING) | operators("Gather ReduceMax ReduceMean ReduceSum")
+_TAKING_SOME = REARRANGING | traits.PICKING | {"Cast", "ReduceMax"}
+_REDUCING = operators("Gather ReduceMax ReduceMean ReduceSum")
+_SETTING_AXES = traits.LAYERS | _REDUCING | (REARRANGING - traits.COPYING)
 _CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "Gemm": -1, "MatMul": -1}
 # A loop that was unrolled joins hundreds of steps, and is better measured whole.
 MOST_PARTS, DEEPEST = 64, 16
@@ -54,8 +44,8 @@ def ends_as_classifier(model: onnx.ModelProto) -> bool:
     """
     output, *others = Graph(model).main.outputs
     node = skip_back(output.producer(), _AFTER_LOGITS, _main_source)
-    scores = operator(node) in {*LINEAR, *SOFTMAXES, "QLinearSoftmax"} or softmax_exponential(node)
-    return bool(scores) and not others
+    kinds = {*traits.LINEAR, *traits.SOFTMAXES, "QLinearSoftmax"}
+    return not others and (operator(node) in kinds or softmax_exponential(node) is not None)
 
 
 def softmax_exponential(node: ir.Node | None) -> ir.Node | None:
@@ -90,9 +80,9 @@ def _selected(graph: Graph) -> set[ir.Value]:
         nodes = (node for node in graph.main if not kinds.isdisjoint(map(operator, nested(node))))
         return {value for node in nodes for value in node.outputs if value.name}
 
-    if not (choices := made_by(SELECTING)):
+    if not (choices := made_by(traits.SELECTING)):
         return set()
-    return graph.downstream(choices & graph.downstream(made_by(LAYERS)), stops=())
+    return graph.downstream(choices & graph.downstream(made_by(traits.LAYERS)), stops=())
 
 
 def _observed(graph: Graph) -> list[ir.Value]:
@@ -104,7 +94,7 @@ def _observed(graph: Graph) -> list[ir.Value]:
         discrete |= {n for n, t in types.items() if not dtype_name(t).startswith("float")}
 
     def is_computed(value: ir.Value) -> bool:
-        return operator(value.producer()) not in {"", "Constant", *SHAPE_ONLY}
+        return operator(value.producer()) not in {"", "Constant", *traits.SHAPE_ONLY}
 
     def jumps(value: ir.Value) -> bool:
         return value in selected or value.name in discrete
@@ -130,13 +120,12 @@ def _sources(value: ir.Value | None, depth: int = 0) -> Iterator[ir.Value]:
 
 def _part(value: ir.Value) -> Part:
     name, node = str(value.name), value.producer()
-    if node is not None and operator(node) in SOFTMAXES:
+    if node is not None and operator(node) in traits.SOFTMAXES:
         return Part(name, "softmax", node.attributes.get_int("axis", -1))
     if softmax_exponential(node):
         return Part(name, "softmax")
     earlier = map(operator, walk([node], lambda each: [_main_source(each)]))
-    last = next((kind for kind in earlier if kind in LAYERS or kind in _CHANGING_AXES), "")
-    axis = _CHANNEL_AXES.get(last)
+    axis = _CHANNEL_AXES.get(next((kind for kind in earlier if kind in _SETTING_AXES), ""))
     return Part(name, "probabilities" if _are_probabilities(node) else "values", axis)
 
 

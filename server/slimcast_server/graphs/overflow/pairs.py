@@ -20,7 +20,7 @@ from slimcast_server.graphs.walking import input_of
 
 LARGEST_PAIR = (2**15 - 1) // 255  # the largest sum of two weights that no activation overflows
 
-# Where each operator may have int8 weights that overflow, and their zero point.
+# Where each operator may have int8 weights that overflow. ConvInteger's sums are exact.
 INT8_OPERANDS = {**INTEGER_WEIGHTS, "DequantizeLinear": ((0, 2),), "ConvInteger": ()}
 _FUSING = ("Conv", "Gemm", "MatMul")  # with the DQs before them, into such an operator
 
