@@ -167,7 +167,7 @@ ARRIVALS = [  # the model, and its guard with and without --lossless
     (quantised("Conv", "signed", "floats", "by channel"), "unsigned", "unsigned"),
     (quantised("Conv", "signed", "floats", "shared zero"), "unfused", "unsigned"),
     (quantised("Conv", "no zero", "by channel"), "unfused", "unsigned"),
-    (quantised("Conv", "replaceable"), "unfused", "unfused"),
+    (quantised("Conv", "replaceable"), "unfused", "unsigned"),
     (quantised("Conv", "floats", "left in floats"), "unfused", "none"),
     (quantised("MatMul", "transposed"), "unsigned", "unsigned"),
     (quantised("MatMul", "shared weights"), "unfused", "unfused"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from slimcast_codec.packages.description import Int8Form
 from slimcast_server.errors import ModelError, OptionError, gist
@@ -44,8 +45,7 @@ def ready_for_int8(model: onnx.ModelProto) -> onnx.ModelProto:
             ) from error
         model.ir_version = max(model.ir_version, IR_VERSION)
     graph = Graph(model)
-    # A runtime does not fuse a weight that the caller could replace.
-    graph.main.inputs[:] = [value for value in graph.main.inputs if not value.is_initializer()]
+    RemoveInitializersFromInputsPass()(graph.model)  # a runtime fuses no replaceable weight
     return fold(graph.result())
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from slimcast_codec.packages.description import Int8Guard
 from slimcast_server.graphs.folding import inlined
@@ -54,12 +55,14 @@ def guard_for(model: onnx.ModelProto) -> Guard:
 def guardable(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return a model with the same outputs that every device can run exactly.
 
-    Its integers are plain bytes, each weight has a zero point of its own, and its float layers stay
-    in floats. If that is not enough, its weights become uint8 for good.
+    Its integers are plain bytes that no caller can replace, each weight has a zero point of its
+    own, and its float layers stay in floats. If that is not enough, its weights become uint8.
     """
     if not _has_integers(model):
         return model
     graph = Graph(model)
+    if model.ir_version >= 4:  # before which every initializer is listed, and none replaceable
+        RemoveInitializersFromInputsPass()(graph.model)
     for value in graph.main.initializers.values():
         if value.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
             value.const_value = ir.tensor(np.array(array_of(value)), name=value.name)
