@@ -64,8 +64,7 @@ def read_notes(model: onnx.ModelProto) -> Notes:
                 raise ModelError(
                     f"The model's {key} metadata is invalid ({error}); correct it."
                 ) from error
-    theirs = _from_ultralytics(texts) if {"stride", "names"} <= texts.keys() else Notes()
-    return msgspec.structs.replace(theirs, **notes)
+    return msgspec.structs.replace(ultralytics_notes(model), **notes)
 
 
 def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
@@ -84,8 +83,11 @@ def drop_training_notes(model: onnx.ModelProto) -> None:
     onnx.helper.set_model_props(model, kept)
 
 
-def _from_ultralytics(texts: dict[str, str]) -> Notes:
+def ultralytics_notes(model: onnx.ModelProto) -> Notes:
     """Read Python literals. YOLOv5's exports have only the stride and the names."""
+    texts = {entry.key: entry.value for entry in model.metadata_props}
+    if not {"stride", "names"} <= texts.keys():
+        return Notes()
 
     def literal(key: str, kind: Any, default: Any = None) -> Any:
         try:

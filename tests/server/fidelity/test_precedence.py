@@ -5,7 +5,7 @@ import pytest
 from slimcast_codec.packages.package import Package
 from slimcast_server import packing
 from slimcast_server.graphs import Notes, write_notes
-from tests.support.detectors import detector
+from tests.support.detectors import detector, with_nms
 from tests.support.graphs import classifier
 
 # For each of `pack`'s options: two values, a note that states one, and what the package says.
@@ -85,3 +85,8 @@ def test_metadata_is_checked_only_after_the_options_have_had_their_say(described
     with pytest.raises(packing.OptionError, match=r"--image-size|no preset"):
         described(model, Notes(preset=preset))
     assert described(model, preprocess=option).preprocessing.height == 64
+
+
+def test_a_runs_note_of_finished_boxes_does_not_give_their_order(described):
+    with pytest.raises(packing.OptionError, match="give --data"):
+        described(with_nms(detector()), Notes(task="detector", head="boxes", preset="yolo"))

@@ -39,7 +39,7 @@ from slimcast_server.fidelity.tasks.classifier import (
 from slimcast_server.fidelity.tasks.detector import Detector, Reader, detection
 from slimcast_server.fidelity.tasks.segmenter import Segmenter, find_maps, segmentation
 from slimcast_server.fidelity.tasks.task import Task
-from slimcast_server.graphs import Part, ends_as_classifier, read_notes
+from slimcast_server.graphs import Part, ends_as_classifier, ultralytics_notes
 from slimcast_server.samples import SampleFiles, class_labels, find_masks, read_boxes
 
 log = logging.getLogger(__name__)
@@ -181,7 +181,7 @@ class _Settler:
         ):
             return sensible_head(seen, [known]) if real and self.checking else known
         head = find_head(seen, spec.head, real)
-        if head.kind == "boxes" and not real and read_notes(self.seen.model).head != "boxes":
+        if head.kind == "boxes" and not real and ultralytics_notes(self.seen.model).head != "boxes":
             raise OptionError("Only real boxes show the order of this head's columns; give --data.")
         return head
 
