@@ -34,7 +34,8 @@ def chosen_classes(
 ) -> tuple[int, ...]:
     """Return the numbers of the classes that are `wanted`, by name or by number."""
     names, count = described.class_names, _scores(model, described, feed).shape[1]
-    count -= bool(described.head and described.head.activation == "softmax")
+    if _ends_with_no_object(described.head):
+        count -= 1
     kept = {index for each in wanted for index in _numbers(str(each).strip(), names, count)}
     if gone := described.kept_classes and kept.difference(described.kept_classes):
         raise OptionError(f"The model has already lost class {min(gone)}; start from the original.")
@@ -54,7 +55,8 @@ def narrowed(model: onnx.ModelProto, described: Description, feed: Tensors) -> o
     whole = model = fold(model)
     count = _scores(whole, described, feed).shape[1]
     others = np.isin(range(count), described.kept_classes, invert=True)
-    others[-1] &= not (described.head and described.head.activation == "softmax")  # "no object"
+    if _ends_with_no_object(described.head):
+        others[-1] = False
     for layer in last_layers(whole):
         if (rows := _rows_of(others, whole, layer, described, feed)) is not None:
             model = _held_at(SILENT, model, layer, rows)
@@ -67,6 +69,10 @@ def narrowed(model: onnx.ModelProto, described: Description, feed: Tensors) -> o
             "leave out --classes."
         )
     return model
+
+
+def _ends_with_no_object(head: Head | None) -> bool:
+    return head is not None and head.activation == "softmax"
 
 
 def _rows_of(

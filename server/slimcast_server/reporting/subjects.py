@@ -1,5 +1,6 @@
 """The two models of a report. A pruned one may have other layers and other names for its ports."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx
@@ -37,20 +38,19 @@ def pair_up(
     inputs = _matched(*([port.name for port in input_ports(model)] for model in models))
     outputs = _matched(*([port.name for port in output_ports(model)] for model in models))
     made = {name for node in rebuilt.model.graph.node for name in node.output}
-    seen = observed_tensors(original.model)
-    # FP16 and INT8 add nodes to a graph's end, and keep every tensor's name.
-    observed = _matched(seen, seen if made >= set(seen) else observed_tensors(rebuilt.model))
+
+    def matched_by(find: Callable[[onnx.ModelProto], list[str]]) -> dict[str, str]:
+        """FP16 and INT8 add nodes to a graph's end, and keep every tensor's name."""
+        theirs = find(original.model)
+        return _matched(theirs, theirs if made >= set(theirs) else find(rebuilt.model))
+
+    observed = matched_by(observed_tensors)
     if not inputs or not outputs or not observed:
         raise ReportError(
             f"The original and the package have different {'outputs' if inputs else 'inputs'}; "
             "give the model that the package was made from."
         )
-    parts = output_parts(original.model)
-    own = [part.name for part in parts]
-    inner = (
-        _matched(own, own if made >= set(own) else [p.name for p in output_parts(rebuilt.model)])
-        or {}
-    )
+    inner = matched_by(lambda model: [part.name for part in output_parts(model)])
     aliases = inputs | inner | observed | outputs
     before = Subject(original.model, original.size, example, {})
     after = Subject(
@@ -68,14 +68,13 @@ def pair_up(
             )
         if shape and kind_of_scores(theirs[name]) != kind_of_scores(ours[aliases[name]]):
             raise ReportError("Only one of the models ends in a softmax; export both alike.")
-    if not inner or any(theirs[name].shape != ours[aliases[name]].shape for name in inner):
-        parts = [Part(name) for name in observed]
-    return before, after, parts
+    if inner and all(theirs[name].shape == ours[aliases[name]].shape for name in inner):
+        return before, after, output_parts(original.model)
+    return before, after, [Part(name) for name in observed]
 
 
-def _matched(*both: list[str]) -> dict[str, str] | None:
-    """Pair two lists by name if they have the same ones, and otherwise by place."""
-    theirs, ours = both
+def _matched(theirs: list[str], ours: list[str]) -> dict[str, str]:
+    """Pair two lists by name if they have the same ones, or else by place if they are as long."""
     if len(theirs) != len(ours):
-        return None
+        return {}
     return dict(zip(theirs, theirs if set(theirs) == set(ours) else ours, strict=True))
