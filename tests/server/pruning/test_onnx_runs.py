@@ -199,8 +199,8 @@ def test_the_loss_in_torch_is_the_tasks_own(name, frames, tmp_path):
     [("classifier", ["class 2", 7], {2, 7}), ("logits", [2], {0, 2}), ("detector", ["cat"], {0})],
 )
 def test_other_classes_are_never_reported(name, classes, kept, frames, tmp_path):
-    make, told = TASKS[name]
-    settings = quick(epochs=1, classes=classes, task=told.task, preprocess=told.images)
+    make, spec = TASKS[name]
+    settings = quick(epochs=1, classes=classes, task=spec.task, preprocess=spec.preprocessing)
     prune(
         saved(make(), tmp_path / "net.onnx"),
         frames,
