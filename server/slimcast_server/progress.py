@@ -71,6 +71,8 @@ class Progress:
         cost = self._costs.get(stage, 0.0)
         if stage in names:
             (_, cost), *self._ahead = self._ahead[names.index(stage) :]
+        if not self._stage:  # imports and loading say nothing of the stages' pace
+            self._started = monotonic()
         self._stage, self._stage_started, self._first_share = stage, monotonic(), share
         self._cost_before, self._cost = self._cost_before + self._cost, cost * (1 - share)
         self._report(share)

@@ -4,19 +4,19 @@ from slimcast_server.packing.options import FP32, Goal, Precision
 
 
 def planned_stages(goal: Goal, precision: Precision = FP32) -> list[tuple[str, float]]:
-    """The shares are about those of a small detector or classifier, on a few hundred images."""
-    stages: list[tuple[str, float]] = [("Reading samples", 4), ("Running the original", 4)]
+    """The shares are about those of a small detector, on a few hundred images."""
+    stages: list[tuple[str, float]] = [("Reading samples", 4), ("Running the original", 14)]
     if goal.lossless:
         return stages
-    stages += [("Calibrating", 30), ("Fitting the grids", 3)]
-    stages += [("Trying the grids", 1), ("Measuring sensitivities", 8)]
+    stages += [("Calibrating", 42), ("Fitting the grids", 2)]
+    stages += [("Trying the grids", 2), ("Measuring sensitivities", 12)]
     if precision.int8:
         stages += [("Finding INT8's limits", 2), ("Choosing INT8's ranges", 20)]
         stages += [("Choosing INT8's layers", 15)]
     if precision.fp16:
         stages += [("Finding FP16's limits", 15)]
     if goal.has_size:
-        stages += [("Rounding layers", 5)] * 3
+        stages += [("Rounding layers", 6)] * 2
     else:
-        stages += [("Rounding layers", 3), ("Measuring the drift", 3)] * 2
-    return [*stages, ("Checking", 4), ("Recording the self-test", 5)]
+        stages += [("Rounding layers", 1), ("Measuring the drift", 4), ("Rounding layers", 6)]
+    return [*stages, ("Checking", 5), ("Recording the self-test", 6)]

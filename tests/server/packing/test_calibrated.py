@@ -45,3 +45,12 @@ def test_a_calibration_for_int8_serves_floats_and_other_goals_with_no_more_measu
     rounded = model.round(model.in_precision(Precision(), tight, progress), tight, progress)
     assert 0 < rounded.drift < 0.003 and rounded.description.int8 is None
     assert "Rounding layers" in stages and not stages & {"Calibrating", "Measuring sensitivities"}
+
+
+def test_a_weak_self_test_is_reported_only_when_it_is_written(files, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("slimcast_server.packing.self_test.recording.LEAST_POWER", np.inf)
+    model = calibrated_for(goal := Goal(ratio=3), files, Precision())
+    model.round(model.in_precision(Precision(), goal), goal)
+    assert "hardly depend" not in caplog.text
+    packing.pack(files[0], tmp_path / "m.slim", data=files[1], ratio=3)
+    assert caplog.text.count("hardly depend") == 1
