@@ -59,15 +59,15 @@ def average_precisions(matches: Sequence[Matches], draws: Array) -> tuple[Array,
         boxes, total = order[classes[order] == index], wanted[:, index, None]
         counts = draws[:, images[boxes]]  # (draws, boxes)
         pairs = zip(right[:, boxes], wrong[:, boxes], strict=True)
-        means = np.mean([_area(counts * r, counts * w, total.clip(1)) for r, w in pairs], 0)
+        means = np.mean([_area(counts, r, w, total.clip(1)) for r, w in pairs], 0)
         found[:, index] = np.where(total[:, 0] > 0, means, np.nan)
     return wanted[0], found
 
 
-def _area(right: Array, wrong: Array, wanted: Array) -> Array:
+def _area(counts: Array, right: Array, wrong: Array, wanted: Array) -> Array:
     """Return the mean, over the 101 recalls, of the best precision at that recall or more."""
-    hits = right.cumsum(1)
-    precisions = hits / (hits + wrong.cumsum(1)).clip(1)
+    hits = counts[:, right].cumsum(1)  # only at a right box do recall and precision rise
+    precisions = hits / (hits + (counts * wrong).cumsum(1)[:, right]).clip(1)
     best = np.maximum.accumulate(precisions[:, ::-1], 1)[:, ::-1]
     reached = np.searchsorted(RECALLS, hits / wanted, "right")
     return np.asarray((best * np.diff(reached, prepend=0)).sum(1) / len(RECALLS))
