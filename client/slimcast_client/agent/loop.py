@@ -7,7 +7,7 @@ import logging
 import math
 import random
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import NoReturn, Optional
 
 import msgspec
@@ -48,15 +48,8 @@ class Agent:
             raise SettingError(
                 "This device has no readable serial number to report under; set `device_id`."
             )
-        self.link = Link(
-            config.stall,
-            config.patience,
-            config.max_rate,
-            config.headers,
-            config.ca,
-            config.client_cert,
-            config.client_key,
-        ).with_environment()
+        settings = {field.name: getattr(config, field.name) for field in fields(Link)}
+        self.link = Link(**settings).with_environment()
         self.secrets = read_secrets(config.secrets)
         self.store = open_store(config.store, self.link)
         self.report_store = self.store

@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Optional
 
@@ -85,12 +86,6 @@ def update(
     health_timeout: float,
     on_switch: Optional[list[str]],
     on_switch_timeout: float,
-    ca: Optional[str],
-    client_cert: Optional[str],
-    client_key: Optional[str],
-    max_rate: Optional[float],
-    stall: float,
-    patience: float,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -103,13 +98,12 @@ def update(
 
     if not options["trust"] and not options["root"]:
         raise click.UsageError("Give the publisher's public key with --trust.")
+    link = {field.name: options.pop(field.name) for field in fields(Link) if field.name in options}
     with _progress_bar() as progress:
         result = Device(directory).update(
             health=None if health is None else HealthCheck(health, health_timeout),
             on_switch=None if on_switch is None else OnSwitch(on_switch, on_switch_timeout),
-            link=Link(
-                stall, patience, max_rate, ca=ca, client_cert=client_cert, client_key=client_key
-            ),
+            link=Link(**link),
             progress=progress,
             **options,
         )
