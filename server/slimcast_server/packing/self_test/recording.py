@@ -84,13 +84,14 @@ def _best_seed(
     """Return the best test with its power: how many tolerances off a damaged model is."""
     feeds = [selftest.inputs(SelfTest(seed, probes, ())) for seed in SEEDS]
     rng, selected = np.random.default_rng(0), selected_tensors(model)
+    exact = integer_sources(model)
     length = min(MOST_VALUES, TOTAL_VALUES // max(len(names), 1))
     sketches = [_sketches(answer, length, selected) for answer in originals]
 
     def distances(variant: onnx.ModelProto, noise: float, in_feed: float) -> list[list[float]]:
         # Unoptimised, a quantised graph computes in floats, as some runtimes do.
         other = Runner(
-            variant, names, not is_quantised(model), change=_adding_noise(model, noise, rng)
+            variant, names, not is_quantised(model), change=_adding_noise(model, exact, noise, rng)
         )
         answers = (other(_noisy_feed(feed, in_feed, rng)) for feed in feeds)
         pairs = zip(sketches, answers, strict=True)
@@ -141,16 +142,17 @@ def _sketches(outputs: Tensors, length: int, selected: set[str]) -> Sequence[Ske
     return sketches
 
 
-def _adding_noise(model: onnx.ModelProto, noise: float, rng: np.random.Generator) -> TensorEdit:
+def _adding_noise(
+    model: onnx.ModelProto, exact: set[str], noise: float, rng: np.random.Generator
+) -> TensorEdit:
     steps = {node.input[1] for node in model.graph.node if node.op_type == "QuantizeLinear"}
-    become_integers = integer_sources(model)
 
     def change(tensor: onnx.TensorProto) -> None:
         if tensor.name in steps and not tensor.dims:
             step = onnx.numpy_helper.to_array(tensor)
             set_data(tensor, (step * (1 - STEP_NOISE * rng.uniform(0.5, 1))).astype(step.dtype))
         weights = len(tensor.dims) > 1 and np.prod(tensor.dims) >= 16
-        weights = weights and tensor.name not in become_integers
+        weights = weights and tensor.name not in exact
         integers = tensor.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
         if weights and (tensor.data_type in FLOAT_TYPES or (integers and noise >= DAMAGE)):
             array = onnx.numpy_helper.to_array(tensor)
