@@ -4,17 +4,21 @@ from slimcast_server.packing.options import FP32, Goal, Precision
 
 
 def planned_stages(goal: Goal, precision: Precision = FP32) -> list[tuple[str, float]]:
-    """The shares are about those of a small detector, on a few hundred images."""
+    """The shares are about those of a small detector, on a few hundred images.
+
+    Those of INT8 and FP16 are guesses.
+    """
     stages: list[tuple[str, float]] = [("Reading samples", 4), ("Running the original", 14)]
     if goal.lossless:
         return stages
     stages += [("Calibrating", 42), ("Fitting the grids", 2)]
-    stages += [("Trying the grids", 2), ("Measuring sensitivities", 12)]
+    sensitivities = [("Trying the grids", 2), ("Measuring sensitivities", 12)]
+    half = [("Finding FP16's limits", 15)] if precision.fp16 else []
     if precision.int8:
-        stages += [("Finding INT8's limits", 2), ("Choosing INT8's ranges", 20)]
-        stages += [("Choosing INT8's layers", 15)]
-    if precision.fp16:
-        stages += [("Finding FP16's limits", 15)]
+        stages += [*sensitivities, ("Finding INT8's limits", 2), ("Choosing INT8's ranges", 20)]
+        stages += [("Choosing INT8's layers", 15), *half]
+    else:
+        stages += [*half, *sensitivities]
     if goal.has_size:
         stages += [("Rounding layers", 6)] * 2
     else:
