@@ -38,7 +38,6 @@ def quick(**more):
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr("slimcast_server.training.sources.onnx.loader.MOST_FITTING", 32)
-    monkeypatch.setattr("slimcast_server.training.run.TIMING_SECONDS", 0)
     monkeypatch.setattr("slimcast_server.pruning.methods.gradual.MOST_CUTS", 2)
 
 
