@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -11,9 +12,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from slimcast_server.errors import ModelError, gist
-from slimcast_server.graphs.onnx_file import without_sparse_constants
+from slimcast_server.graphs.onnx_file import readable_by_ir
 from slimcast_server.graphs.traits import SHAPE_ONLY, operator
 from slimcast_server.graphs.walking import input_of, nested, only_reader, walk
+
+# It calls a valid model invalid if that has a sparse initializer or a plugin's binary attribute.
+logging.getLogger("onnx_ir").setLevel(logging.ERROR)
 
 
 class Graph:
@@ -25,7 +29,7 @@ class Graph:
     def __init__(self, source: onnx.ModelProto) -> None:
         self.source = source
         try:
-            self.model = ir.from_proto(without_sparse_constants(source))
+            self.model = ir.from_proto(readable_by_ir(source))
         except ir.serde.SerdeError as error:
             *_, cause = walk([error.__cause__ or error], lambda e: filter(None, [e.__cause__]))
             raise ModelError(

@@ -75,16 +75,23 @@ def all_nodes(*bodies: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.No
                 yield from all_nodes(*(each.g for each in node.attribute))
 
 
-def without_sparse_constants(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Return the model, or a copy in which they are dense. onnx-ir cannot read them."""
+def readable_by_ir(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return the model, or a copy with no sparse constant or map type, which onnx-ir refuses."""
 
     def sparse(model: onnx.ModelProto) -> list[onnx.AttributeProto]:
         nodes = (n for n in all_nodes(model.graph, *model.functions) if n.op_type == "Constant")
         return [each for node in nodes for each in node.attribute if each.name == "sparse_value"]
 
-    if not sparse(model):
+    def maps(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+        values = (*model.graph.output, *model.graph.value_info)
+        types = ((v, v.type, v.type.sequence_type.elem_type) for v in values)
+        return [v for v, *both in types if any(each.HasField("map_type") for each in both)]
+
+    if not sparse(model) and not maps(model):
         return model
-    for attribute in sparse(model := deepcopy(model)):
+    for value in maps(model := deepcopy(model)):
+        value.ClearField("type")
+    for attribute in sparse(model):
         tensor = attribute.sparse_tensor
         values, places = map(numpy_helper.to_array, (tensor.values, tensor.indices))
         dense = np.zeros(tensor.dims, values.dtype)

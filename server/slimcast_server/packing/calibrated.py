@@ -62,7 +62,9 @@ class Calibrated:
         return self._allocation
 
     def budget(self, goal: Goal) -> float:
-        return goal.max_drift or self.task.measure.default_budget
+        """A model's own budget is in nats, so it holds only where the drift is KL."""
+        own = read_notes(self.original.model).max_drift if self.task.measure.name == "kl" else None
+        return goal.max_drift or own or self.task.measure.default_budget
 
     def in_precision(
         self, precision: Precision, goal: Goal, progress: Progress = silent

@@ -42,7 +42,7 @@ from slimcast_server.fidelity import (
     UserMeasure,
     load_original,
 )
-from slimcast_server.graphs import read_notes, read_onnx
+from slimcast_server.graphs import read_onnx
 from slimcast_server.packing.calibrated import Calibrated, calibrate
 from slimcast_server.packing.exact import LeftExact, left_exact
 from slimcast_server.packing.options import Goal, Int8Choice, Precision, check_options
@@ -140,7 +140,9 @@ def _within_drift(
     calibrated: Calibrated, goal: Goal, precision: Precision, progress: Progress, trellis: bool
 ) -> tuple[Calibrated, Verified]:
     """Round until the held-out samples agree. Those that refuse steer the next attempt."""
-    aim = budget = _budget(calibrated, goal)
+    aim = budget = calibrated.budget(goal)
+    if not goal.max_drift and budget != calibrated.task.measure.default_budget:
+        log.info("The model asks for a drift of at most %g.", budget)
     for attempt in range(1, ATTEMPTS + 1):
         shipped = calibrated.in_precision(precision, Goal(max_drift=aim), progress)
         if attempt < ATTEMPTS:
@@ -161,15 +163,6 @@ def _within_drift(
         f"Even with its weights unrounded the model drifts by {verified.drift:.3g}, over the "
         f"budget of {budget:g}; raise --max-drift, or use --lossless."
     )
-
-
-def _budget(calibrated: Calibrated, goal: Goal) -> float:
-    """A model's own budget is in nats, so it holds only where the drift is KL."""
-    own = read_notes(calibrated.original.model).max_drift
-    if own and not goal.max_drift and calibrated.task.measure.name == "kl":
-        log.info("The model asks for a drift of at most %g.", own)
-        return own
-    return calibrated.budget(goal)
 
 
 def _check_sized(verified: Verified, calibrated: Calibrated, goal: Goal) -> None:

@@ -7,6 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from slimcast_server import packing
+from slimcast_server.graphs import Notes, write_notes
 from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.serialising import serialised
 from tests.support.graphs import Builder, classifier, run, smooth_noise
@@ -249,3 +250,35 @@ def test_both_of_torchs_exporters(packed, tmp_path, dynamo):
     assert outcome.result.task == "other"  # untrained, nothing shows that these are class scores
     assert len(outcome.layers) == 3 and all(map(outcome.compressed, outcome.layers))
     assert outcome.error(x=X[:7]) < 0.025
+
+
+def test_a_model_with_a_map_for_an_output_packs_losslessly(packed):
+    b = Builder()
+    b.Softmax(b.MatMul("x", b.weight(16, 4)), out="y")
+    model = b.model({"x": ["n", 16]}, {"y": ["n", 4]})
+    zipped = helper.make_node(
+        "ZipMap", ["y"], ["z"], domain="ai.onnx.ml", classlabels_int64s=range(4)
+    )
+    scores = helper.make_map_type_proto(
+        TensorProto.INT64, helper.make_tensor_type_proto(TensorProto.FLOAT, [])
+    )
+    model.graph.node.append(zipped)
+    model.graph.output.append(helper.make_value_info("z", helper.make_sequence_type_proto(scores)))
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    assert packed(model, lossless=True).rebuilt.graph.output == model.graph.output
+
+
+def test_a_weight_that_lends_its_type_stays_in_floats_under_int8(packed):
+    b = Builder()
+    weight = b.weight(64, 512, name="lender")
+    b.MatMul(b.Relu(b.MatMul(b.CastLike("x", weight), weight)), b.weight(512, 128), out="y")
+    model, samples = b.model({"x": ["n", 64]}, {"y": ["n", 128]}), b.rng.normal(size=(64, 64))
+    outcome = packed(model, {"x": samples}, int8="cpu", max_drift=0.2)
+    assert "lender" not in outcome.result.int8_layers
+
+
+def test_a_size_holds_int8_to_the_models_own_budget(packed):
+    strict = classifier(width=96)
+    write_notes(strict, Notes(max_drift=1e-9))
+    assert packed(classifier(width=96), int8="cpu", ratio=3).result.int8_layers
+    assert not packed(strict, name="strict", int8="cpu", ratio=3).result.int8_layers

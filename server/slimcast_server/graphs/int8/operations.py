@@ -90,7 +90,9 @@ def scale_groups(operations: Sequence[Operation], form: Int8Form) -> list[list[s
 
 def _suits(layer: Layer) -> bool:
     use, *others = layer.nodes
-    plain = use.is_plain and use.weight_name == layer.name and not others
+    weight = use.node.inputs[1]
+    lends_type = weight is not None and any(operator(n) == "CastLike" for n in weight.consumers())
+    plain = use.is_plain and use.weight_name == layer.name and not others and not lends_type
     own_bias = layer.bias_name is not None or not any(use.node.inputs[2:])
     return layer.role.kind in ("conv", "dense") and plain and own_bias
 
