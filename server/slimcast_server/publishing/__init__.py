@@ -10,9 +10,9 @@ from slimcast_server.publishing.errors import (
     SecretError,
     UnverifiedError,
 )
-from slimcast_server.publishing.fleet.reports import Fleet, Sighting, fleet, fleets
-from slimcast_server.publishing.fleet.verdicts import Policy, Tally
-from slimcast_server.publishing.fleet.watching import Watched, watch
+from slimcast_server.publishing.fleets.reports import Fleet, Sighting, fleet, fleets
+from slimcast_server.publishing.fleets.verdicts import Policy, Tally
+from slimcast_server.publishing.fleets.watching import Watched, watch
 from slimcast_server.publishing.keys import (
     KeyChange,
     KeyPair,

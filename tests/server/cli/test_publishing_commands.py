@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from slimcast_server import publishing
 from slimcast_server.cli import main
-from slimcast_server.publishing.fleet import reports
+from slimcast_server.publishing.fleets import reports
 from slimcast_server.publishing.store.writable import WritableBucket, open_writable
 from tests.support.packages import tiny_package
 

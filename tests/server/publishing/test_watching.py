@@ -15,7 +15,7 @@ from slimcast_server import publishing
 from slimcast_server.cli import main
 from slimcast_server.publishing import Policy, PublishError
 from slimcast_server.publishing.channels.channel import read_record
-from slimcast_server.publishing.fleet import watching
+from slimcast_server.publishing.fleets import watching
 from slimcast_server.publishing.store.writable import open_writable
 from tests.support.site import NAME, Site
 

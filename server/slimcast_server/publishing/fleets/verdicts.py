@@ -10,7 +10,7 @@ from typing import Literal
 
 from slimcast_codec.releases.records import Record
 from slimcast_server.publishing.errors import PublishError
-from slimcast_server.publishing.fleet.reports import Sighting
+from slimcast_server.publishing.fleets.reports import Sighting
 
 RETIRED_AFTER = timedelta(days=7)  # of silence before the release was published
 STALE_AFTER = timedelta(hours=2)  # behind the newest report; agents report at least hourly

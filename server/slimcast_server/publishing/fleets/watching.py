@@ -25,8 +25,8 @@ from slimcast_server.publishing.channels.channel import (
 )
 from slimcast_server.publishing.channels.history import ChannelHistory, Item
 from slimcast_server.publishing.errors import BusyError, PublishError
-from slimcast_server.publishing.fleet.reports import ReportReader
-from slimcast_server.publishing.fleet.verdicts import Census, Policy, Tally
+from slimcast_server.publishing.fleets.reports import ReportReader
+from slimcast_server.publishing.fleets.verdicts import Census, Policy, Tally
 from slimcast_server.publishing.store.writable import WritableStore
 
 # "paused" has passed a last step under 100, and "waiting" has run out of time.
