@@ -82,11 +82,9 @@ class Verifier:
         self.progress.at("Recording the self-test", 0)
         self_test, weak = record_self_test(assembled.model, self.described, probes)
         guard = guard_for(assembled.model)
-        # A 0.2 device guards any model that lists layers, and cannot load some that need no guard.
-        listed = guard.kind != "none" or self.shipped.int8 or self.shipped.settled
         described = replace(
             self.described,
-            int8_layers=(self.described.int8_layers or guard.weights) if listed else (),
+            int8_layers=self.described.int8_layers or guard.weights,
             int8_guard=guard.kind,
             self_test=self_test,
             drift=Drift(fidelity.drift.value, fidelity.measure, fidelity.samples),

@@ -201,8 +201,6 @@ def test_by_default_every_device_runs_it_exactly(packed, without_vnni, model, _,
     samples = {"x": smooth_noise(96, *SHAPE[1:]).clip(-1, 1)}
     outcome = packed(model, samples, task="other", max_drift=ROUNDING / 10)
     assert outcome.result.drift.value < ROUNDING
-    if guard == "none" and any(node.op_type == "QLinearConv" for node in model.graph.node):
-        assert not outcome.result.int8_layers  # or a 0.2 device would guard it
     assert_exact(model, *without_vnni(outcome.result.path), guard)
 
 
