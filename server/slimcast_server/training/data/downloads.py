@@ -14,9 +14,13 @@ from slimcast_server.training.errors import DataError
 MIRRORED = {"cifar10": True, "cifar100": True, "svhn": False}  # whether a mirror keeps the class
 
 
+def cache_folder() -> Path:
+    return Path(torch.hub.get_dir(), "datasets")
+
+
 def downloaded(data: Path | str) -> tuple[Path, bool]:
     """Return the data set's folder in torch's cache, and whether its images may be mirrored."""
-    name, cache = str(data).lower().replace("-", ""), Path(torch.hub.get_dir(), "datasets")
+    name, cache = str(data).lower().replace("-", ""), cache_folder()
     if name not in MIRRORED:
         raise DataError(f"{data} is not a folder; give one, or one of {', '.join(MIRRORED)}.")
     if not (folder := cache / f"{name}-images").exists():

@@ -11,7 +11,7 @@ from typing import Literal
 
 from slimcast_client.system import local_path
 from slimcast_server.samples import SPLIT_NAMES, SampleFiles, class_labels, find_samples, plain
-from slimcast_server.training.data.downloads import downloaded
+from slimcast_server.training.data.downloads import cache_folder, downloaded
 from slimcast_server.training.errors import DataError
 
 # What decides whether an image is held out. No seed does, so a run that starts from another is
@@ -131,11 +131,12 @@ def _share_of_each_folder(
 ) -> tuple[SampleFiles, SampleFiles]:
     in_split = all(_role(name.partition("/")[0] + "/") for name in files.names)
     inner = {name: name.partition("/")[2] if in_split else name for name in files.names}
+    numbered = files.root.parent == cache_folder()  # a download's images go by their numbers
 
     def key(name: str) -> bytes:
-        if by == "names":
-            return hashlib.sha256(ascii(inner[name]).encode()).digest()
-        return _contents(files.root / name)
+        if by == "contents":
+            return _contents(files.root / name)
+        return hashlib.sha256(ascii(Path(name).stem if numbered else inner[name]).encode()).digest()
 
     folders = defaultdict(list)
     for name in sorted(files.names, key=key):

@@ -1,6 +1,7 @@
 import hashlib
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -217,6 +218,12 @@ class TestDownloads:
         images, labels = test[[test.names.index("test/dog/3.png")]]
         np.testing.assert_array_equal(images[0].permute(1, 2, 0), self.PIXELS[3])
         assert labels.tolist() == [1]
+
+    def test_a_run_of_0_2_gets_its_own_images_in_its_own_order(self, cache, monkeypatch):
+        self.write_cifar(torchvision.datasets.CIFAR10, cache, monkeypatch)
+        splits = load_splits("cifar10", hold_out="names").validating()
+        names = (*splits.validation.names, *splits.train.names[:3])
+        assert [int(Path(name).stem) for name in names] == [7, 6, 19, 13, 17]
 
     @pytest.mark.parametrize("name", ["train", "batches.meta"])
     def test_a_cifar_file_with_another_checksum_is_not_unpickled(self, name, cache, monkeypatch):
