@@ -45,14 +45,14 @@ def failing(error):
 def test_only_the_secret_opens_an_encrypted_models_error(site, secret, kind):
     site.publish(site.bundle(okapi=1), encrypt=secret)
     for _ in range(2):  # the second agent may only quote what the first one noted
-        with failing(kind("tensor gnu " + "\U0001f600" * 2000)):
+        with failing(kind("tensor gnu_layer " + "\U0001f600" * 2000)):
             text = poll(site, secret)
-        assert "okapi" not in text and "gnu" not in text
+        assert "okapi" not in text and "gnu_layer" not in text
         assert len(text.encode()) < 8000
         (public,) = publishing.fleet(site.store, NAME).devices
         assert public.report.standing == "failed" and "fleet --secret" in public.problem
         shown = CliRunner().invoke(main, ["fleet", site.store, "--secret", str(secret)])
-        assert "tensor gnu" in shown.output
+        assert "tensor gnu_layer" in shown.output
     other = publishing.make_secret(site.folder / "other").secret
     assert publishing.fleet(site.store, NAME, secrets=other).devices == (public,)
 
@@ -68,8 +68,8 @@ def test_an_agent_without_the_secret_names_nothing_that_the_device_has(site, sec
 
 def test_a_plain_models_error_is_whole(site, secret):
     site.publish(site.bundle(okapi=1))
-    with failing(ReleaseRejectedError("tensor gnu")):
-        assert "Part okapi: tensor gnu" in poll(site, secret)
+    with failing(ReleaseRejectedError("tensor gnu_layer")):
+        assert "Part okapi: tensor gnu_layer" in poll(site, secret)
 
 
 @pytest.mark.parametrize("bundled", [False, True])

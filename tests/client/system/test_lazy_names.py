@@ -1,6 +1,7 @@
 """A name that is imported on first use is the one that type checkers see."""
 
 import ast
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -10,7 +11,10 @@ LAZY = [
     "slimcast_client",
     "slimcast_client.stores",
     "slimcast_client.system",
-    "slimcast_server.packing",
+    pytest.param(
+        "slimcast_server.packing",
+        marks=pytest.mark.skipif(sys.version_info < (3, 10), reason="the server needs Python 3.10"),
+    ),
 ]
 
 
