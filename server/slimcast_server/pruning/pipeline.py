@@ -86,6 +86,8 @@ def prune(
         )
     with open_run(model, data, folder, settings, budget, method, progress=progress) as run:
         source, example = run.source, run.source.samples(2)
+        if isinstance(source, TorchSource) and not source.labelled and method.name != "curl":
+            raise DataError(f"{method.name} needs labels; give --labels, or use --method curl.")
         channels = analyse(source.module, example)
         whole = {
             source.label_of(n): source.in_own_words(why) for n, why in channels.left_whole.items()
@@ -136,8 +138,6 @@ def _warn_of(left_whole: dict[str, str]) -> None:
 
 
 def _as_in_the_papers(run: Run, source: TorchSource, budget: Budget, method: Method) -> Pruned:
-    if not source.labelled and method.name != "curl":
-        raise DataError(f"{method.name} needs labels; give --labels, or use --method curl.")
     model, example = source.module, source.samples(source.fitting_samples)
     stage = source.stage(model, 0, 1, {})
     trainer = Trainer(

@@ -23,7 +23,15 @@ from slimcast_server.pruning import (
 )
 from slimcast_server.pruning.methods.expansion import Expanded
 from slimcast_server.pruning.methods.recovery import RefinedLabels
-from slimcast_server.training import FINE_TUNING, Images, load_run, load_splits, output_error, train
+from slimcast_server.training import (
+    FINE_TUNING,
+    DataError,
+    Images,
+    load_run,
+    load_splits,
+    output_error,
+    train,
+)
 from slimcast_server.training.hardware import World
 from slimcast_server.training.models.shapes import widths
 from slimcast_server.training.models.weights import weights_of
@@ -202,3 +210,10 @@ def test_only_a_long_recovery_refines(dense, colours, quick, tmp_path, caplog, e
     with caplog.at_level("INFO", "slimcast_server"):
         prune(dense, colours, tmp_path, Budget(0.5), settings=replace(quick, epochs=epochs))
     assert ("Refining" in caplog.text) == (epochs == 7)
+
+
+def test_a_method_that_needs_labels_is_refused_before_the_run_begins(dense, tmp_path):
+    toys.write_images(tmp_path / "flat", toys.COLOURS["red"], 30)
+    with pytest.raises(DataError, match="weak-layer needs labels"):
+        prune(dense, tmp_path / "flat", tmp_path / "run", macs=0.5, method="weak-layer")
+    assert not (tmp_path / "run").exists()
