@@ -25,7 +25,7 @@ from slimcast_codec.errors import (
 from slimcast_codec.files import READ_BYTES
 from slimcast_codec.weights import frames
 
-FORMAT_VERSION = 2  # the newest; every older one is read too
+FORMAT_VERSION = 3  # the newest; every older one is read too
 MAGIC = {"package": b"SLIM", "patch": b"SLIP", "bundle": b"SLIB"}
 _HEADER = struct.Struct("<4sHI")  # magic, version, number of frames
 _CHECKSUM_BYTES = 32

@@ -119,6 +119,12 @@ class Head(Struct, frozen=True, kw_only=True):
     labels: Optional[Columns] = None  # each row's class
     extra: Optional[Columns] = None  # such as mask coefficients or keypoints
     keypoint_values: int = 0  # 2 or 3 if the extra columns are keypoints, each beginning x, y
+    normalised_keypoints: bool = False  # in shares of the input's sides
+    skeleton: Tuple[Tuple[int, int], ...] = ()  # the pairs of keypoints that a drawing joins
+    # If the extra columns are mask coefficients: the output whose maps they mix into logits.
+    prototypes: Optional[str] = None
+    prototype_layout: Layout = "nchw"
+    angle: Optional[Columns] = None  # in radians, by which a box is turned from x towards y
     columns_first: bool = False  # the tables are stored transposed
     corners: bool = False  # a box is x1, y1, x2, y2, where otherwise it is a centre and a size
     normalised: bool = False  # in shares of the input's sides, where otherwise in its pixels
@@ -128,8 +134,13 @@ class Head(Struct, frozen=True, kw_only=True):
 
     @property
     def parts(self) -> Tuple[Columns, ...]:
-        parts = (self.boxes, self.scores, self.objectness, self.labels, self.extra)
+        parts = (self.boxes, self.scores, self.objectness, self.labels, self.extra, self.angle)
         return tuple(part for part in parts if part)
+
+    @property
+    def format_version(self) -> int:
+        """The oldest package format whose readers would not misread this by ignoring a field."""
+        return 3 if self.angle or self.normalised_keypoints else 2
 
 
 class Maps(Struct, frozen=True):
@@ -223,4 +234,8 @@ class Description(Struct, frozen=True, kw_only=True):
             or how.interpolation == "opencv"
             or not isinstance(how.pad, int)
         )
-        return 2 if new or self.int8 or self.task in ("detector", "segmenter") else 1
+        return max(
+            3 if how and len(self.inputs) > 1 else 1,
+            self.head.format_version if self.head else 1,
+            2 if new or self.int8 or self.task == "segmenter" else 1,
+        )

@@ -66,6 +66,8 @@ def _is_sound(head: Head, outputs: set[str]) -> bool:
         all(p.output in outputs and 0 <= p.start < p.stop <= p.width for p in head.parts)
         and head.boxes.count == 4
         and head.keypoint_values in (0, 2, 3)
+        and (head.angle is None or head.angle.count == 1)
+        and (head.prototypes is None or bool(head.extra and head.prototypes in outputs))
         and len(set(head.strides)) == len(head.strides)
         and all(stride in (4, 8, 16, 32, 64, 128) for stride in head.strides)
     )
