@@ -7,8 +7,9 @@ import pytest
 
 from slimcast_client.vision.boxes import Candidates, grid_cells
 from slimcast_server.errors import OptionError
+from slimcast_server.fidelity.measures.detection import Reader, detection
 from slimcast_server.fidelity.recognising.heads import SeenOutputs, find_head
-from slimcast_server.fidelity.tasks.detector import Detector, Reader, detection
+from slimcast_server.fidelity.tasks.detector import Detector
 from slimcast_server.fidelity.tasks.segmenter import find_maps
 from slimcast_server.samples import Origin
 

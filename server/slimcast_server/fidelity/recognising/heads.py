@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from slimcast_client.vision import THRESHOLD, grid_cells
 from slimcast_codec.packages.description import Columns, Head, HeadName
 from slimcast_server.errors import OptionError
+from slimcast_server.fidelity.measures.detection import Reader
 from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.fidelity.measures.probabilities import are_probabilities
-from slimcast_server.fidelity.tasks.detector import Reader
 from slimcast_server.graphs import Tensors
 
 # The overlap at which each family's own tools suppress a box.

@@ -13,6 +13,7 @@ from slimcast_codec.packages.description import Description, Head, Layout, Score
 from slimcast_server.errors import ModelError, OptionError, SamplesError
 from slimcast_server.fidelity.baseline import baselines_of
 from slimcast_server.fidelity.measures.decided import Observed, decided
+from slimcast_server.fidelity.measures.detection import Reader, detection
 from slimcast_server.fidelity.measures.measure import Array, Measure, UserMeasure, custom
 from slimcast_server.fidelity.measures.relative import relative
 from slimcast_server.fidelity.recognising.heads import (
@@ -36,7 +37,7 @@ from slimcast_server.fidelity.tasks.classifier import (
     softening,
     true_classes,
 )
-from slimcast_server.fidelity.tasks.detector import Detector, Reader, detection
+from slimcast_server.fidelity.tasks.detector import Detector
 from slimcast_server.fidelity.tasks.segmenter import Segmenter, find_maps, segmentation
 from slimcast_server.fidelity.tasks.task import Task
 from slimcast_server.graphs import Part, ends_as_classifier, ultralytics_notes
