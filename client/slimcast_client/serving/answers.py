@@ -12,8 +12,9 @@ from slimcast_client.runtimes.errors import InferenceError, InputError
 from slimcast_client.runtimes.interface import Tensors
 from slimcast_client.vision.boxes import Candidates, Detection, detections
 from slimcast_client.vision.images import Picture
+from slimcast_client.vision.inputs import feed_of, image_port
 from slimcast_client.vision.masks import Mask, mask_in_image, masks_of
-from slimcast_client.vision.preprocessing import Placement, preprocess
+from slimcast_client.vision.preprocessing import Placement
 from slimcast_codec.packages.description import Description, Preprocessing
 
 
@@ -24,11 +25,12 @@ class Prediction:
     probability: float
 
 
-def batch_of(described: Description, picture: Picture) -> NDArray[Any]:
-    """Return the model's input. A model with a fixed batch of more than one gets copies."""
-    sample = preprocess(picture, _preprocessing(described))[np.newaxis]
-    copies = described.inputs[0].fixed_batch or 1
-    return sample.repeat(copies, 0) if copies > 1 else sample
+def batch_of(described: Description, picture: Picture) -> Tensors:
+    """Return the model's inputs, by name. A model with a fixed batch of several gets copies."""
+    feed = feed_of(picture, _preprocessing(described), described.inputs)
+    if (copies := _batch(described)) == 1:
+        return feed
+    return {name: a.repeat(copies, 0) if a.ndim > 1 else a for name, a in feed.items()}
 
 
 def top_classes(described: Description, scores: NDArray[Any], top: int) -> list[Prediction]:
@@ -53,8 +55,9 @@ def detections_in(
     assert head is not None
     if not 0 <= threshold <= 1:
         raise InputError(f"A threshold is from 0 to 1, not {threshold}.")
-    batch = described.inputs[0].fixed_batch or 1
-    boxes = Candidates(head, outputs, (how.width, how.height), 0, batch).boxes(threshold)
+    boxes = Candidates(head, outputs, (how.width, how.height), 0, _batch(described)).boxes(
+        threshold
+    )
     boxes = boxes[_are_kept(described, boxes.classes)]
     return detections(boxes, head, Placement.of(image, how), described.class_names)
 
@@ -68,12 +71,17 @@ def mask_in(described: Description, outputs: Tensors, image: tuple[int, int]) ->
     return mask_in_image(masks_of(maps, outputs[maps.output])[0], Placement.of(image, how), how)
 
 
+def _batch(described: Description) -> int:
+    port = image_port(described.inputs)
+    return (port and port.fixed_batch) or 1
+
+
 def _are_kept(described: Description, classes: NDArray[Any]) -> Any:
     return np.isin(classes, described.kept_classes) if described.kept_classes else slice(None)
 
 
 def _preprocessing(described: Description) -> Preprocessing:
-    if described.preprocessing is None or len(described.inputs) != 1:
+    if described.preprocessing is None or not image_port(described.inputs):
         raise InputError(
             "The package does not say how an image becomes the model's input; "
             "pass tensors, or pack it again with --preprocess."

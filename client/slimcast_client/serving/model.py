@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Mapping, TypeVar
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from slimcast_client.runtimes.choice import ENGINES_FOLDER, prepare_engine, writable_folders
 from slimcast_client.runtimes.errors import InferenceError, InputError, StaleEngineError
@@ -61,12 +61,14 @@ class Model:
             raise InferenceError("The model has been closed; load it again.")
         return session.run(conform(self.description.inputs, inputs))
 
-    def prepare(self, image: AnyImage, *, channels: str | None = None) -> NDArray[Any]:
+    def prepare(self, image: AnyImage, *, channels: str | None = None) -> Any:
         """Return the model's input for an image, preprocessed as it was when packing.
 
         An image is a path, a PIL image, or a camera's array with its `channels`: "rgb" or "bgr".
+        A model with a second input, such as the image's size, gets a dict of all its inputs.
         """
-        return batch_of(self.description, open_image(image, channels))
+        feed = batch_of(self.description, open_image(image, channels))
+        return next(iter(feed.values())) if len(feed) == 1 else feed
 
     def classify(
         self, image: AnyImage, top: int = 5, *, channels: str | None = None

@@ -43,7 +43,7 @@ def run_file(model: Model, path: Path) -> Iterator[tuple[Answer, Optional[Image]
             batches = _batches(model, read_arrays(path, described.inputs))
         else:
             image = read_image(path)
-            batches = iter([(1, {described.inputs[0].name: batch_of(described, image)})])
+            batches = iter([(1, batch_of(described, image))])
         for samples, feeds in batches:
             outputs = model.run(feeds)
             yield Answer(path, samples, _without_padding(outputs, samples, feeds)), image, outputs

@@ -12,12 +12,14 @@ from slimcast_client.vision.boxes import (
 )
 from slimcast_client.vision.drawing import with_boxes, with_mask
 from slimcast_client.vision.images import SUFFIXES, ImageError, read_image
+from slimcast_client.vision.inputs import SECOND_INPUTS, feed_of, image_port, second_inputs
 from slimcast_client.vision.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
 from slimcast_client.vision.preprocessing import Placement, preprocess
 
 __all__ = [
     "MOST_BOXES",
     "NO_CLASS",
+    "SECOND_INPUTS",
     "SUFFIXES",
     "THRESHOLD",
     "Boxes",
@@ -26,7 +28,9 @@ __all__ = [
     "Mask",
     "Placement",
     "areas",
+    "feed_of",
     "grid_cells",
+    "image_port",
     "intersections",
     "mask_in_image",
     "masks_of",
@@ -34,6 +38,7 @@ __all__ = [
     "planes_of",
     "preprocess",
     "read_image",
+    "second_inputs",
     "with_boxes",
     "with_mask",
 ]

@@ -65,7 +65,8 @@ def side_by_side(
         small = image.resize([max(1, round(zoom * side)) for side in image.size])
         pictures = []
         for subject, run in runs:
-            answer = run(dict.fromkeys(subject.example, batch_of(described, image)))
+            feed = batch_of(described, image)
+            answer = run({subject.aliases.get(n, n): array for n, array in feed.items()})
             outputs = dict(zip(names, answer.values(), strict=True))
             if described.head:
                 pictures.append(

@@ -13,8 +13,8 @@ from slimcast_server.samples.presets import (
     ImageOptions,
     checked_preprocessing,
     is_stated,
+    require_image_port,
     settle_preprocessing,
-    takes_images,
     unstated_preprocessing,
 )
 from slimcast_server.samples.spool import Spool
@@ -47,8 +47,8 @@ __all__ = [
     "read_boxes",
     "read_class_names",
     "read_mask",
+    "require_image_port",
     "settle_preprocessing",
     "spool_samples",
-    "takes_images",
     "unstated_preprocessing",
 ]

@@ -67,7 +67,7 @@ def load_samples(
     ports = input_ports(model)
     if files.are_images:
         assert how is not None
-        samples = files.images(ports[0].name, how, most)
+        samples = files.images(ports, how, most)
     else:
         runner = cache(lambda: Runner(model, observed_tensors(model)))  # most files need no run
         samples = islice(files.tensors(ports, lambda feed: runner()(feed), most), most)

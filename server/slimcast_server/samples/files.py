@@ -12,7 +12,7 @@ import numpy as np
 
 from slimcast_client.runtimes import InputError
 from slimcast_client.serving import TENSOR_SUFFIXES, Inference, convert, read_arrays, samples_in
-from slimcast_client.vision import SUFFIXES, preprocess
+from slimcast_client.vision import SUFFIXES, feed_of
 from slimcast_codec.packages.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
 from slimcast_server.graphs import Tensors
@@ -52,12 +52,12 @@ class SampleFiles:
         if self.are_images:
             yield from possible_labels(self.root, self.names, self.labels)
 
-    def images(self, port: str, how: Preprocessing, most: int) -> Iterator[Sample]:
+    def images(self, ports: Sequence[Port], how: Preprocessing, most: int) -> Iterator[Sample]:
         """Yield `most` of the images, in a repeatable random order so that they stand for all."""
         reader = ImageReader(self.root, min(len(self.names), most))
         read = ((name, reader.read(name)) for name in _shuffled(self.names, random.Random(0)))
         for name, image in islice(((name, image) for name, image in read if image), most):
-            yield Sample(Origin(name, image.size), {port: preprocess(image, how)[None]})
+            yield Sample(Origin(name, image.size), feed_of(image, how, ports))
         reader.report()
 
     def tensors(self, ports: Sequence[Port], run: Inference, most: int) -> Iterator[Sample]:

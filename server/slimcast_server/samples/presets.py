@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from slimcast_client.vision import SECOND_INPUTS, image_port, second_inputs
 from slimcast_codec import limits
 from slimcast_codec.packages.description import (
     Channels,
@@ -94,9 +95,16 @@ class ImageOptions:
         return given if isinstance(given, ImageOptions) else ImageOptions(given)
 
 
-def takes_images(ports: Sequence[Port]) -> bool:
-    shape = ports[0].shape if len(ports) == 1 and ports[0].dtype != "other" else None
-    return shape is not None and len(shape) == 4
+def require_image_port(ports: Sequence[Port]) -> Port:
+    if port := image_port(ports):
+        return port
+    if len(ports) == 1:
+        raise OptionError("The model does not take one batch of images; give .npy or .npz samples.")
+    raise OptionError(
+        f"The model's inputs are {', '.join(port.name for port in ports)}. Beside one batch of "
+        f"images, only {', '.join(SECOND_INPUTS)} can be filled in; give .npz samples that hold "
+        "every input, with no --preprocess."
+    )
 
 
 def is_stated(options: ImageOptions) -> bool:
@@ -108,9 +116,8 @@ def settle_preprocessing(
     options: ImageOptions, ports: Sequence[Port], known: Preprocessing | None = None
 ) -> Preprocessing:
     """Apply the options to their preset or, if they name none, to what is `known` of the model."""
-    shape = ports[0].shape if takes_images(ports) else None
-    if shape is None:
-        raise OptionError("The model does not take one batch of images; give .npy or .npz samples.")
+    port = require_image_port(ports)
+    shape = port.shape or ()
     changes = {key: value for key, value in vars(options).items() if value is not None}
     start = msgspec.to_builtins(known) if known else {}
     default = (start.get("height"), start.get("width"))
@@ -127,8 +134,17 @@ def settle_preprocessing(
     if isinstance(depth, int) and depth != (1 if channels == "grey" else 3):
         raise OptionError(f"The model takes {depth} channels, not {channels}; give .npy samples.")
     fields = {**_for_channels(start, channels), **changes, "channels": channels, "layout": layout}
-    fields |= {"height": height, "width": width, "dtype": ports[0].dtype}
-    return checked_preprocessing(fields)
+    fields |= {"height": height, "width": width, "dtype": port.dtype}
+    how = checked_preprocessing(fields)
+    filled = second_inputs(ports, how, (width, height))
+    for other in (each for each in ports if each is not port):
+        sides = filled[other.name].shape
+        if not other.fits(sides) and not other.fits((port.fixed_batch or 1, *sides[1:])):
+            raise OptionError(
+                f"Input {other.name!r} has the shape {other.shape}, where {sides} is usual, so it "
+                "cannot be filled in; give .npz samples that hold every input."
+            )
+    return how
 
 
 def _size(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import onnx
 
+from slimcast_client.vision import image_port
 from slimcast_codec.packages.description import Description, Port, Preprocessing, SelfTest
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.rebuild import rebuild
@@ -33,7 +34,6 @@ from slimcast_server.samples import (
     is_stated,
     read_class_names,
     settle_preprocessing,
-    takes_images,
     unstated_preprocessing,
 )
 
@@ -73,8 +73,8 @@ def describe(source: OnnxFile, options: Spec, base: Package | None) -> tuple[Des
 
 def _of_metadata(notes: Notes, inputs: Ports) -> Spec:
     how: StatedPreprocessing = notes.preprocessing
-    if notes.preset and not how and takes_images(inputs):
-        fixed = all(isinstance(side, int) for side in (inputs[0].shape or ())[1:])
+    if notes.preset and not how and (port := image_port(inputs)):
+        fixed = all(isinstance(side, int) for side in (port.shape or ())[1:])
         how = preset = ImageOptions(notes.preset, None if fixed else notes.image_size)
         with suppress(OptionError):  # another source may yet complete it, or replace it
             how = settle_preprocessing(preset, inputs)
@@ -114,7 +114,7 @@ def _preprocessing(
         options, known = ImageOptions(), options or known
     if isinstance(known, ImageOptions):
         options, known = merged(options, known), None
-    if options == ImageOptions() and not (known and takes_images(inputs)):
+    if options == ImageOptions() and not (known and image_port(inputs)):
         return None
     if not known and not is_stated(options):
         raise unstated_preprocessing()

@@ -32,8 +32,8 @@ from slimcast_server.samples import (
     class_indices,
     class_labels,
     load_samples,
+    require_image_port,
     settle_preprocessing,
-    takes_images,
     unstated_preprocessing,
 )
 
@@ -82,10 +82,7 @@ def load_original(
     if spec and described.preprocessing:
         log.info("Images: %s.", described.preprocessing)
     if files and files.are_images and described.preprocessing is None:
-        if not takes_images(described.inputs):
-            raise OptionError(
-                "The model does not take one batch of images; give .npy or .npz samples."
-            )
+        require_image_port(described.inputs)
         raise unstated_preprocessing(dict(_top1_of_presets(model, described, files, scratch)))
     if files:
         feeds = load_samples(files, model, described.preprocessing, scratch, progress, most)

@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 
+from slimcast_client.vision import second_inputs
 from slimcast_codec.packages.description import Description, Port, Probe, ShapeRange
 from slimcast_server.graphs import Tensors
 
@@ -66,6 +67,10 @@ def _guessed(
         for axis, size in enumerate((None,) if port.shape is None else port.shape)
     )
     if how := described.preprocessing:
+        filled = second_inputs(described.inputs, how, (how.width, how.height)).get(port.name)
+        if filled is not None:
+            filled = filled.repeat(port.fixed_batch or 1, 0) if filled.shape[0] == 1 else filled
+            return _like_samples(port, [{port.name: filled}])
         shape = how.shape(shape[0])
         ends = [(pixel * how.scale - how.mean[0]) / how.std[0] for pixel in (0, 255)]
         return Probe(port.name, port.dtype, shape, min(ends), max(ends))

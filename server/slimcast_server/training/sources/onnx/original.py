@@ -65,11 +65,8 @@ def count_objects(
         return {}
     work = SURVEY_MACS * min(minutes or SURVEY_MINUTES, SURVEY_MINUTES)
     run, counts = Runner(original.model, task.read.outputs), {}
-    for sample in frames.images(
-        next(iter(example)),
-        how,
-        int(min(work / count_macs(original.model, example), MOST_SURVEYED)),
-    ):
+    most = int(min(work / count_macs(original.model, example), MOST_SURVEYED))
+    for sample in frames.images(original.described.inputs, how, most):
         feed = {name: array.repeat(task.read.batch, 0) for name, array in sample.feed.items()}
         counts[sample.origin.name] = task.counts(run(feed))[0]
     return counts
