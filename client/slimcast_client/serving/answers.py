@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from slimcast_client.runtimes.errors import InferenceError, InputError
 from slimcast_client.runtimes.interface import Tensors
-from slimcast_client.vision.boxes import Candidates, Detection, detections
+from slimcast_client.vision.boxes import Detection, detections
+from slimcast_client.vision.candidates import Candidates
 from slimcast_client.vision.images import Picture
 from slimcast_client.vision.inputs import feed_of, image_port
 from slimcast_client.vision.masks import Mask, mask_in_image, masks_of
@@ -59,7 +60,7 @@ def detections_in(
         threshold
     )
     boxes = boxes[_are_kept(described, boxes.classes)]
-    return detections(boxes, head, Placement.of(image, how), described.class_names)
+    return detections(boxes, Placement.of(image, how), described.class_names)
 
 
 def mask_in(described: Description, outputs: Tensors, image: tuple[int, int]) -> Mask:

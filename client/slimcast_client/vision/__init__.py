@@ -4,17 +4,17 @@ from slimcast_client.vision.boxes import (
     MOST_BOXES,
     THRESHOLD,
     Boxes,
-    Candidates,
     areas,
-    grid_cells,
     intersections,
     overlaps,
 )
+from slimcast_client.vision.candidates import Candidates, grid_cells
 from slimcast_client.vision.drawing import with_boxes, with_mask
 from slimcast_client.vision.images import SUFFIXES, ImageError, read_image
 from slimcast_client.vision.inputs import SECOND_INPUTS, feed_of, image_port, second_inputs
 from slimcast_client.vision.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
 from slimcast_client.vision.preprocessing import Placement, preprocess
+from slimcast_client.vision.rotated import quad_areas, quad_overlaps, quads_of, upright_around
 
 __all__ = [
     "MOST_BOXES",
@@ -37,8 +37,12 @@ __all__ = [
     "overlaps",
     "planes_of",
     "preprocess",
+    "quad_areas",
+    "quad_overlaps",
+    "quads_of",
     "read_image",
     "second_inputs",
+    "upright_around",
     "with_boxes",
     "with_mask",
 ]

@@ -1,16 +1,14 @@
-"""From a detector's outputs to its boxes. The server judges detectors with this code too."""
+"""An image's boxes, their overlaps and non-maximum suppression."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Mapping, Optional, Sequence
+from typing import TYPE_CHECKING, Any, Optional, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_client.runtimes.errors import InferenceError
-from slimcast_codec.packages.description import Columns, Head
+from slimcast_client.vision.rotated import quad_overlaps
 
 if TYPE_CHECKING:
     from slimcast_client.vision.preprocessing import Placement
@@ -18,7 +16,7 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 
 THRESHOLD = 0.25
-MOST_CANDIDATES, MOST_BOXES = 30_000, 300  # in one image, before and after NMS
+MOST_BOXES = 300  # in one image
 NMS_BLOCK = 64  # boxes whose overlaps are worked out at once
 
 
@@ -36,127 +34,47 @@ class Detection:
 class Boxes:
     """The boxes of one image, best first."""
 
-    corners: Array  # (boxes, 4)
+    corners: Array  # (boxes, 4); for a rotated box, those of the upright box around it
     scores: Array
     classes: Array
-    extra: Array  # (boxes, fields)
+    extra: Array  # (boxes, fields), such as mask coefficients
+    quads: Optional[Array] = None  # (boxes, 4, 2): each rotated box's corners in turn
+    keypoints: Optional[Array] = None  # (boxes, keypoints, 2 or 3): x, y and any score
 
     def __getitem__(self, rows: Any) -> Boxes:
-        return Boxes(self.corners[rows], self.scores[rows], self.classes[rows], self.extra[rows])
+        parts: list[Any] = [None if part is None else part[rows] for part in vars(self).values()]
+        return Boxes(*parts)
+
+    @property
+    def angles(self) -> Array:
+        """The radians by which each box is turned from x towards y."""
+        if self.quads is None:
+            return np.zeros(len(self.scores))
+        x, y = (self.quads[:, 1] - self.quads[:, 0]).T
+        return np.asarray(np.arctan2(y, x))
 
     def in_image(self, place: Placement) -> Boxes:
-        """Move the boxes to the image's own pixels, and drop any that lie wholly outside it."""
+        """Move the boxes to the image's own pixels, and drop any that lie wholly outside it.
+
+        Upright boxes are cut at the image's edges. Quads and keypoints may lie beyond them.
+        """
         corners = place.in_image(self.corners.reshape(-1, 2, 2))
         corners = np.minimum(np.maximum(corners, 0), place.image).reshape(-1, 4)
-        return replace(self, corners=corners)[areas(corners) > 0]
+        quads, points = None if self.quads is None else place.in_image(self.quads), self.keypoints
+        if points is not None:
+            points = np.concatenate([place.in_image(points[..., :2]), points[..., 2:]], 2)
+        return replace(self, corners=corners, quads=quads, keypoints=points)[areas(corners) > 0]
 
 
-@dataclass(frozen=True)
-class Candidates:
-    """One image's rows in a detector's outputs, read as its head says."""
-
-    head: Head
-    outputs: Mapping[str, Array]
-    size: tuple[int, int]  # the input's width and height
-    image: int = 0
-    batch: int = 1
-
-    def __getitem__(self, part: Columns) -> Array:
-        """Return some columns, as a view of the shape (rows, columns)."""
-        output, first = self.outputs[part.output], self.head.columns_first
-        table = output.reshape(self.batch, *((part.width, -1) if first else (-1, part.width)))
-        rows: Array = table[self.image].T if first else table[self.image]
-        return rows[:, part.start : part.stop]
-
-    def class_scores(self, rows: Any = slice(None)) -> Array:
-        """Return the chance of each class, (rows, classes), if there is an object at all."""
-        scores = self[self.head.scores][rows]
-        if self.head.activation == "sigmoid":
-            return np.asarray(0.5 + 0.5 * np.tanh(0.5 * scores))
-        if self.head.activation == "softmax":
-            odds = np.exp(scores - scores.max(1, keepdims=True))
-            return np.asarray((odds / odds.sum(1, keepdims=True))[:, :-1])
-        return np.asarray(scores)
-
-    def scores(self, rows: Any) -> Array:
-        scores, objectness = self.class_scores(rows), self.head.objectness
-        return scores * self[objectness][rows] if objectness else scores
-
-    def over(self, threshold: float) -> Array:
-        """Return the rows in which some class might score over `threshold`."""
-        objectness = self.head.objectness
-        bounds = self[objectness][:, 0] if objectness else self.class_scores().max(1)
-        if np.isnan(bounds).any():
-            raise InferenceError("The model's scores are not numbers; check the input's range.")
-        return np.flatnonzero(bounds > threshold)
-
-    def corners(self, rows: Any) -> Array:
-        """Return x1, y1, x2 and y2 in the input's pixels, as (rows, 4)."""
-        boxes = self[self.head.boxes][rows].astype(np.float32)
-        if self.head.strides:
-            cells = grid_cells(self.size, self.head.strides)[rows]
-            boxes = np.hstack([boxes[:, :2] + cells[:, :2], np.exp(boxes[:, 2:].clip(max=20))])
-            boxes *= cells[:, 2:]
-        if self.head.normalised:
-            boxes *= (*self.size, *self.size)
-        if self.head.corners:
-            return np.asarray(boxes)
-        centres, halves = boxes[:, :2], boxes[:, 2:] / 2
-        return np.concatenate([centres - halves, centres + halves], 1)
-
-    def boxes(
-        self,
-        threshold: float = THRESHOLD,
-        overlap: Optional[float] = None,
-        every_class: bool = False,
-    ) -> Boxes:
-        """Return a box for each row's best class, or for `every_class` over the threshold.
-
-        NMS is at `overlap`, or else at the head's own.
-        """
-        head, rows = self.head, self.over(threshold)
-        scores = self.scores(rows)
-        if every_class:
-            places, classes = np.nonzero(scores > threshold)
-        else:
-            places = np.flatnonzero(scores.max(1) > threshold)
-            classes = scores.argmax(1)[places]
-        best = scores[places, classes]
-        order = np.argsort(-best, kind="stable")[:MOST_CANDIDATES]
-        rows = rows[places[order]]
-        classes = self[head.labels][rows, 0].astype(np.intp) if head.labels else classes[order]
-        extra = self[head.extra][rows] if head.extra else np.empty((len(rows), 0))
-        found = Boxes(self.corners(rows), best[order], classes, extra)
-        return (
-            found[_suppress(found, overlap or head.overlap)] if head.overlap else found[:MOST_BOXES]
-        )
-
-
-def detections(boxes: Boxes, head: Head, place: Placement, names: Sequence[str]) -> list[Detection]:
+def detections(boxes: Boxes, place: Placement, names: Sequence[str]) -> list[Detection]:
     """Turn boxes in the input's pixels into what an application gets."""
     boxes, found = boxes.in_image(place), []
-    columns = (boxes.corners.tolist(), boxes.scores.tolist(), boxes.classes.tolist(), boxes.extra)
-    for box, score, index, extra in zip(*columns):
+    for row, index in enumerate(boxes.classes.tolist()):
         name = names[index] if 0 <= index < len(names) else None
-        if head.keypoint_values:
-            points = extra.reshape(-1, head.keypoint_values)
-            points = np.hstack([place.in_image(points[:, :2]), points[:, 2:]]).tolist()
-            found.append(Detection(tuple(box), score, index, name, tuple(map(tuple, points))))
-        else:
-            found.append(Detection(tuple(box), score, index, name, extra=tuple(extra.tolist())))
+        points = () if boxes.keypoints is None else tuple(map(tuple, boxes.keypoints[row].tolist()))
+        box, extra = tuple(boxes.corners[row].tolist()), tuple(boxes.extra[row].tolist())
+        found.append(Detection(box, float(boxes.scores[row]), index, name, points, extra))
     return found
-
-
-@lru_cache(maxsize=8)
-def grid_cells(size: tuple[int, int], strides: tuple[int, ...]) -> Array:
-    """Return each row's column, line and stride, for grids that are laid end to end."""
-    cells = [
-        (x, y, stride)
-        for stride in strides
-        for y in range(size[1] // stride)
-        for x in range(size[0] // stride)
-    ]
-    return np.array(cells, np.float32)
 
 
 def areas(corners: Array) -> Array:
@@ -176,14 +94,18 @@ def overlaps(first: Array, second: Array) -> Array:
     return np.asarray(shared / np.maximum(areas(first)[:, None] + areas(second) - shared, 1e-9))
 
 
-def _suppress(boxes: Boxes, overlap: float) -> Array:
+def suppress(boxes: Boxes, overlap: float) -> Array:
     """Choose the boxes that no better one of their class overlaps: non-maximum suppression."""
     left = np.arange(len(boxes.scores))
     kept: list[int] = []
     while len(left) and len(kept) < MOST_BOXES:
         corners, classes, alive = boxes.corners[left], boxes.classes[left], np.ones(len(left), bool)
-        spared = overlaps(corners[:NMS_BLOCK], corners) <= overlap
-        spared |= classes[:NMS_BLOCK, None] != classes
+        rivals = classes[:NMS_BLOCK, None] == classes
+        if boxes.quads is None:
+            spared = (overlaps(corners[:NMS_BLOCK], corners) <= overlap) | ~rivals
+        else:
+            quads = boxes.quads[left]
+            spared = quad_overlaps(quads[:NMS_BLOCK], quads, np.triu(rivals, 1)) <= overlap
         for row, others in enumerate(spared):
             if alive[row]:
                 kept.append(left[row])

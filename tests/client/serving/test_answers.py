@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 
 from slimcast_client.runtimes import InputError
-from slimcast_client.vision.boxes import Candidates, overlaps
+from slimcast_client.vision.boxes import overlaps
+from slimcast_client.vision.candidates import Candidates
 from slimcast_codec.packages.description import Columns, Head, Maps, Preprocessing
 from tests.support.releases import parse
 

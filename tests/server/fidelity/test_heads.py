@@ -5,7 +5,7 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from slimcast_client.vision.boxes import Candidates, grid_cells
+from slimcast_client.vision.candidates import Candidates, grid_cells
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.measures.detection import Reader, detection
 from slimcast_server.fidelity.recognising.heads import SeenOutputs, find_head
