@@ -15,6 +15,7 @@ from slimcast_client.vision.inputs import SECOND_INPUTS, feed_of, image_port, se
 from slimcast_client.vision.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
 from slimcast_client.vision.preprocessing import Placement, preprocess
 from slimcast_client.vision.rotated import quad_areas, quad_overlaps, quads_of, upright_around
+from slimcast_client.vision.video import VIDEO_SUFFIXES, Video, VideoError
 
 __all__ = [
     "MOST_BOXES",
@@ -22,11 +23,14 @@ __all__ = [
     "SECOND_INPUTS",
     "SUFFIXES",
     "THRESHOLD",
+    "VIDEO_SUFFIXES",
     "Boxes",
     "Candidates",
     "ImageError",
     "Mask",
     "Placement",
+    "Video",
+    "VideoError",
     "areas",
     "feed_of",
     "grid_cells",
