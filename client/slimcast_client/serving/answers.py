@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Optional
+from dataclasses import asdict, dataclass
+from typing import Any, List, Optional, Union, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from slimcast_client.runtimes.errors import InferenceError, InputError
 from slimcast_client.runtimes.interface import Tensors
-from slimcast_client.vision.boxes import Detection, detections
 from slimcast_client.vision.candidates import Candidates
-from slimcast_client.vision.images import Picture
+from slimcast_client.vision.detections import Detection, detections
+from slimcast_client.vision.drawing import with_boxes, with_mask
+from slimcast_client.vision.images import Picture, as_pil
 from slimcast_client.vision.inputs import feed_of, image_port
+from slimcast_client.vision.instances import instance_masks
 from slimcast_client.vision.masks import Mask, mask_in_image, masks_of
 from slimcast_client.vision.preprocessing import Placement
 from slimcast_codec.packages.description import Description, Preprocessing
@@ -24,6 +27,9 @@ class Prediction:
     index: int
     name: Optional[str]  # None when the package has no class names
     probability: float
+
+
+Seen = Union[List[Prediction], List[Detection], Mask]  # the answer for one image, by its task
 
 
 def batch_of(described: Description, picture: Picture) -> Tensors:
@@ -56,11 +62,13 @@ def detections_in(
     assert head is not None
     if not 0 <= threshold <= 1:
         raise InputError(f"A threshold is from 0 to 1, not {threshold}.")
-    boxes = Candidates(head, outputs, (how.width, how.height), 0, _batch(described)).boxes(
-        threshold
-    )
-    boxes = boxes[_are_kept(described, boxes.classes)]
-    return detections(boxes, Placement.of(image, how), described.class_names)
+    candidates = Candidates(head, outputs, (how.width, how.height), 0, _batch(described))
+    boxes, place = candidates.boxes(threshold), Placement.of(image, how)
+    boxes = boxes[_are_kept(described, boxes.classes)].in_image(place)
+    if not head.prototypes:
+        return detections(boxes, described.class_names)
+    masks = instance_masks(boxes, candidates.prototypes(), candidates.size, place)
+    return detections(boxes, described.class_names, masks)
 
 
 def mask_in(described: Description, outputs: Tensors, image: tuple[int, int]) -> Mask:
@@ -70,6 +78,39 @@ def mask_in(described: Description, outputs: Tensors, image: tuple[int, int]) ->
     if np.isnan(outputs[maps.output]).any():
         raise InferenceError("The model's maps are not numbers; check the input's range.")
     return mask_in_image(masks_of(maps, outputs[maps.output])[0], Placement.of(image, how), how)
+
+
+def seen_in(
+    described: Description, outputs: Tensors, image: tuple[int, int], threshold: float, top: int
+) -> Seen:
+    """Decode the outputs for an image as a detector's, a segmenter's or else a classifier's."""
+    if described.task == "detector":
+        return detections_in(described, outputs, image, threshold)
+    if described.task == "segmenter":
+        return mask_in(described, outputs, image)
+    (scores,) = outputs.values()
+    return top_classes(described, scores[0], top)
+
+
+def as_json(described: Description, seen: Seen) -> dict[str, list[dict[str, Any]]]:
+    """Return the "boxes", the "areas" or the "classes", as values that `json.dumps` can write."""
+    if isinstance(seen, np.ndarray):
+        names, counts = dict(enumerate(described.class_names)), np.bincount(seen[seen >= 0])
+        largest = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+        shares = (counts / seen.size).tolist()
+        return {"areas": [{"index": i, "name": names.get(i), "share": shares[i]} for i in largest]}
+    if described.task == "detector":
+        return {"boxes": [each.as_json() for each in cast(List[Detection], seen)]}
+    return {"classes": [asdict(each) for each in seen]}
+
+
+def drawn(described: Description, picture: Picture, seen: Seen) -> Image.Image:
+    """Return a copy of the picture with a detector's or a segmenter's answer on it."""
+    if isinstance(seen, np.ndarray):
+        return with_mask(as_pil(picture), seen)
+    if described.head is None:
+        raise InputError("Only a detector's or a segmenter's answers can be drawn.")
+    return with_boxes(as_pil(picture), cast(List[Detection], seen), described.head.skeleton)
 
 
 def _batch(described: Description) -> int:

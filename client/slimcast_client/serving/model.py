@@ -22,7 +22,8 @@ from slimcast_client.serving.answers import (
     mask_in,
     top_classes,
 )
-from slimcast_client.vision.boxes import THRESHOLD, Detection
+from slimcast_client.vision.boxes import THRESHOLD
+from slimcast_client.vision.detections import Detection
 from slimcast_client.vision.images import AnyImage, open_image
 from slimcast_client.vision.masks import Mask
 from slimcast_codec.packages.description import TaskName

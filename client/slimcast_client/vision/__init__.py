@@ -9,9 +9,11 @@ from slimcast_client.vision.boxes import (
     overlaps,
 )
 from slimcast_client.vision.candidates import Candidates, grid_cells
+from slimcast_client.vision.detections import Detection
 from slimcast_client.vision.drawing import with_boxes, with_mask
 from slimcast_client.vision.images import SUFFIXES, ImageError, read_image
 from slimcast_client.vision.inputs import SECOND_INPUTS, feed_of, image_port, second_inputs
+from slimcast_client.vision.instances import InstanceMask, instance_masks
 from slimcast_client.vision.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
 from slimcast_client.vision.preprocessing import Placement, preprocess
 from slimcast_client.vision.rotated import quad_areas, quad_overlaps, quads_of, upright_around
@@ -26,7 +28,9 @@ __all__ = [
     "VIDEO_SUFFIXES",
     "Boxes",
     "Candidates",
+    "Detection",
     "ImageError",
+    "InstanceMask",
     "Mask",
     "Placement",
     "Video",
@@ -35,6 +39,7 @@ __all__ = [
     "feed_of",
     "grid_cells",
     "image_port",
+    "instance_masks",
     "intersections",
     "mask_in_image",
     "masks_of",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Optional, Sequence
+from typing import TYPE_CHECKING, Any, Optional
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,16 +18,6 @@ Array = NDArray[Any]
 THRESHOLD = 0.25
 MOST_BOXES = 300  # in one image
 NMS_BLOCK = 64  # boxes whose overlaps are worked out at once
-
-
-@dataclass(frozen=True)
-class Detection:
-    box: tuple[float, ...]  # x1, y1, x2, y2 in the image's own pixels
-    score: float
-    index: int
-    name: Optional[str]  # None when the package has no class names
-    keypoints: tuple[tuple[float, ...], ...] = ()  # each x and y in those pixels, and any score
-    extra: tuple[float, ...] = ()  # other fields as the model gave them, such as mask coefficients
 
 
 @dataclass(frozen=True)
@@ -64,17 +54,6 @@ class Boxes:
         if points is not None:
             points = np.concatenate([place.in_image(points[..., :2]), points[..., 2:]], 2)
         return replace(self, corners=corners, quads=quads, keypoints=points)[areas(corners) > 0]
-
-
-def detections(boxes: Boxes, place: Placement, names: Sequence[str]) -> list[Detection]:
-    """Turn boxes in the input's pixels into what an application gets."""
-    boxes, found = boxes.in_image(place), []
-    for row, index in enumerate(boxes.classes.tolist()):
-        name = names[index] if 0 <= index < len(names) else None
-        points = () if boxes.keypoints is None else tuple(map(tuple, boxes.keypoints[row].tolist()))
-        box, extra = tuple(boxes.corners[row].tolist()), tuple(boxes.extra[row].tolist())
-        found.append(Detection(box, float(boxes.scores[row]), index, name, points, extra))
-    return found
 
 
 def areas(corners: Array) -> Array:

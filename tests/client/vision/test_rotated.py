@@ -1,0 +1,58 @@
+"""The exact overlap of rotated boxes, and NMS by it."""
+
+import numpy as np
+import pytest
+
+from slimcast_client.vision import Boxes, overlaps, quad_overlaps, quads_of, upright_around
+from slimcast_client.vision.boxes import suppress
+
+
+def scattered(seed, count):
+    rng = np.random.default_rng(seed)
+    starts = rng.uniform(0, 30, (count, 2))
+    corners = np.hstack([starts, starts + rng.uniform(4, 40, (count, 2))])
+    return quads_of(corners, rng.uniform(-4, 4, count))
+
+
+def area(points):
+    x, y = np.reshape(points, (-1, 2)).T
+    return abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2
+
+
+def clipped(points, quad):
+    """Sutherland and Hodgman's clipping of a polygon by a clockwise quad."""
+    for start, (x, y) in zip(quad, np.roll(quad, -1, 0) - quad):
+        sides = [(point, (point - start) @ (-y, x)) for point in points]
+        points = []
+        for (a, here), (b, there) in zip(sides, sides[1:] + sides[:1]):
+            points += [a] if here >= 0 else []
+            points += [a + (b - a) * here / (here - there)] if here * there < 0 else []
+    return points
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_overlaps_are_those_of_clipped_polygons(order):
+    first = scattered(0, 15) * (1.7, 0.8)  # as in a stretched image
+    second = scattered(1, 15) + np.random.default_rng(2).uniform(-1, 1, (15, 4, 2))
+    shared = np.array([[area(clipped(b, a)) for b in second] for a in first])
+    unions = np.add.outer(list(map(area, first)), list(map(area, second))) - shared
+    assert 50 < np.count_nonzero(shared) < shared.size
+    np.testing.assert_allclose(quad_overlaps(first, second[:, ::order]), shared / unions, atol=1e-9)
+
+
+@pytest.mark.parametrize("angle", [0, 0.3, np.pi / 2])
+def test_boxes_that_share_edges_or_have_no_area_overlap_as_upright_ones_do(angle):
+    starts, sides = np.random.default_rng(0).integers(0, 4, (2, 60, 2))
+    corners = np.hstack([starts, starts + sides]).astype(float)
+    turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    quads = quads_of(corners, np.zeros(60)) @ turn + 1000
+    np.testing.assert_allclose(quad_overlaps(quads, quads), overlaps(corners, corners), atol=1e-6)
+
+
+def test_nms_of_rotated_boxes_is_plain_nms_by_their_own_overlap():
+    quads, classes, kept = scattered(3, 200), np.arange(200) % 2, []
+    clashes = (quad_overlaps(quads, quads) > 0.4) & (classes[:, None] == classes)
+    for row in range(200):
+        kept += [] if clashes[row, kept].any() else [row]
+    boxes = Boxes(upright_around(quads), np.ones(200), classes, np.empty((200, 0)), quads)
+    assert suppress(boxes, 0.4).tolist() == kept
