@@ -17,10 +17,10 @@ from slimcast_server.pruning.analysis.channels import Channels, Group
 from slimcast_server.pruning.errors import PruningError
 from slimcast_server.pruning.refitting import InputMoments, rows_of
 from slimcast_server.pruning.widths import Scores
-from slimcast_server.training import joined_world
+from slimcast_server.training import joined_world, watching_inputs
 from slimcast_server.training.bases import dense_copy
 from slimcast_server.training.loop import Criterion, class_divergence
-from slimcast_server.training.models import groups_of, trace
+from slimcast_server.training.models import groups_of, holding_choices, noting_choices, trace
 from slimcast_server.training.sources import TaskLoss
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,10 @@ def score_channels(
         model = dense_copy(model).to(world.device).eval().requires_grad_(False)
         if isinstance(divergence, nn.Module):
             divergence.to(world.device)
-        outputs = model(images[:2].to(world.device))
+        lengths: set[int] = set()  # of the first axes of the layers' inputs
+        read = {name: model.get_submodule(name) for group in groups for name in group.consumers}
+        with watching_inputs(read, lambda _, x: lengths.add(len(x))):
+            outputs = model(images[:2].to(world.device))
         if divergence is None and not (isinstance(outputs, Tensor) and outputs.ndim == 2):
             raise PruningError("The model's outputs are not class scores; give a divergence.")
         units = sum(len(group.units) for group in groups)
@@ -68,7 +71,8 @@ def score_channels(
             _estimate, model, channels, divergence, moments or {}
         )
         if scoring == "exact":
-            batched = all(leaf.shape[:1] == (len(images[:2]),) for leaf in tree_leaves(outputs))
+            lengths |= {len(leaf) if leaf.ndim else 0 for leaf in tree_leaves(outputs)}
+            batched = lengths == {len(images[:2])}
             masks = max(1, rows // max(1, len(share))) if batched else 1
             measure = _Exact(model, channels, groups, divergence, masks).scores
         total = torch.zeros(channels.units, dtype=torch.float64, device=world.device)
@@ -96,13 +100,15 @@ def gated(
     """Multiply what `consumers` read by `gates`, of shape (samples, units).
 
     Where there are `moments`, only the part of each channel that the others do not foretell.
+    An input whose first axis is not the batch, as in attention, takes the first sample's gates.
     """
 
     def gate(
         module: nn.Module, inputs: tuple[Tensor, ...], name: str, units: Tensor, axis: int
     ) -> Tensor:
-        (x,), factors = inputs, gates[:, units].tile(groups_of(module))
-        factors = factors.view(len(x), *[1] * (x.ndim - 2), -1).movedim(-1, axis)
+        (x,) = inputs
+        factors = (gates if len(x) == len(gates) else gates[:1])[:, units].tile(groups_of(module))
+        factors = factors.view(len(factors), *[1] * (x.ndim - 2), -1).movedim(-1, axis)
         if not moments or name not in moments:
             return x * factors
         own = moments[name].residuals(rows_of(x.detach(), module, axis))
@@ -147,11 +153,13 @@ class _Exact(fx.Interpreter):
     def scores(self, images: Tensor) -> Tensor:
         """Summed over the images."""
         repeated = torch.cat([images] * self._masks)
-        self._original = self._part(self.module(repeated.clone()), 0)
+        with noting_choices(self.module) as made:
+            self._original = self._part(self.module(repeated.clone()), 0)
         self._gates = images.new_ones(len(repeated), self._channels.units)
         self._scores = images.new_zeros(self._channels.units)
         self._done: dict[fx.Node, Any] = {}
-        self.run(repeated)
+        with holding_choices(self.module, made):
+            self.run(repeated)
         return self._scores * len(images)
 
     def run_node(self, n: fx.Node) -> Any:

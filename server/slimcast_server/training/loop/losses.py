@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from slimcast_server.fidelity import Spread
 from slimcast_server.training.bases import BasisConv2d
+from slimcast_server.training.models import holding_choices, noting_choices
 from slimcast_server.training.observation import watching_inputs
 
 Loss = Callable[[nn.Module, Any], Tensor]
@@ -114,9 +115,13 @@ class Distillation(nn.Module):
             if wanted[name]:  # an auxiliary head runs only in training
                 errors.append(feature_error(features, wanted[name].popleft()))
 
-        with torch.no_grad(), watching_inputs(originals, remember):
+        with (
+            torch.no_grad(),
+            watching_inputs(originals, remember),
+            noting_choices(self.original) as made,
+        ):
             teacher = self.original(inputs)
-        with watching_inputs(layers, compare):
+        with watching_inputs(layers, compare), holding_choices(model, made):
             outputs = model(inputs)
 
         terms = []

@@ -1,5 +1,6 @@
 """Any torch module: tracing, reshaping, scoring and saving it."""
 
+from slimcast_server.training.models.choices import Choice, TopK, holding_choices, noting_choices
 from slimcast_server.training.models.evaluation import (
     EVALUATION_BATCH,
     accuracy,
@@ -43,12 +44,14 @@ __all__ = [
     "EVALUATION_BATCH",
     "NORMS",
     "PIECES",
+    "Choice",
     "Convolution",
     "Mean",
     "Pruning",
     "Resample",
     "Reshape",
     "Split",
+    "TopK",
     "Weights",
     "accuracy",
     "agree",
@@ -57,9 +60,11 @@ __all__ = [
     "depends_on_mode",
     "groups",
     "groups_of",
+    "holding_choices",
     "holds_only_vectors",
     "is_sum",
     "library_name",
+    "noting_choices",
     "own_tensors",
     "parameter_count",
     "predict",

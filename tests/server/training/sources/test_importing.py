@@ -49,6 +49,26 @@ def scatter(b, h):
     )
 
 
+def queries(b, h):
+    """Pick rows of a constant table and of the features, by places that are then divided."""
+    rows = b.Reshape(h, ints(b, 1, 4, 42))
+    b.TopK(b.ReduceMax(rows, ints(b, 1), keepdims=0), ints(b, 5), out=["best", "places"])
+    tiled = b.Tile(b.Unsqueeze("places", ints(b, 1)), ints(b, 1, 4, 1))
+    picked = [b.GatherElements(each, tiled, axis=2) for each in (rows, vector(b, 1, 4, 42))]
+    numbers = b.Add(b.Div("places", ints(b, 6)), b.Mod("places", ints(b, 6)))
+    return b.Add(b.Mul(*picked), b.Unsqueeze(b.Add("best", b.Cast(numbers, to=1)), ints(b, 1)))
+
+
+def sampling(b, h):
+    grid = b.Transpose(b.Slice(h, ints(b, 0), ints(b, 2), ints(b, 1)), perm=[0, 2, 3, 1])
+    return b.GridSample(h, grid)
+
+
+def stacked(b, h):
+    both = b.Concat(*(b.Unsqueeze(each, ints(b, 0)) for each in (h, b.Neg(h))), axis=0)
+    return b.Gather(both, b.constant(-1, "int64"))
+
+
 PLAIN = """Abs Cos Dropout Elu Erf Exp Flatten GlobalAveragePool GlobalMaxPool HardSigmoid
 HardSwish Identity LeakyRelu LogSoftmax Mish Neg Relu Selu Sigmoid Sin Softmax Softplus Softsign
 Tanh"""
@@ -145,6 +165,14 @@ CASES = {
     "reflected Pad": lambda b, h: b.Pad(h, ints(b, 0, 0, 1, 2, 0, 0, 1, 0), mode="reflect"),
     "Slice": lambda b, h: b.Slice(h, ints(b, 1, -5), ints(b, 99, -1), ints(b, 2, 3), ints(b, 2, 1)),
     "Split": second_part,
+    "queries": queries,
+    "sorting": lambda b, h: (b.TopK(h, ints(b, 3), out=["sorted", "unused"]), "sorted")[1],
+    "ArgMax": lambda b, h: b.GatherElements(h, b.ArgMax(h, axis=1), axis=1),
+    "ArgMin": lambda b, h: b.Add(
+        h, b.Unsqueeze(b.Cast(b.ArgMin(h, axis=1, keepdims=0), to=1), ints(b, 1))
+    ),
+    "GridSample": sampling,
+    "stacked answers": stacked,
     "ScatterND": scatter,
     "DepthToSpace": unary("DepthToSpace", blocksize=2),
     "pixel shuffle": lambda b, h: b.SpaceToDepth(

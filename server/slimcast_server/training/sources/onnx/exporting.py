@@ -16,7 +16,6 @@ from slimcast_server.errors import ModelError, gist
 from slimcast_server.graphs import (
     Graph,
     LayerNode,
-    Runner,
     Tensors,
     array_of,
     drop_training_notes,
@@ -26,10 +25,11 @@ from slimcast_server.graphs import (
     opset_of,
 )
 from slimcast_server.training.bases import dense_copy
-from slimcast_server.training.models import Convolution, Split, agree, own_tensors
+from slimcast_server.training.models import Convolution, Split, own_tensors
 from slimcast_server.training.sources.onnx.importing import (
     Imported,
     as_batch,
+    runs_alike,
     spelled_group_norm,
     weighted_layer,
 )
@@ -56,9 +56,7 @@ def export_model(imported: Imported, trunk: nn.Module, feeds: Sequence[Tensors])
         writer.write(output, getattr(changed, call.layer), sizes)
     model = writer.result()
     try:
-        run = Runner(model, changed.outputs)
-        both = [zip(run(feed).values(), changed(as_batch([feed])), strict=True) for feed in feeds]
-        cause = None if all(agree(*pair) for each in both for pair in each) else "other answers"
+        cause = None if all(runs_alike(model, [changed], [f]) for f in feeds) else "other answers"
     except ModelError as error:
         cause = gist(error.__cause__ or error)
     if cause:

@@ -27,7 +27,7 @@ from slimcast_server.graphs import (
     reads,
     upstream,
 )
-from slimcast_server.training.models import Convolution, agree
+from slimcast_server.training.models import Convolution, agree, holding_choices
 from slimcast_server.training.sources.onnx import windows
 from slimcast_server.training.sources.onnx.operators import ELEMENTWISE, EPSILON, RULES
 from slimcast_server.training.sources.onnx.program import Program
@@ -53,6 +53,7 @@ def import_model(
 ) -> Imported:
     """Import what it takes to compute the `wanted` tensors, at the sizes of the first of `feeds`.
 
+    A feed's first input is the images. Any other describes them, and is taken as a constant.
     Raises `ModelError` unless every operator, and then the whole on all the feeds as one batch,
     computes what ONNX Runtime does.
     """
@@ -61,7 +62,8 @@ def import_model(
             "The model computes in FP16 or in integers; give the FP32 file, and use pack's "
             "--fp16 or --int8 afterwards."
         )
-    graph, (source,) = Graph(folded := fold(model)), feeds[0]
+    graph, source = Graph(folded := fold(model)), next(iter(feeds[0]))
+    graph.varying = graph.downstream([graph.values[source]])
     nodes = _makers(graph, wanted)
     layers = [layer for layer in learned_layers(graph) if layer.adder in nodes]
     if not layers:
@@ -81,8 +83,28 @@ def import_model(
 
 
 def as_batch(feeds: Iterable[Tensors]) -> Tensor:
-    """Join feeds of one image input. Bytes become floats, as the graph itself would make them."""
-    return torch.tensor(np.concatenate([a for feed in feeds for a in feed.values()])).float()
+    """Join the feeds' images. Bytes become floats, as the graph itself would make them."""
+    return torch.tensor(np.concatenate([next(iter(feed.values())) for feed in feeds])).float()
+
+
+@torch.no_grad()
+def runs_alike(
+    model: onnx.ModelProto, programs: Sequence[Program], feeds: Sequence[Tensors]
+) -> bool:
+    """Say whether the programs, in turn, give ONNX Runtime's answers on the feeds as one batch.
+
+    They take its choices, since two runtimes may order a near tie differently.
+    """
+    chosen = [name for program in programs for name in program.choices.values()]
+    asked = [*programs[-1].outputs, *chosen]
+    answers = list(map(Runner(model, asked), feeds))
+    joined = {n: np.concatenate([np.atleast_1d(each[n]) for each in answers]) for n in asked}
+    tensors: Sequence[Tensor] = [as_batch(feeds)]
+    for program in programs:
+        made = {path: torch.tensor(joined[name]) for path, name in program.choices.items()}
+        with holding_choices(program, made):
+            tensors = program(*tensors)
+    return all(map(agree, (joined[name] for name in programs[-1].outputs), tensors))
 
 
 def weighted_layer(module: nn.Module) -> Convolution | nn.Linear:
@@ -115,6 +137,10 @@ def _trunk_ends(graph: Graph, trunk: Collection[ir.Node], wanted: Sequence[str])
 class _Importer:
     def __init__(self, run: GraphValues, layers: Sequence[LayerNode]) -> None:
         self._run, self._learned = run, {layer.adder: layer for layer in layers}
+        choosing = (
+            node for node in run.graph.main if operator(node) in ("ArgMax", "ArgMin", "TopK")
+        )
+        self._chosen = {node.outputs[-1].name for node in choosing}
         self._shared: dict[tuple[Any, ...], nn.Module] = {}
 
     def program(self, inputs: Sequence[str], outputs: Sequence[str]) -> Program:
@@ -134,7 +160,7 @@ class _Importer:
     def _call(self, site: Site, needed: set[str]) -> _Call:
         node, run = site.node, self._run
         label, outputs = node.name or site.outputs[0], [name for name in site.outputs if name]
-        if operator(node) != "Split" and needed.isdisjoint(outputs[1:]):
+        if operator(node) not in ("Split", "TopK") and needed.isdisjoint(outputs[1:]):
             del outputs[1:]  # such as the mask that old exporters give every Dropout
         if layer := self._learned.get(node):
             return layer.weight_name, self._layer(layer), [layer.input_name], outputs
@@ -195,11 +221,12 @@ class _Importer:
     def _checked(self, call: _Call) -> _Call:
         _, layer, inputs, outputs = call
         result = layer(*(torch.tensor(self._run[name]) for name in inputs))
-        results = result if isinstance(result, list) else [result]
+        results = result if isinstance(result, list | tuple) else [result]
         rounding = ROUNDING * max(float(np.abs(self._run[n]).max(initial=0)) for n in inputs)
         if not all(
             agree(self._run[name], got, rounding)
             for name, got in zip(outputs, results, strict=True)
+            if name not in self._chosen  # which ties may order either way
         ):
             raise Unsupported
         return call
@@ -214,14 +241,10 @@ def _refuse(nodes: Sequence[ir.Node], how: str = "") -> None:
         )
 
 
-@torch.no_grad()
 def _check_batch(imported: Imported, original: onnx.ModelProto, feeds: Sequence[Tensors]) -> None:
-    names = imported.tail.outputs
-    answers = list(map(Runner(original, names), feeds))
-    wanted = [np.concatenate([np.atleast_1d(each[name]) for each in answers]) for name in names]
     try:
-        alike = all(map(agree, wanted, imported.tail(*imported.trunk(as_batch(feeds)))))
-    except RuntimeError:
+        alike = runs_alike(original, [imported.trunk, imported.tail], feeds)
+    except (RuntimeError, IndexError):
         alike = False
     if not alike:
         raise ModelError(

@@ -26,6 +26,7 @@ from slimcast_server.training.sources.onnx.original import (
     count_objects,
     held_out_task,
     settle_original,
+    unpadded_examples,
 )
 from slimcast_server.training.sources.onnx.task_loss import TaskLoss
 from slimcast_server.training.sources.source import Places, Source, Stage
@@ -52,14 +53,15 @@ class OnnxSource(Source):
         file, self.splits, self._settings, self._world = read_onnx(path), splits, settings, world
         settled, task = settle_original(file, splits.train, settings, scratch)
         self._settled, self.original, self.original_bytes = settled, settled.model, file.size
-        self._imported = import_model(settled.model, task.guide.reads, settled.feeds[:3])
+        described, how = settled.described, settled.described.preprocessing
+        assert how is not None
+        self._examples = unpadded_examples(settled)
+        self._imported = import_model(settled.model, task.guide.reads, self._examples)
         self.module = self._trunk = self._imported.trunk
         self._restore_bases(noted := read_notes(file.model))
         self._teacher = dense_copy(self.module).requires_grad_(False)
         self.loss = TaskLoss(self._imported.tail, task.guide)
 
-        described, how = settled.described, settled.described.preprocessing
-        assert how is not None
         self.notes = Notes(
             preprocessing=how,
             class_names=described.class_names if described.class_names != noted.class_names else (),
@@ -107,7 +109,7 @@ class OnnxSource(Source):
         return self._stage(module, recipe, share * max(whole.epochs, 1), share, places)
 
     def export(self, module: nn.Module) -> onnx.ModelProto:
-        return export_model(self._imported, module, self._settled.feeds[:2])
+        return export_model(self._imported, module, self._examples[:2])
 
     def task_on(self, answers: Recording) -> Task:
         return held_out_task(self._settled, answers, self.splits.test)

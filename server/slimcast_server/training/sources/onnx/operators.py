@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slimcast_server.graphs import opset_of
-from slimcast_server.training.models import Mean, Reshape, Split
+from slimcast_server.training.models import Choice, Mean, Reshape, Split, TopK
 from slimcast_server.training.sources.onnx import windows
 from slimcast_server.training.sources.onnx.site import Function, Site, Unsupported
 
@@ -135,6 +135,65 @@ def _scatter(data: Tensor, places: Tensor, updates: Tensor) -> Tensor:
     return data.expand(batch, *data.shape[1:]).index_put((samples, *inner), updates)
 
 
+def _reshape(site: Site) -> Callable[..., Any]:
+    """A new axis in front of the batch is for stacking, as a DETR does its decoder's layers."""
+    stacks = site.node.op_type == "Unsqueeze" and site.get("axes", slot=1) == [0]
+    return (
+        (lambda x: x[None])
+        if stacks and site.before[:1] == (1,)
+        else Reshape(site.before, site.after)
+    )
+
+
+def _top(site: Site) -> Callable[..., Any]:
+    """With its places unused it only sorts, which is smooth, so there is no choice to hold."""
+    axis, largest, places = site.axis(-1), bool(site.get("largest", 1)), site.node.outputs[1]
+    if places.uses() or places.is_graph_output():
+        return TopK(Choice(axis, site.after[axis], largest))
+    return partial(torch.topk, k=site.after[axis], dim=axis, largest=largest)
+
+
+def _place_of_extreme(site: Site) -> nn.Module:
+    axis = site.axis(0)
+    choice = Choice(axis, 1, site.node.op_type == "ArgMax")
+    squeeze = Function(partial(torch.squeeze, dim=axis))
+    return nn.Sequential(choice, *([] if site.get("keepdims", 1) else [squeeze]))
+
+
+def _gather_elements(site: Site) -> Callable[..., Any]:
+    """The table, or else the places, may be a constant, which all the samples share."""
+    axis, varying = site.axis(0), int(site.run.varies(site.inputs[1]))
+
+    def gather(*both: Tensor) -> Tensor:
+        table, places = (
+            each.expand(both[varying].size(0), *[-1] * (len(site.before) - 1)) for each in both
+        )
+        return table.gather(axis, places % site.before[axis])
+
+    return gather
+
+
+def _grid_sample(site: Site) -> Callable[..., Any]:
+    mode = site.get("mode", "linear")
+    return partial(
+        functional.grid_sample,
+        mode={"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode),
+        padding_mode=site.get("padding_mode", "zeros"),
+        align_corners=bool(site.get("align_corners", 0)),
+    )
+
+
+def _division(site: Site) -> Callable[..., Any]:
+    whole = site.run[site.outputs[0]].dtype.kind in "iu"
+    return partial(torch.div, rounding_mode="trunc") if whole else operator.truediv
+
+
+def _cast(site: Site) -> Callable[..., Any]:
+    kinds = {"b": torch.bool, "f": torch.float32}
+    dtype = kinds.get(site.run[site.outputs[0]].dtype.kind, torch.int64)
+    return lambda x: x.to(dtype)
+
+
 def _blocks(order: Callable[[Site], Sequence[int]], sizes: Callable[..., Sequence[int]]) -> Rule:
     def rule(site: Site) -> Callable[..., Any]:
         split, moved = sizes(site, site.get("blocksize"), *site.before[1:]), order(site)
@@ -191,21 +250,20 @@ _UNARY: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Dropout", "Identity"), lambda x: x),
 }
 _BINARY: dict[str, Callable[..., Any]] = {
-    **{"Add": operator.add, "Div": operator.truediv, "Mul": operator.mul, "Sub": operator.sub},
+    **{"Add": operator.add, "Mul": operator.mul, "Sub": operator.sub},
     **{"Greater": operator.gt, "Less": operator.lt, "Pow": operator.pow},
 }
 # These take a constant of one value as a plain number.
-ELEMENTWISE = {*_BINARY, "Max", "Mean", "Min", "Sum"}
+ELEMENTWISE = {*_BINARY, "Div", "Mod", "Max", "Mean", "Min", "Sum"}
 
 # Each operator's rule, and how many of its inputs are operands. The rule reads any others.
 RULES: dict[str, tuple[Rule, int | None]] = {
     **{name: (_plain(function), 1) for name, function in _UNARY.items()},
     **{name: (_plain(function), 2) for name, function in _BINARY.items()},
-    **dict.fromkeys(
-        ("Flatten", "Reshape", "Squeeze", "Unsqueeze"), (lambda s: Reshape(s.before, s.after), 1)
-    ),
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), (_reshape, 1)),
     **dict.fromkeys(("GroupNormalization", "LayerNormalization"), (_norm, 1)),
     **dict.fromkeys(("Resize", "Upsample"), (windows.resize, 1)),
+    **dict.fromkeys(("ArgMax", "ArgMin"), (_place_of_extreme, 1)),
     "AveragePool": (windows.average_pool, 1),
     "BatchNormalization": (
         _plain(
@@ -216,7 +274,7 @@ RULES: dict[str, tuple[Rule, int | None]] = {
         ),
         ALL,
     ),
-    "Cast": (_plain(lambda x: x.float()), 1),
+    "Cast": (_cast, 1),
     "Clip": (_clip, 1),
     "Concat": (_concat, ALL),
     "Conv": (_fixed_convolution, ALL),
@@ -229,10 +287,12 @@ RULES: dict[str, tuple[Rule, int | None]] = {
         ),
         1,
     ),
+    "Div": (_division, 2),
     "Einsum": (lambda s: partial(torch.einsum, s.get("equation")), ALL),
     "Elu": (_plain(functional.elu, ("alpha", 1.0)), 1),
     "Expand": (_expand, 1),
     "Gather": (lambda s: lambda x, places: x[(*[slice(None)] * s.axis(0), places)], 2),
+    "GatherElements": (_gather_elements, 2),
     "Gelu": (
         lambda s: partial(functional.gelu, approximate=s.get("approximate", "none")),
         1,
@@ -240,6 +300,7 @@ RULES: dict[str, tuple[Rule, int | None]] = {
     "Gemm": (_gemm, ALL),
     "GlobalAveragePool": (_reduction("mean", spatial=True), 1),
     "GlobalMaxPool": (_reduction("amax", spatial=True), 1),
+    "GridSample": (_grid_sample, 2),
     "HardSigmoid": (_hard_sigmoid, 1),
     "InstanceNormalization": (
         _plain(
@@ -257,6 +318,7 @@ RULES: dict[str, tuple[Rule, int | None]] = {
     "MaxPool": (windows.max_pool, 1),
     "Mean": (_plain(lambda *parts: reduce(operator.add, parts) / len(parts)), ALL),
     "Min": (_extreme(torch.minimum, "max"), ALL),
+    "Mod": (lambda s: torch.fmod if s.get("fmod") else operator.mod, 2),
     "Pad": (_pad, 1),
     "PRelu": (_plain(lambda x, slope: x.relu() - slope * (-x).relu()), 2),
     "ReduceL2": (_reduction("norm"), 1),
@@ -273,6 +335,8 @@ RULES: dict[str, tuple[Rule, int | None]] = {
     ),
     "Split": (_split, 1),
     "Sum": (_plain(lambda *parts: reduce(operator.add, parts)), ALL),
+    "Tile": (lambda s: partial(torch.tile, dims=s.get("", slot=1)), 1),
+    "TopK": (_top, 1),
     "Transpose": (lambda s: lambda x: x.permute(*s.get("perm", range(len(s.before))[::-1])), 1),
     "Where": (_plain(torch.where), 3),
 }

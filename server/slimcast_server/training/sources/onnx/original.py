@@ -4,8 +4,10 @@ import logging
 from dataclasses import replace
 from typing import IO
 
+import numpy as np
 from msgspec import structs
 
+from slimcast_client.vision import second_inputs
 from slimcast_server.fidelity import (
     Detector,
     Original,
@@ -15,14 +17,15 @@ from slimcast_server.fidelity import (
     load_original,
     narrowed,
 )
-from slimcast_server.graphs import OnnxFile, Runner, count_macs
-from slimcast_server.samples import SampleFiles
+from slimcast_server.graphs import OnnxFile, Runner, Tensors, count_macs
+from slimcast_server.samples import SampleFiles, require_image_port
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
 TASK_FRAMES = 64  # show the task, and the scale of its loss
+EXAMPLES = 3  # on which an imported model is checked
 # For each minute of a run, objects are counted in frames worth this many MACs: a few seconds' work.
 SURVEY_MACS, SURVEY_MINUTES, MOST_SURVEYED = 3e11, 30, 5000
 
@@ -42,6 +45,21 @@ def settle_original(
     if described.task == "other":
         log.warning("The outputs are taken as plain numbers; if they are more, give --task.")
     return original, judge.task
+
+
+def unpadded_examples(original: Original) -> list[Tensors]:
+    """Return a few feeds whose second inputs are alike, as training holds those constant."""
+    ports, how = original.described.inputs, original.described.preprocessing
+    assert how is not None
+    pixels, filled = (
+        require_image_port(ports).name,
+        second_inputs(ports, how, (how.width, how.height)),
+    )
+    return [
+        {pixels: feed[pixels]}
+        | {n: np.broadcast_to(a, feed[n].shape).copy() for n, a in filled.items()}
+        for feed in original.feeds[:EXAMPLES]
+    ]
 
 
 def held_out_task(original: Original, answers: Recording, files: SampleFiles) -> Task:

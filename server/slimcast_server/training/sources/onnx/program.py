@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from slimcast_server.training.models import Choice
+
 LONGEST_NAME = 80
 
 
@@ -57,6 +59,13 @@ class Program(nn.Module):
                 live[name] = result[place] if call.outputs[1:] else result
                 see(name, live[name])
         return tuple(live[name] for name in self.outputs)
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """Name the graph's tensor that holds each `Choice`'s places, by that layer's path."""
+        made = {call.layer: call.outputs[-1] for call in self.calls}
+        paths = (path for path, layer in self.named_modules() if isinstance(layer, Choice))
+        return {path: made[path.partition(".")[0]] for path in paths}
 
     def label_of(self, path: str) -> str:
         """Return the graph's name for a layer, or for one inside it."""

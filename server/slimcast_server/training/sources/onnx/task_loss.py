@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from slimcast_server.fidelity import LEAST_PROBABILITY, Measure, Odds
 from slimcast_server.training.loop import feature_error
+from slimcast_server.training.models import holding_choices, noting_choices
 from slimcast_server.training.sources.onnx.program import Program
 
 TINY = 1e-12  # keeps a logarithm finite where a sigmoid has run out of precision
@@ -24,14 +25,17 @@ class TaskLoss(nn.Module):
         super().__init__()
         self.tail, self._measure = tail, measure
         read = {*tail.outputs, *(name for call in tail.calls for name in call.inputs)}
-        # These feed something that could not be imported, such as a second stage after TopK.
+        # These feed something that could not be imported, such as a second stage after an NMS.
         self._unread = [place for place, name in enumerate(tail.inputs) if name not in read]
 
     def forward(self, ends: Sequence[Tensor], original: Sequence[Tensor]) -> Tensor:
         with torch.autocast(ends[0].device.type, enabled=False):
-            wanted = self._decoded([each.detach() for each in original])
-            terms = [feature_error(ends[place], original[place]) for place in self._unread]
-            for odds, weights, p, q in self._pieces(wanted, self._decoded(ends)):
+            with noting_choices(self.tail) as made:
+                wanted = self._decoded([each.detach() for each in original])
+            with holding_choices(self.tail, made):
+                got = self._decoded(ends)
+            terms = [feature_error(ends[n].float(), original[n].float()) for n in self._unread]
+            for odds, weights, p, q in self._pieces(wanted, got):
                 errors = (q - p).square() if odds is None else _divergences(odds, p, q)
                 terms.append((weights * errors).sum())
             return torch.stack(terms).sum()
@@ -46,7 +50,7 @@ class TaskLoss(nn.Module):
         return found
 
     def _decoded(self, ends: Sequence[Tensor]) -> Sequence[Tensor]:
-        return tuple(self.tail(*(end.float() for end in ends)))
+        return tuple(self.tail(*(end.float() if end.is_floating_point() else end for end in ends)))
 
     def _pieces(
         self, wanted: Sequence[Tensor], got: Sequence[Tensor]
