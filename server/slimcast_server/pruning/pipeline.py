@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 Name = Literal["curl", "weak-layer", "adjust"]
 PROXY_IMAGES = 256
 HELD_OUT_IMAGES = 256
+WARNED = 5  # reasons for leaving layers whole; a transformer has several in each block
 
 
 @dataclass(frozen=True)
@@ -132,9 +133,12 @@ def _stages(source: Source, method: Method) -> list[tuple[str, float]]:
 
 
 def _warn_of(left_whole: dict[str, str]) -> None:
-    for reason in dict.fromkeys(left_whole.values()):
+    reasons = list(dict.fromkeys(left_whole.values()))
+    for reason in reasons[:WARNED]:
         names = [name for name, why in left_whole.items() if why == reason]
         log.warning("Left whole, as %s is not understood: %s.", reason, ", ".join(names))
+    if more := sum(why in reasons[WARNED:] for why in left_whole.values()):
+        log.warning("%d more layers are left whole; --json lists them all.", more)
 
 
 def _as_in_the_papers(run: Run, source: TorchSource, budget: Budget, method: Method) -> Pruned:

@@ -59,6 +59,15 @@ class Reshape(nn.Module):
 
     def _holder(self, axis: int) -> int:
         """Return the new axis that has the batch, which attention may have moved to this one."""
+        # torch's attention turns (tokens, batch, width) into the rows of a linear layer, and back.
+        if len(self.after) == 2 and axis == 1 and self.after[0] == self.before[0]:
+            return 0
+        if (
+            len(self.before) == 2
+            and self.before[0] > 1
+            and self.after == (self.before[0], 1, self.before[1])
+        ):
+            return 1
         ends = enumerate(accumulate(self.after, operator.mul, initial=1))
         start = math.prod(self.before[:axis])
         return next(new - (end > start) for new, end in ends if end >= start)

@@ -59,6 +59,12 @@ def queries(b, h):
     return b.Add(b.Mul(*picked), b.Unsqueeze(b.Add("best", b.Cast(numbers, to=1)), ints(b, 1)))
 
 
+def tokens_first(b, h):
+    tokens = b.Transpose(b.Reshape(h, ints(b, 1, 4, 42)), perm=[2, 0, 1])
+    rows = b.Gemm(b.Reshape(tokens, ints(b, 42, 4)), b.weight(4, 4))
+    return b.Transpose(b.Reshape(rows, ints(b, 42, 1, 4)), perm=[1, 0, 2])
+
+
 def sampling(b, h):
     grid = b.Transpose(b.Slice(h, ints(b, 0), ints(b, 2), ints(b, 1)), perm=[0, 2, 3, 1])
     return b.GridSample(h, grid)
@@ -166,6 +172,7 @@ CASES = {
     "Slice": lambda b, h: b.Slice(h, ints(b, 1, -5), ints(b, 99, -1), ints(b, 2, 3), ints(b, 2, 1)),
     "Split": second_part,
     "queries": queries,
+    "the batch behind the tokens": tokens_first,
     "sorting": lambda b, h: (b.TopK(h, ints(b, 3), out=["sorted", "unused"]), "sorted")[1],
     "ArgMax": lambda b, h: b.GatherElements(h, b.ArgMax(h, axis=1), axis=1),
     "ArgMin": lambda b, h: b.Add(

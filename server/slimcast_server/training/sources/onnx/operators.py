@@ -162,15 +162,9 @@ def _place_of_extreme(site: Site) -> nn.Module:
 
 def _gather_elements(site: Site) -> Callable[..., Any]:
     """The table, or else the places, may be a constant, which all the samples share."""
-    axis, varying = site.axis(0), int(site.run.varies(site.inputs[1]))
-
-    def gather(*both: Tensor) -> Tensor:
-        table, places = (
-            each.expand(both[varying].size(0), *[-1] * (len(site.before) - 1)) for each in both
-        )
-        return table.gather(axis, places % site.before[axis])
-
-    return gather
+    axis = site.axis(0)
+    length = site.before[axis]
+    return lambda table, places: torch.take_along_dim(table, places % length, axis)
 
 
 def _grid_sample(site: Site) -> Callable[..., Any]:
