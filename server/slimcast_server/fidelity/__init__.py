@@ -6,6 +6,7 @@ from slimcast_server.fidelity.figures.gate import Gate
 from slimcast_server.fidelity.measures.measure import Measure, Odds, UserMeasure
 from slimcast_server.fidelity.measures.probabilities import LEAST_PROBABILITY
 from slimcast_server.fidelity.measures.spread import Spread
+from slimcast_server.fidelity.measuring import relative_measure
 from slimcast_server.fidelity.narrowing import chosen_classes, narrowed
 from slimcast_server.fidelity.recognising.original import Original, load_original
 from slimcast_server.fidelity.recognising.spec import Spec
@@ -42,6 +43,7 @@ __all__ = [
     "load_original",
     "narrowed",
     "record",
+    "relative_measure",
     "require_finite",
     "true_classes",
 ]

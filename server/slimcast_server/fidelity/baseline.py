@@ -14,14 +14,12 @@ from onnx import helper
 
 from slimcast_server.errors import ModelError
 from slimcast_server.fidelity.measures.decided import BASELINE_BATCHES
-from slimcast_server.fidelity.recording import Recording, floored
+from slimcast_server.fidelity.recording import Recording
 from slimcast_server.graphs import (
     FLOAT_LAYERS,
     FLOAT_TYPES,
-    Runner,
     Tensors,
     all_tensors,
-    emulate_half,
     operator,
 )
 
@@ -32,9 +30,8 @@ def baselines_of(seen: Recording, names: Sequence[str]) -> Sequence[Tensors]:
     """Run the first batches with every layer silenced. If the graph cannot run so, return none."""
     found = seen.outputs[:0]  # an empty spool in the same file
     try:
-        run = Runner(emulate_half(_silenced(seen.model)), names)
-        for feed in seen.feeds[:BASELINE_BATCHES]:
-            found.append(floored(run(feed)))
+        for tensors in seen[:BASELINE_BATCHES].replayed(_silenced(seen.model), names, held=True):
+            found.append(tensors)
     except ModelError as error:
         log.debug("The model has no baseline: %s", error)
         return ()

@@ -12,9 +12,9 @@ import onnx
 from slimcast_server.fidelity.figures.fidelity import Changed, Fidelity
 from slimcast_server.fidelity.figures.intervals import Estimate, Z
 from slimcast_server.fidelity.measures.measure import Errors, Measure
-from slimcast_server.fidelity.recording import Recording, floored
+from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.tasks.task import Task
-from slimcast_server.graphs import Runner, Tensors, emulate_half
+from slimcast_server.graphs import Tensors
 from slimcast_server.progress import Progress, silent
 
 MOST_CHANGED = 8
@@ -45,13 +45,19 @@ class Evaluator:
         progress: Progress = silent,
         aliases: Mapping[str, str] | None = None,
     ) -> Fidelity:
-        """Work out every figure. `aliases` are the model's own names for the original's tensors."""
+        """Work out every figure. `aliases` are the model's own names for the original's tensors.
+
+        Only the drift may be measured with the original's choices. All else is from its own.
+        """
         task, feeds, errors, compared = self.task, self.original.feeds, [], []
-        pairs = progress(self._pairs(model, task.reads, aliases or {}), "Checking", len(feeds))
-        for batch, (before, after) in enumerate(pairs):
-            errors.append(task.measure.errors(before, after))
+        runs = self._real_and_measured(model, aliases)
+        for batch, (real, measured) in enumerate(progress(runs, "Checking", len(feeds))):
+            before = self.original.outputs[batch]
+            found = task.measure.errors(before, measured)
+            sound = real is measured or all(np.isfinite(each).all() for each in real.values())
+            errors.append(found if sound else np.full_like(found, np.inf))
             if np.isfinite(errors[-1]).all():
-                compared.append(task.compare(before, after, feeds.origins_of(batch)))
+                compared.append(task.compare(before, real, feeds.origins_of(batch)))
         drift = Estimate(*(task.measure.drift(np.array(errors), margin) for margin in (0, -Z, Z)))
         if len(compared) < len(errors):
             return Fidelity(task.measure.name, feeds.samples, drift, ())
@@ -59,21 +65,25 @@ class Evaluator:
         fidelity = Fidelity(task.measure.name, feeds.samples, drift, changed)
         return task.summarise(fidelity, [each for batch in compared for each in batch])
 
+    def _real_and_measured(
+        self, model: onnx.ModelProto, aliases: Mapping[str, str] | None
+    ) -> Iterator[tuple[Tensors, Tensors]]:
+        original, measure = self.original, self.task.measure
+        if not (measure.held and original.choices):
+            return ((t, t) for t in original.replayed(model, self.task.reads, False, aliases))
+        return zip(
+            original.replayed(model, self.task.reads, False, aliases),
+            original.replayed(model, measure.reads, True, aliases),
+            strict=True,
+        )
+
     def _errors(
         self, model: onnx.ModelProto, measure: Measure, progress: Progress = silent
     ) -> Errors:
-        pairs = self._pairs(model, measure.reads, {})
-        pairs = progress(pairs, "Measuring the drift", len(self.original))
-        return np.array([measure.errors(*pair) for pair in pairs])
-
-    def _pairs(
-        self, model: onnx.ModelProto, names: Sequence[str], aliases: Mapping[str, str]
-    ) -> Iterator[tuple[Tensors, Tensors]]:
-        own = {name: aliases.get(name, name) for name in names}
-        run = Runner(emulate_half(model), list(own.values()))
-        for feed, original in zip(self.original.feeds, self.original.outputs, strict=True):
-            tensors = run({aliases.get(name, name): array for name, array in feed.items()})
-            yield original, floored({name: tensors[alias] for name, alias in own.items()})
+        others = self.original.replayed(model, measure.reads, measure.held)
+        pairs = zip(self.original.outputs, others, strict=True)
+        measured = progress(pairs, "Measuring the drift", len(self.original))
+        return np.array([measure.errors(*pair) for pair in measured])
 
     def _most_changed(self, errors: Errors, compared: Sequence[Sequence[Any]]) -> Iterator[Changed]:
         drifts = errors.max(1).clip(min=0) ** (1 / self.task.measure.power)

@@ -1,12 +1,7 @@
 """ONNX graphs: reading, indexing, rewriting, running and differentiating them."""
 
-from slimcast_server.graphs.endings import (
-    Part,
-    ends_as_classifier,
-    observed_tensors,
-    output_parts,
-    selected_tensors,
-)
+from slimcast_server.graphs.choices import Choice, find_choices, hold_choices, selected_tensors
+from slimcast_server.graphs.endings import Part, ends_as_classifier, observed_tensors, output_parts
 from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.graph import Graph
@@ -75,6 +70,7 @@ __all__ = [
     "FLOAT_TYPES",
     "MIN_WEIGHTS",
     "Backward",
+    "Choice",
     "Floats",
     "Graph",
     "Layer",
@@ -101,12 +97,14 @@ __all__ = [
     "dtype_name",
     "emulate_half",
     "ends_as_classifier",
+    "find_choices",
     "find_layers",
     "find_operations",
     "fold",
     "guard_for",
     "guardable",
     "has_custom_operators",
+    "hold_choices",
     "input_of",
     "input_ports",
     "integer_sources",

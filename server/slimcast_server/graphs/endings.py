@@ -10,10 +10,10 @@ import onnx
 import onnx_ir as ir
 
 from slimcast_server.graphs import traits
+from slimcast_server.graphs.choices import Choices
 from slimcast_server.graphs.graph import Graph
-from slimcast_server.graphs.onnx_file import dtype_name, output_ports
 from slimcast_server.graphs.traits import REARRANGING, operator, operators
-from slimcast_server.graphs.walking import names, nested, producer, reads, skip_back, walk
+from slimcast_server.graphs.walking import names, producer, skip_back, walk
 
 # What may lie between a classifier's last layer and its output.
 _AFTER_LOGITS = traits.RESHAPING | operators(
@@ -58,52 +58,24 @@ def softmax_exponential(node: ir.Node | None) -> ir.Node | None:
     )
 
 
-def output_parts(model: onnx.ModelProto) -> list[Part]:
+def output_parts(model: onnx.ModelProto, holding: bool = True) -> list[Part]:
     """Follow each observed tensor back through whatever only moves values, to what made them."""
-    observed = _observed(Graph(model))
+    observed = _observed(Graph(model), holding)
     sources = dict.fromkeys(source for value in observed for source in _sources(value))
     return [_part(value) for value in (sources if 0 < len(sources) <= MOST_PARTS else observed)]
 
 
-def selected_tensors(model: onnx.ModelProto) -> set[str]:
-    """Name all that lies after a selection, such as NMS, among values that the weights decide."""
-    return set(names(_selected(Graph(model))))
+def observed_tensors(model: onnx.ModelProto, holding: bool = False) -> list[str]:
+    """Name the outputs or, for one that jumps, the floats that decide it.
+
+    If the choices are held, what follows them does not jump, and what makes them is observed too.
+    """
+    return names(_observed(Graph(model), holding))
 
 
-def observed_tensors(model: onnx.ModelProto) -> list[str]:
-    """Name the outputs or, for one that is selected or not of floats, the floats that decide it."""
-    return names(_observed(Graph(model)))
-
-
-def _selected(graph: Graph) -> set[ir.Value]:
-    def made_by(kinds: frozenset[str]) -> set[ir.Value]:
-        nodes = (node for node in graph.main if not kinds.isdisjoint(map(operator, nested(node))))
-        return {value for node in nodes for value in node.outputs if value.name}
-
-    if not (choices := made_by(traits.SELECTING)):
-        return set()
-    return graph.downstream(choices & graph.downstream(made_by(traits.LAYERS)), stops=())
-
-
-def _observed(graph: Graph) -> list[ir.Value]:
-    selected, outputs = _selected(graph), output_ports(graph.source)
-    discrete = {port.name for port in outputs if not port.dtype.startswith("float")}
-    if discrete or selected:
-        inferred = onnx.shape_inference.infer_shapes(graph.source).graph.value_info
-        types = {value.name: value.type.tensor_type.elem_type for value in inferred}
-        discrete |= {n for n, t in types.items() if not dtype_name(t).startswith("float")}
-
-    def is_computed(value: ir.Value) -> bool:
-        return operator(value.producer()) not in {"", "Constant", *traits.SHAPE_ONLY}
-
-    def jumps(value: ir.Value) -> bool:
-        return value in selected or value.name in discrete
-
-    def deciding(value: ir.Value) -> Iterator[ir.Value]:
-        return filter(is_computed, reads(value.producer()) if jumps(value) else ())
-
-    reached = walk(filter(is_computed, graph.main.outputs), deciding)
-    return [value for value in reached if not jumps(value)]
+def _observed(graph: Graph, holding: bool) -> list[ir.Value]:
+    choices, outputs = Choices(graph, holding), graph.main.outputs
+    return choices.deciding([*outputs, *choices.behind(outputs)])
 
 
 def _sources(value: ir.Value | None, depth: int = 0) -> Iterator[ir.Value]:
@@ -130,7 +102,7 @@ def _part(value: ir.Value) -> Part:
 
 
 def _are_probabilities(node: ir.Node | None) -> bool:
-    node = skip_back(node, _TAKING_SOME | {"Resize", "MaxPool"})
+    node = skip_back(node, _TAKING_SOME | operators("GatherElements GatherND MaxPool Resize TopK"))
     if operator(node) == "Mul":
         return all(_are_probabilities(producer(node, slot)) for slot in (0, 1))
     return operator(node) in ("Sigmoid", "Softmax")

@@ -50,15 +50,21 @@ class Graph:
         return self.downstream(value for value in self.main.inputs if not value.is_initializer())
 
     def downstream(
-        self, starts: Iterable[ir.Value], stops: Collection[str] = SHAPE_ONLY
+        self,
+        starts: Iterable[ir.Value],
+        stops: Collection[str] = SHAPE_ONLY,
+        held: Collection[ir.Value] = (),
     ) -> set[ir.Value]:
-        """Return these values, and all that operators other than `stops` compute from them."""
+        """Return these values, and all that operators other than `stops` compute from them.
+
+        The `held` values are taken as given, so nothing is reached by way of them.
+        """
 
         def results(value: ir.Value) -> Iterator[ir.Value]:
             for reader in value.consumers():
                 for node in {reader, self._holders.get(reader, reader)}:
                     if operator(node) not in stops:
-                        yield from (output for output in node.outputs if output.name)
+                        yield from (v for v in node.outputs if v.name and v not in held)
 
         return set(walk(starts, results))
 

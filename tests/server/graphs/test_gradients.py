@@ -19,7 +19,7 @@ SHAPE = (2, 4, 6, 6)
 UNARY = [
     *("Identity", "Dropout", "Flatten", "Transpose", "Relu", "LeakyRelu", "Sigmoid", "HardSigmoid"),
     *("HardSwish", "Tanh", "Softplus", "Gelu", "Erf", "Exp", "ReduceMean", "GlobalAveragePool"),
-    *("GlobalMaxPool", "Neg", "Abs", "Elu", "Selu", "Mish", "LpNormalization"),
+    *("GlobalMaxPool", "Neg", "Abs", "Elu", "Selu", "Mish", "LpNormalization", "Sin", "Cos"),
 ]
 
 
@@ -29,6 +29,20 @@ def ints(b, *values):
 
 def positive(b, x):
     return b.Add(b.Mul(x, x), b.constant(1))
+
+
+def places(b, size, *shape):
+    return b.constant(b.rng.integers(-size, size, shape), "int64")
+
+
+def sampled(**attributes):
+    """The grid depends on the input too, and reaches outside it."""
+
+    def build(b, x):
+        offsets = b.Slice(x, ints(b, 0), ints(b, 2), ints(b, 3))
+        return b.GridSample(x, b.Mul(offsets, b.constant(0.5)), **attributes)
+
+    return build
 
 
 def weighted(op, weights, attributes):
@@ -69,6 +83,20 @@ GRAPHS = {
     "Split": lambda b, x: b.Mul(b.Split(x, ints(b, 2, 2), axis=1, out=["p", "q"]), "q"),
     "Slice": lambda b, x: b.Slice(x, ints(b, 1, -1), ints(b, 2, 0), "", ints(b, 1, -2)),
     "Gather": lambda b, x: b.Gather(x, ints(b, 3, 0, 3), axis=1),
+    "Slice of some axes": lambda b, x: b.Slice(x, ints(b, -4), ints(b, 2**62), ints(b, -2)),
+    "TopK": lambda b, x: b.TopK(x, ints(b, 2), axis=2, out=["best", "places"]),
+    "ReduceMin": lambda b, x: b.ReduceMin(x, ints(b, 1)),
+    "Compress": lambda b, x: b.Compress(x, b.constant([1, 0, 1], "bool"), axis=1),
+    "GatherElements": lambda b, x: b.GatherElements(x, places(b, 6, 2, 3, 9, 5), axis=2),
+    "GatherND": lambda b, x: b.GatherND(x, places(b, 4, 2, 5, 2), batch_dims=1),
+    "ScatterND": lambda b, x: b.ScatterND(
+        x, b.constant([[1]], "int64"), b.Tanh(b.Gather(x, ints(b, 0)))
+    ),
+    "Einsum": lambda b, x: b.Einsum(
+        b.Einsum(x, b.Tanh(x), equation="...qc,...kc"), x, equation="bhkq, bhkc -> bqc"
+    ),
+    "GridSample": sampled(),
+    "GridSample to the border": sampled(padding_mode="border", align_corners=1),
     "Pad": lambda b, x: b.Pad(x, ints(b, 0, 0, 1, 2, 0, 0, 3, 0), b.constant(5)),
     "copies": lambda b, x: b.Tile(b.Expand(x, ints(b, 3, 1, 1, 1, 1)), ints(b, 1, 1, 2, 1, 1)),
     "DepthToSpace": lambda b, x: b.DepthToSpace(x, blocksize=2),
@@ -114,8 +142,8 @@ def test_every_rule_is_tested():
 
 
 def test_a_path_without_a_rule_leaves_no_partial_gradient():
-    model = model_of(SHAPE, lambda b, x: b.Relu(b.Add(x, b.Sin(x), out="layer")))
-    assert Backward(model, {"start"}, ["y"]).unknown == {"Sin"}
+    model = model_of(SHAPE, lambda b, x: b.Relu(b.Add(x, b.Atan(x), out="layer")))
+    assert Backward(model, {"start"}, ["y"]).unknown == {"Atan"}
     found = gradients(model, smooth_noise(*SHAPE), np.ones(SHAPE), {"start", "layer"})
     assert found.keys() == {"layer"}
 

@@ -47,7 +47,7 @@ def detection(read: Reader, originals: Sequence[Tensors]) -> Measure:
     sums = [each.scores(each.over(FAINTEST)).sum(dtype=float) for each in images]
     total = max(float(np.mean(sums)), FAINTEST) * read.batch
     extras = extra_losses(head, ((each, each.over(FAINTEST)) for each in images))
-    usual_size = originals[0][head.boxes.output].size
+    usual = originals[0][head.boxes.output]
 
     def errors(original: Tensors, other: Tensors) -> Errors:
         if not all(np.isfinite(other[name]).all() for name in read.outputs):
@@ -58,7 +58,8 @@ def detection(read: Reader, originals: Sequence[Tensors]) -> Measure:
     def weights(original: Tensors) -> Tensors:
         """Take several of the model's batches at once, too."""
         found = {name: np.zeros(original[name].shape, np.float32) for name in read.outputs}
-        batches = found[head.boxes.output].size / usual_size
+        unbatched = head.labels and usual.ndim < 3  # finished rows, as many as were found
+        batches = 1 if unbatched else len(found[head.boxes.output]) / len(usual)
         each = replace(read, batch=round(read.batch * batches))
         for candidates, out in zip(each(original), each(found), strict=True):
             _fill_weights(candidates, out, extras)

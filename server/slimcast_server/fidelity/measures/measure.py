@@ -44,6 +44,8 @@ class Measure:
     # A tensor that comes from a softmax has the weights of that softmax's logits.
     weights: Callable[[Tensors], Tensors] = lambda _: {}
     odds: Mapping[str, Sequence[Odds]] = field(default_factory=dict)  # by the tensor's name
+    # Whether the other model runs with the original's choices. If so, it must read their scores.
+    held: bool = False
 
     def drift(self, errors: Errors, margin: float = 0.0) -> float:
         """Sum up errors of shape (samples, entries), plus `margin` standard errors."""
@@ -64,6 +66,7 @@ class Measure:
                 **self.weights(tensors),
             },
             odds={**other.odds, **self.odds},
+            held=self.held or other.held,
         )
 
 

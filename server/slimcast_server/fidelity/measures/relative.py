@@ -81,7 +81,7 @@ def relative(parts: Sequence[Part], seen: Observed) -> Measure:
         return {n: s.weights(original[n], gates[n](n, original)) for n, s in scales.items()}
 
     odds = {name: scale.odds for name, scale in scales.items() if isinstance(scale, Logits)}
-    return Measure("relative", errors, list(scales), DEFAULT_RELATIVE, 2, weights, odds)
+    return Measure("relative", errors, list(scales), DEFAULT_RELATIVE, 2, weights, odds, held=True)
 
 
 def _scale(

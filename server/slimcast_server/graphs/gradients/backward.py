@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from slimcast_server.graphs.choices import Choices
 from slimcast_server.graphs.endings import softmax_exponential
 from slimcast_server.graphs.gradients.call import NodeCall
 from slimcast_server.graphs.gradients.rules import RULES
@@ -22,12 +23,16 @@ from slimcast_server.graphs.walking import array_of, attributes, names, reads, s
 
 
 class Backward:
-    """Goes from the tensors `ends` back to `starts`, but not through the `unknown` operators."""
+    """Goes from the tensors `ends` back to `starts`, but not through the `unknown` operators.
+
+    The choices stay as the forward pass made them.
+    """
 
     def __init__(self, model: onnx.ModelProto, starts: Collection[str], ends: Sequence[str]):
         self._starts, self._opset = starts, opset_of(model)
         graph = Graph(model)
-        varying = graph.downstream((graph.values[name] for name in starts), STEADY)
+        held = Choices(graph).held
+        varying = graph.downstream((graph.values[name] for name in starts), STEADY, held)
         last = varying.intersection(map(graph.values.get, ends))
         needed = upstream(last, varying)
         nodes = [node for node in reversed(graph.main) if not needed.isdisjoint(node.outputs)]
@@ -58,10 +63,13 @@ class Backward:
             skipped = results[0] in self._skipped
             rule = RULES["Identity" if skipped else node.op_type]
             sources = operands[:1] if skipped else operands
-            inputs = [tensors[name] if name else np.zeros(0) for name in operands]
-            for name in (name for name in results if name in flowing):
+            inputs, outputs = (
+                [tensors[name] if name else np.zeros(0) for name in each]
+                for each in (operands, results)
+            )
+            for place, name in ((i, name) for i, name in enumerate(results) if name in flowing):
                 gradient = flowing[name] if name in self._starts else flowing.pop(name)
-                call = NodeCall(node, settings, self._opset, inputs, name, tensors[name], memory)
+                call = NodeCall(node, settings, self._opset, inputs, outputs, place, memory)
                 for index, (source, x) in enumerate(zip(sources, inputs, strict=False)):
                     if source in self._varying and x.dtype.kind == "f" and gradient.size:
                         part = _summed_to(x.shape, rule(call, gradient, index))

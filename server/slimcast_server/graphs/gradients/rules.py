@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from slimcast_server.graphs.gradients import picking
 from slimcast_server.graphs.gradients.call import Array, NodeCall
 from slimcast_server.graphs.gradients.convolutions import convolution, transposed_convolution
 from slimcast_server.graphs.sliding import Sliding
@@ -89,7 +90,7 @@ def _reduction(call: NodeCall, g: Array) -> Array:
     if g.ndim < x.ndim:
         axes = tuple(call.settings.get("axes", [a for axes in call.inputs[1:] for a in axes]))
         g, y = (np.expand_dims(each, axes or tuple(range(x.ndim))) for each in (g, y))
-    if "Max" in kind:
+    if "Max" in kind or "Min" in kind:
         ties = (x == y).sum(tuple(np.flatnonzero(np.equal(y.shape, 1))), np.float32, keepdims=True)
         return np.asarray(g * (x == y) / ties)
     if kind == "ReduceL2":
@@ -114,6 +115,17 @@ def _gemm(call: NodeCall, g: Array, index: int) -> Array:
     a, b = (x.T if turn else x for x, turn in zip(call.inputs, turned, strict=False))
     part = call.settings.get("alpha", 1.0) * (a.T @ g if index else g @ b.T)
     return np.asarray(part.T if turned[index] else part)
+
+
+def _einsum(call: NodeCall, g: Array, index: int) -> Array:
+    """Swap the input's subscripts with the output's. Ones stand for axes that only it has."""
+    operands, arrow, result = call.settings["equation"].replace(" ", "").partition("->")
+    if not arrow:
+        once = sorted(letter for letter in operands if operands.count(letter) == 1)
+        result = ("..." if "..." in operands else "") + "".join(filter(str.isalpha, once))
+    arrays = [np.ones_like(x) if place == index else x for place, x in enumerate(call.inputs)]
+    equation = f"{result},{operands}->{operands.split(',')[index]}"
+    return np.asarray(np.einsum(equation, g, *arrays, optimize=True))
 
 
 def _pooling(call: NodeCall, g: Array) -> Array:
@@ -149,10 +161,10 @@ def _concatenation(call: NodeCall, g: Array, index: int) -> Array:
 
 
 def _split(call: NodeCall, g: Array) -> Array:
-    axis, outputs = call.settings.get("axis", 0), names(call.node.outputs)
+    axis, outputs = call.settings.get("axis", 0), len(call.outputs)
     sizes = call.settings.get("split", [size for given in call.inputs[1:] for size in given])
-    sizes = sizes or [-(-call.x.shape[axis] // len(outputs))] * len(outputs)
-    start, part = sum(sizes[: outputs.index(call.output)]), np.zeros_like(call.x)
+    sizes = sizes or [-(-call.x.shape[axis] // outputs)] * outputs
+    start, part = sum(sizes[: call.place]), np.zeros_like(call.x)
     part.swapaxes(0, axis)[start : start + g.shape[axis]] = g.swapaxes(0, axis)
     return part
 
@@ -169,16 +181,16 @@ def _moved(call: NodeCall, g: Array) -> Array:
     numbers = first + np.arange(call.x.size, dtype=np.float64).reshape(call.x.shape)
     given = zip(names(call.node.inputs), [numbers, *call.inputs[1:]], strict=True)
     evaluator: Any = ReferenceEvaluator(ir.to_proto(call.node), opsets={"": call.opset})
-    (moved,) = evaluator.run([call.output], {name: value for name, value in given if name})
+    moved = evaluator.run(None, {name: value for name, value in given if name})[call.place]
     kept = (first <= moved) & (moved < first + call.x.size)
     sums = np.bincount((moved[kept] - first).astype(np.intp), g[kept], call.x.size)
     return sums.astype(np.float32).reshape(call.x.shape)
 
 
-_REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceL2")
+_REDUCING = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2")
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys((*MOVING, "Pad"), _of_first(_moved)),  # some have quicker rules below
+    **dict.fromkeys((*MOVING, "Compress", "Pad"), _of_first(_moved)),  # some are quicker below
     **dict.fromkeys(("Add", "Sum"), lambda call, g, index: g),
     "Neg": lambda call, g, index: -g,
     "Sub": lambda call, g, index: -g if index else g,
@@ -202,6 +214,8 @@ RULES: dict[str, Rule] = {
     "Gelu": _slope(_gelu),
     "Erf": _slope(lambda call: np.exp(-np.square(call.x)) * (2 / math.sqrt(math.pi))),
     "Exp": _slope(lambda call: call.y),
+    "Sin": _slope(lambda call: np.cos(call.x)),
+    "Cos": _slope(lambda call: -np.sin(call.x)),
     "Sqrt": _slope(lambda call: 0.5 / call.y),
     "Pow": _slope(lambda call: call.inputs[1] * call.x ** (call.inputs[1] - 1)),
     "BatchNormalization": _slope(_batch_norm),
@@ -212,11 +226,19 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys((*_REDUCING, "GlobalAveragePool", "GlobalMaxPool"), _of_first(_reduction)),
     "MatMul": _matrix_product,
     "Gemm": _gemm,
+    "Einsum": _einsum,
     "Conv": _of_first(convolution),
     "ConvTranspose": _of_first(transposed_convolution),
     **dict.fromkeys(("MaxPool", "AveragePool"), _of_first(_pooling)),
     **dict.fromkeys(("Resize", "Upsample"), _of_first(_resize)),
     "Concat": _concatenation,
+    "Slice": _of_first(picking.sliced),
+    "Gather": _of_first(picking.gather),
+    "GatherElements": _of_first(picking.gather_elements),
+    "GatherND": _of_first(picking.gather_nd),
+    "TopK": _of_first(picking.top_k),
+    "ScatterND": picking.scatter_nd,
+    "GridSample": picking.grid_sample,
     "Split": _of_first(_split),
     "Transpose": _of_first(_transposition),
     **dict.fromkeys((*RESHAPING, "Cast"), _of_first(lambda call, g: g.reshape(call.x.shape))),
