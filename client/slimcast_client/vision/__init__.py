@@ -10,7 +10,6 @@ from slimcast_client.vision.boxes import (
 )
 from slimcast_client.vision.candidates import Candidates, grid_cells
 from slimcast_client.vision.detections import Detection
-from slimcast_client.vision.drawing import with_boxes, with_mask
 from slimcast_client.vision.images import SUFFIXES, ImageError, read_image
 from slimcast_client.vision.inputs import SECOND_INPUTS, feed_of, image_port, second_inputs
 from slimcast_client.vision.instances import InstanceMask, instance_masks
@@ -52,6 +51,4 @@ __all__ = [
     "read_image",
     "second_inputs",
     "upright_around",
-    "with_boxes",
-    "with_mask",
 ]

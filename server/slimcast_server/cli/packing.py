@@ -154,7 +154,10 @@ def _figure_rows(found: Fidelity, task: str) -> Iterator[tuple[str, str]]:
     elif found.agreement:
         figure = "mAP50-95" if task == "detector" else "mIoU"
         yield "agreement", f"{100 * found.agreement.value:.1f} ({figure} against the original)"
-    if score := found.score:
+    for shape in found.shapes:
+        against = f"({shape.kind} mAP50-95 against the original)"
+        yield f"{shape.kind} agreement", f"{100 * shape.agreement.value:.1f} {against}"
+    for score in filter(None, [found.score, *(shape.score for shape in found.shapes)]):
         yield score.name, f"{100 * score.rebuilt.value:.1f}, from {100 * score.original.value:.1f}"
     for top1 in found.accuracy[:1]:
         yield "top-1", f"{top1.rebuilt.value:.1%}, from {top1.original.value:.1%}"

@@ -63,7 +63,7 @@ def rate_and_delay(text: str) -> tuple[float, float]:
     "--max-drop",
     type=click.FloatRange(0, 100),
     metavar="POINTS",
-    help="Exit with 1 if top-1, mAP or mIoU falls by more; with no labels, the agreement. "
+    help="Exit with 1 if top-1, mIoU or any mAP falls by more; with no labels, its agreement. "
     "Against a package, also if it has classes that PACKAGE has lost.",
 )
 @force_option

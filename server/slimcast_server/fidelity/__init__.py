@@ -1,7 +1,7 @@
 """What a model is for, and how far another model is from it. Start reading at `task.Task`."""
 
 from slimcast_server.fidelity.evaluator import Evaluator
-from slimcast_server.fidelity.figures.fidelity import Fidelity
+from slimcast_server.fidelity.figures.fidelity import Fidelity, Score
 from slimcast_server.fidelity.figures.gate import Gate
 from slimcast_server.fidelity.measures.measure import Measure, Odds, UserMeasure
 from slimcast_server.fidelity.measures.probabilities import LEAST_PROBABILITY
@@ -32,6 +32,7 @@ __all__ = [
     "Odds",
     "Original",
     "Recording",
+    "Score",
     "Spec",
     "Spread",
     "Task",

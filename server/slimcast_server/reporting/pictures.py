@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from slimcast_client.serving import batch_of, detections_in, mask_in
-from slimcast_client.vision import THRESHOLD, read_image, with_boxes, with_mask
+from slimcast_client.serving import batch_of, drawn, seen_in
+from slimcast_client.vision import THRESHOLD, read_image
 from slimcast_codec.packages.description import Description
 from slimcast_codec.packages.package import Package
 from slimcast_codec.weights.quantised import Quantised
@@ -51,13 +51,13 @@ def basis_filters(package: Package) -> list[Filters]:
 def side_by_side(
     paths: Mapping[str, Path], subjects: Sequence[Subject], described: Description
 ) -> dict[str, list[str]]:
-    """Show each image with each model's boxes or mask on it, or once if the task has neither.
+    """Show each image with each model's answer drawn on it, or once if that cannot be drawn.
 
     Only pixels are copied, so a photo's place and time stay behind.
     """
     names = [port.name for port in described.outputs if port.dtype != "other"]
-    drawn = subjects if paths and (described.head or described.maps) else ()
-    runs = [(s, Runner(emulate_half(s.model), [s.aliases.get(n, n) for n in names])) for s in drawn]
+    shown = subjects if paths and (described.head or described.maps) else ()
+    runs = [(s, Runner(emulate_half(s.model), [s.aliases.get(n, n) for n in names])) for s in shown]
     found = {}
     for name, path in paths.items():
         image = read_image(path)
@@ -68,12 +68,8 @@ def side_by_side(
             feed = batch_of(described, image)
             answer = run({subject.aliases.get(n, n): array for n, array in feed.items()})
             outputs = dict(zip(names, answer.values(), strict=True))
-            if described.head:
-                pictures.append(
-                    with_boxes(small, detections_in(described, outputs, small.size, THRESHOLD))
-                )
-            else:
-                pictures.append(with_mask(small, mask_in(described, outputs, small.size)))
+            seen = seen_in(described, outputs, small.size, THRESHOLD, top=1)
+            pictures.append(drawn(described, small, seen))
         found[name] = [_address(np.asarray(picture), "jpeg") for picture in pictures or [small]]
     return found
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from slimcast_client.system import human_bytes
-from slimcast_server.fidelity import Fidelity
+from slimcast_server.fidelity import Fidelity, Score
 from slimcast_server.reporting.results import Report
 
 SURPRISING = 5  # times the drift that `pack` measured
@@ -160,7 +160,10 @@ def _cost(report: Report) -> Headline:
         detail = f"In the outputs, against their own spread, on {fidelity.samples} samples."
         return Headline("Accuracy", f"{fidelity.drift.value:.1%} error", detail)
     if fidelity.boxes or fidelity.same_pixels:
-        return _cost_in_boxes_or_pixels(fidelity)
+        costs = [_cost_in_boxes_or_pixels(fidelity)]
+        costs += [_cost_in_shapes(*each) for each in fidelity.each_figure()[1:]]
+        answer = ", ".join(each.answer for each in costs)
+        return Headline("Accuracy", answer, " ".join(each.detail for each in costs))
     unchanged = f"{fidelity.agreement.value:.1%}"
     if not fidelity.accuracy or (top := fidelity.accuracy[0]).samples < fidelity.samples / 2:
         detail = f"Of the answers to {fidelity.samples} samples, most of which have no label."
@@ -184,7 +187,7 @@ def _cost_in_boxes_or_pixels(fidelity: Fidelity) -> Headline:
         assert fidelity.same_pixels is not None
         answer = f"{fidelity.same_pixels.value:.1%} of pixels kept"
         detail = f"{fidelity.same_pixels.value:.1%} of the pixels keep their class"
-    if not (score := fidelity.score) or score.samples < fidelity.samples / 2:
+    if not (score := fidelity.score) or not fidelity.labelled:
         return Headline(
             "Accuracy", answer, f"{detail} on {fidelity.samples} samples, and {agreement}"
         )
@@ -192,6 +195,20 @@ def _cost_in_boxes_or_pixels(fidelity: Fidelity) -> Headline:
         f"{score.name} is {100 * score.rebuilt.value:.1f}, from {100 * score.original.value:.1f}, "
         f"on {score.samples} samples. {detail}, and {agreement}"
     )
-    return Headline(
-        "Accuracy", f"{points(score.change.value)} {score.name.partition('50')[0]}", figures
+    return Headline("Accuracy", _moved(score), figures)
+
+
+def _cost_in_shapes(name: str, fidelity: Fidelity) -> Headline:
+    assert fidelity.agreement is not None
+    agreement = f"{100 * fidelity.agreement.value:.1f}"
+    if not (score := fidelity.score) or not fidelity.labelled:
+        return Headline("Accuracy", f"{name} {agreement}", f"The {name} is {agreement}.")
+    detail = (
+        f"The {score.name} is {100 * score.rebuilt.value:.1f}, from "
+        f"{100 * score.original.value:.1f}, and the {name} is {agreement}."
     )
+    return Headline("Accuracy", _moved(score), detail)
+
+
+def _moved(score: Score) -> str:
+    return f"{points(score.change.value)} {score.name.partition('50')[0]}"

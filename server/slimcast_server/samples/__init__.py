@@ -6,7 +6,14 @@ from slimcast_server.samples.folders import SPLIT_NAMES, list_files, plain
 from slimcast_server.samples.label_places import label_files
 from slimcast_server.samples.labels.box_labels import read_boxes
 from slimcast_server.samples.labels.classes import class_indices, class_labels, read_class_names
-from slimcast_server.samples.labels.true_boxes import TrueBoxes
+from slimcast_server.samples.labels.regions import Region
+from slimcast_server.samples.labels.true_boxes import (
+    Pose,
+    ShapeKind,
+    Shapes,
+    TrueBoxes,
+    shape_kinds,
+)
 from slimcast_server.samples.labels.true_masks import Legend, find_masks, mask_legend, read_mask
 from slimcast_server.samples.presets import (
     PRESETS,
@@ -29,8 +36,12 @@ __all__ = [
     "ImageReader",
     "Legend",
     "Origin",
+    "Pose",
+    "Region",
     "Sample",
     "SampleFiles",
+    "ShapeKind",
+    "Shapes",
     "Spool",
     "TrueBoxes",
     "checked_preprocessing",
@@ -49,6 +60,7 @@ __all__ = [
     "read_mask",
     "require_image_port",
     "settle_preprocessing",
+    "shape_kinds",
     "spool_samples",
     "unstated_preprocessing",
 ]

@@ -5,6 +5,7 @@ from pycocotools.cocoeval import COCOeval
 
 from slimcast_client.vision.boxes import Boxes
 from slimcast_server.fidelity.figures.average_precision import average_precisions, match
+from slimcast_server.fidelity.figures.overlaps import Overlaps
 from slimcast_server.samples import TrueBoxes
 
 CLASSES = 4
@@ -17,7 +18,7 @@ def image_of(rng):
     corners = np.hstack([starts, starts + rng.uniform(20, 80, (count + 3, 2))])
     classes, rows = rng.integers(0, CLASSES, count + 3), rng.integers(0, count + 3, 12)
     scores, guesses = np.sort(rng.random(12))[::-1], corners[rows] + rng.normal(0, 3, (12, 4))
-    truth = TrueBoxes(corners[:count], classes[:count], rng.random(count) < 0.15)
+    truth = TrueBoxes(corners[:count], classes[:count], rng.random(count) < 0.15, [{}] * count)
     return Boxes(guesses, scores, classes[rows], np.empty((12, 0))), truth
 
 
@@ -49,7 +50,7 @@ def test_each_classs_ap_is_that_of_pycocotools_also_in_a_resampling(seed):
     rng = np.random.default_rng(seed)
     images = [image_of(rng) for _ in range(30)]
     draws = np.array([np.ones(30), rng.integers(0, 2, 30)], int)
-    _, ours = average_precisions([match(*each) for each in images], draws)
+    _, ours = average_precisions([match(*each, Overlaps.of_boxes(*each)) for each in images], draws)
     assert 0.05 < ours.min() < ours.max() < 0.9
     for draw, found in zip(draws, ours, strict=True):
         drawn = [images[index] for index in np.flatnonzero(draw)]

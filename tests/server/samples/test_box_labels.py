@@ -4,9 +4,11 @@ import json
 
 import numpy as np
 import pytest
+from msgspec import structs
 
+from slimcast_codec.packages.description import Columns, Head
 from slimcast_server.errors import SamplesError
-from slimcast_server.samples import Origin, class_labels, find_samples, read_boxes
+from slimcast_server.samples import Origin, Region, class_labels, find_samples, read_boxes
 
 NAMES = ("cat", "hot dog", "bird")
 BOX = [10, 5, 30, 15]  # in an image of 40 by 20
@@ -14,6 +16,12 @@ DOG = [[*BOX, 1]]
 LINE, FIRST = "1 0.5 0.5 0.5 0.5", "0 0.5 0.5 0.5 0.5"
 OUTLINE = "1 0.25 0.25 0.75 0.25 0.5 0.75"
 ROBOFLOW = ((0, "pets", "none"), (1, "a", "pets"), (2, "b", "pets"), (3, "c", "pets"))
+PLAIN = Head(kind="yolov8", boxes=Columns("y", 7, 0, 4), scores=Columns("y", 7, 4, 7))
+
+
+def posed(points, values):
+    extra = Columns("y", 7 + points * values, 7, 7 + points * values)
+    return structs.replace(PLAIN, extra=extra, keypoint_values=values)
 
 
 def coco(images=None, categories=((7, "Hot Dog"), (9, "cat")), zoom=1, **image):
@@ -48,12 +56,12 @@ def samples(tmp_path):
 
 @pytest.fixture
 def boxes(samples):
-    def boxes(files, names=NAMES, classes=3, extra=0, **place):
+    def boxes(files, names=NAMES, classes=3, head=PLAIN, **place):
         found = samples(files, **place)
         origins = [Origin(name, (40, 20)) for name in found.names]
         return {
             name: np.c_[truth.corners.round(6), truth.classes].tolist()
-            for name, truth in read_boxes(found, origins, names, classes, extra).items()
+            for name, truth in read_boxes(found, origins, names, classes, head).items()
         }
 
     return boxes
@@ -80,7 +88,7 @@ def split(name):
         ({"data/a.txt": f"{LINE} 12"}, {}),
         ({"data/a.txt": LINE + " 0.4 0.4 2 0 0 0"}, {}),
         ({"data/a.txt": LINE + " 0.4 0.4 2 0 0 0 12"}, {}),
-        ({"data/a.txt": LINE + " 0.4 0.4" * 3}, {"extra": 6}),
+        ({"data/a.txt": LINE + " 0.4 0.4" * 3}, {"head": posed(3, 2)}),
         ({"data/a.txt": LINE + " 0.4 0.4", "data/d.yaml": "names: {1: hot dog}\nkpt_shape: 1"}, {}),
         # Lists of classes, as labelImg, Label Studio, CVAT, Roboflow and Ultralytics write them.
         ({"data/a.txt": FIRST, "data/classes.txt": "Hot_Dog\r\ncat\r\n"}, {}),
@@ -192,3 +200,102 @@ def test_every_file_of_labels_counts_as_an_input(samples, tmp_path):
     )
     found = samples(files, **split("images/val"))
     assert {tmp_path / name for name in files} <= set(found.paths())
+
+
+MASKED = structs.replace(PLAIN, extra=Columns("y", 9, 7, 9), prototypes="maps")
+TURNED = structs.replace(PLAIN, angle=Columns("y", 8, 7, 8))
+RUNS = {"size": [20, 40], "counts": [205, 10, *[10, 10] * 19, 205]}
+RING = [10, 5, 30, 5, 30, 15, 10, 15]
+CORNERS = "1 .25 .25 .75 .25 .75 .75 .25 .75"
+
+
+def annotated(zoom=1, **fields):
+    document = json.loads(coco(zoom=zoom))
+    document["annotations"][0] |= fields
+    return {"data/boxes.json": json.dumps(document)}
+
+
+@pytest.fixture
+def truth(samples):
+    return lambda files, head: read_boxes(
+        samples(files), [Origin("a.jpg", (40, 20))], NAMES, 3, head
+    )["a.jpg"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"data/a.txt": CORNERS},
+        {"data/a.txt": f"{CORNERS} .25 .25 7"},
+        annotated(segmentation=[RING, [1, 1]]),
+        annotated(segmentation=RING),
+        annotated(3, segmentation=[[3 * each for each in RING]]),
+        annotated(segmentation=RUNS),
+        annotated(2, segmentation={"size": [40, 80], "counts": [810, *[20] * 79, 810]}),
+    ],
+)
+def test_each_form_of_a_mask_gives_the_same_pixels(truth, files):
+    found, wanted = truth(files, MASKED), Region(10, 5, np.ones((10, 20), bool))
+    region = found.shapes[0]["mask"].region((40, 20))
+    assert found.kinds == ["mask"] and region.area == region.shared(wanted) == 200
+
+
+@pytest.mark.parametrize(
+    "files", [{"data/a.txt": CORNERS}, annotated(segmentation=[RING + RING[:2]])]
+)
+def test_four_corners_are_a_rotated_box(truth, files):
+    assert truth(files, TURNED).shapes[0]["rotated"].ravel().tolist() == RING
+
+
+@pytest.mark.parametrize("values", [2, 3])
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"data/a.txt": f"{LINE} .5 .5 2 0 0 0 .25 .25 1"},
+        {"data/a.txt": f"{LINE} .5 .5 2 .9 .9 0 .25 .25 1 12"},
+        {
+            "data/a.txt": f"{LINE} .5 .5 0 0 .25 .25",
+            "data/d.yaml": f"names: {[*NAMES]}\nkpt_shape:",
+        },
+        annotated(2, keypoints=[40, 20, 2, 0, 0, 0, 20, 10, 1], area=None),
+    ],
+)
+def test_each_form_of_a_pose_gives_the_same_points(truth, files, values):
+    found = truth(files, posed(3, values))
+    pose = found.shapes[0]["keypoint"]
+    assert found.kinds == ["keypoint"] and pose.labelled.tolist() == [True, False, True]
+    assert pose.points[pose.labelled].tolist() == [[20, 10], [10, 5]]
+
+
+@pytest.mark.parametrize(
+    ("files", "head", "warning"),
+    [
+        ({"data/a.txt": LINE}, MASKED, ""),
+        (annotated(segmentation=[], keypoints=None), posed(3, 3), ""),
+        (annotated(segmentation="not for a plain detector"), PLAIN, ""),
+        ({"data/a.txt": f"{LINE} .5 .5 2"}, posed(3, 3), "1 keypoints and the model has 3"),
+        ({"data/a.txt": OUTLINE}, TURNED, "no outline of four corners, so there is no rotated mAP"),
+        ({"data/a.txt": f"{OUTLINE}\n{LINE}\n{FIRST}"}, MASKED, "2 of the 3 labelled objects"),
+    ],
+)
+def test_labels_without_the_models_shapes_still_give_boxes(truth, caplog, files, head, warning):
+    found = truth(files, head)
+    assert not found.kinds and found.corners[0].tolist() == BOX
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (annotated(segmentation=[RING[:-1]]), "not pairs"),
+        (annotated(segmentation=[["NaN", *RING[1:]]]), "faulty annotation"),
+        (annotated(segmentation={**RUNS, "size": [40, 20]}), "is 20 by 40"),
+        (annotated(segmentation={**RUNS, "counts": [5, 10**30]}), "do not add up"),
+        (annotated(segmentation={**RUNS, "counts": "o" * 99}), "compressed form"),
+        (annotated(keypoints=[1, 2]), "not threes"),
+        ({"data/a.txt": f"{LINE} 20 10 2"}, "keypoint that is not in shares"),
+    ],
+)
+def test_a_faulty_shape_is_refused_by_name(truth, files, cause):
+    with pytest.raises(SamplesError, match=cause):
+        truth(files, structs.replace(posed(1, 3), angle=TURNED.angle))

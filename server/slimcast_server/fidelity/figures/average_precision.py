@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slimcast_client.vision import Boxes, areas, intersections, overlaps
+from slimcast_client.vision import Boxes
+from slimcast_server.fidelity.figures.overlaps import LEAST_OVERLAP, Overlaps
 from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.samples import TrueBoxes
 
-OVERLAPS, RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
-MOST_OF_A_CLASS = 100  # boxes in one image
+OVERLAPS, RECALLS = np.linspace(LEAST_OVERLAP, 0.95, 10), np.linspace(0, 1, 101)
+MOST_OF_A_CLASS, MOST_POSES = 100, 20  # in one image
 
 
 @dataclass(frozen=True)
@@ -22,24 +23,30 @@ class Matches:
     scores: Array
     classes: Array
     right: Array  # (overlaps, boxes)
-    wrong: Array  # a box in a crowd is neither
+    wrong: Array  # a box on something that is ignored, such as a crowd, is neither
     wanted: Array  # the classes of the true boxes
 
 
-def match(found: Boxes, truth: TrueBoxes, most: int = MOST_OF_A_CLASS) -> Matches:
-    """Give each box, from the best down, the free true box of its class that it overlaps most."""
-    found = found[np.tril(found.classes[:, None] == found.classes).sum(1) <= most]
-    alike, single = found.classes[:, None] == truth.classes, ~truth.crowds
-    ious = (overlaps(found.corners, truth.corners) * alike)[:, single]
-    inside = intersections(found.corners, truth.corners) / areas(found.corners).clip(1e-9)[:, None]
-    right = np.zeros((len(OVERLAPS), len(ious)), bool)
-    free = np.ones((len(OVERLAPS), ious.shape[1]), bool)
-    for box in np.flatnonzero(ious.max(1, initial=0) >= OVERLAPS[0]):
-        offers = free * ious[box]
-        right[:, box] = offers.max(1) >= OVERLAPS
-        free[right[:, box], offers.argmax(1)[right[:, box]]] = False
-    in_crowd = (inside * alike * truth.crowds).max(1, initial=0) >= OVERLAPS[:, None]
-    return Matches(found.scores, found.classes, right, ~right & ~in_crowd, truth.classes[single])
+def match(
+    found: Boxes, truth: TrueBoxes, overlaps: Overlaps, most: int = MOST_OF_A_CLASS
+) -> Matches:
+    """Give each box, from the best down, the free true object of its class that it overlaps most.
+
+    It takes one that is ignored only if no other will do. A crowd stays free.
+    """
+    first = np.tril(found.classes[:, None] == found.classes).sum(1) <= most
+    found, ignored = found[first], overlaps.ignored
+    values = overlaps.values[first] * (found.classes[:, None] == truth.classes)
+    right = np.zeros((len(OVERLAPS), len(values)), bool)
+    wrong, free = ~right, np.ones((len(OVERLAPS), len(ignored)), bool)
+    for box in np.flatnonzero(values.max(1, initial=0) >= OVERLAPS[0]):
+        fitting = free & (values[box] >= OVERLAPS[:, None])  # (overlaps, true)
+        offers = fitting * np.where(ignored, values[box], values[box] + 1)
+        taken = len(ignored) - 1 - offers[:, ::-1].argmax(1)  # of equals the last, as in COCO
+        matched = fitting.any(1)
+        right[:, box], wrong[:, box] = matched & ~ignored[taken], ~matched
+        free[matched, taken[matched]] = truth.crowds[taken[matched]]
+    return Matches(found.scores, found.classes, right, wrong, truth.classes[~ignored])
 
 
 def average_precisions(matches: Sequence[Matches], draws: Array) -> tuple[Array, Array]:

@@ -20,33 +20,36 @@ RELATIVE_ERROR = 25.0  # an embedding's cosine to the original's is then 0.97
 
 @dataclass(frozen=True)
 class Gate:
+    """The verdict on the first figure that fails or, if none does, on the task's own."""
+
     figure: str
     drop: float  # these two are in points
     max_drop: float
     passed: bool
+    others: tuple[Gate, ...] = ()  # on the rest, where a detector has masks, keypoints or angles
 
     @staticmethod
     def of(fidelity: Fidelity, max_drop: float | None = None) -> Gate:
-        """Hold the task's figure to `max_drop`, or else to the default limit.
+        """Hold each of the task's figures to `max_drop`, or else to the default limit.
 
         A limit that was asked for is exact. The default fails only a loss that is not the chance
         of a few samples, so it may pass a drop that is over it.
         """
-        figure, drop = fidelity.drop()
-        if max_drop is not None:
-            return Gate(figure, drop, max_drop, round(drop, 6) <= max_drop)
-        limit, least_drop = _unlabelled(fidelity)
-        sure = least_drop > limit
-        if figure not in ("agreement", "fidelity"):
-            labelled = fidelity.score or fidelity.accuracy[0]
-            if not (labelled.original.value or labelled.rebuilt.value):  # so no loss could show
-                return Gate.of(replace(fidelity, accuracy=(), score=None))
-            limit = min(LABELLED_POINTS, 100 * LABELLED_SHARE * labelled.original.value)
-            # Agreement is the less noisy figure, so it can confirm a drop that few labels cannot.
-            sure = sure or -100 * labelled.change.high > limit
-        return Gate(figure, drop, limit, not (sure and round(drop, 6) > limit))
+        gates = [_gate(each, name, max_drop) for name, each in fidelity.each_figure()]
+        first, *others = sorted(gates, key=lambda gate: gate.passed)
+        return replace(first, others=tuple(others))
+
+    @property
+    def largest_drop(self) -> float:
+        """The least `max_drop` with which every figure passes."""
+        return max(each.drop for each in (self, *self.others))
 
     def __str__(self) -> str:
+        """Name every figure that failed or, if none did, all of them."""
+        alike = (each for each in (self, *self.others) if each.passed == self.passed)
+        return "; ".join(each._in_words() for each in alike)
+
+    def _in_words(self) -> str:
         if self.figure == "fidelity":
             return f"the drift is {self.drop / 100:.3g}, and the limit is {self.max_drop / 100:.3g}"
         digits = 1  # and more, where one would hide that the drop is over the limit
@@ -55,6 +58,21 @@ class Gate:
         shown = round(self.drop, digits)
         change = f"{'rose' if shown < 0 else 'fell'} by {abs(shown):.{digits}f} points"
         return f"{self.figure} {change}, and may fall by {self.max_drop:.3g}"
+
+
+def _gate(fidelity: Fidelity, agreement: str, max_drop: float | None) -> Gate:
+    figure, drop = fidelity.drop(agreement)
+    if max_drop is not None:
+        return Gate(figure, drop, max_drop, round(drop, 6) <= max_drop)
+    limit, least_drop = _unlabelled(fidelity)
+    sure = least_drop > limit
+    if labelled := fidelity.labelled:
+        if not (labelled.original.value or labelled.rebuilt.value):  # so no loss could show
+            return _gate(replace(fidelity, accuracy=(), score=None), agreement, None)
+        limit = min(LABELLED_POINTS, 100 * LABELLED_SHARE * labelled.original.value)
+        # Agreement is the less noisy figure, so it can confirm a drop that few labels cannot.
+        sure = sure or -100 * labelled.change.high > limit
+    return Gate(figure, drop, limit, not (sure and round(drop, 6) > limit))
 
 
 def _unlabelled(fidelity: Fidelity) -> tuple[float, float]:

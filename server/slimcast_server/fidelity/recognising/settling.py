@@ -214,8 +214,7 @@ class _Settler:
             _require_names(names, classes := head.scores.count - no_object)
         truth = {}
         if self.files:
-            extra = head.extra.count if head.extra and head.keypoint_values else 0
-            truth = read_boxes(self.files, self.seen.feeds.origins, names, classes, extra)
+            truth = read_boxes(self.files, self.seen.feeds.origins, names, classes, head)
         if kept := self.described.kept_classes:
             truth = {name: boxes.only(kept) for name, boxes in truth.items()}
         # The least noise reorders finished boxes, so what went into them is measured.

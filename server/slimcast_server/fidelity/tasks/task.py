@@ -9,7 +9,12 @@ import numpy as np
 from slimcast_codec.packages.description import Preprocessing
 from slimcast_server.errors import SamplesError
 from slimcast_server.fidelity.figures.fidelity import ClassScore, Fidelity, Score
-from slimcast_server.fidelity.figures.intervals import bootstrapped, class_means, resamplings
+from slimcast_server.fidelity.figures.intervals import (
+    Estimate,
+    bootstrapped,
+    class_means,
+    resamplings,
+)
 from slimcast_server.fidelity.measures.measure import Array, Measure
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.graphs import Tensors
@@ -71,10 +76,14 @@ class ScoredTask(Task):
         raise NotImplementedError
 
     def summarise(self, fidelity: Fidelity, compared: Sequence[Any]) -> Fidelity:
+        agreement, score = self.figures(compared, self.figure)
+        return replace(fidelity, agreement=agreement, score=score)
+
+    def figures(self, compared: Sequence[Any], name: str) -> tuple[Estimate, Score | None]:
+        """Return the agreement and, if any sample has labels, the figure of that `name`."""
         _, agreed = self.by_class([each.agreed for each in compared], resamplings(len(compared)))
         pairs = [each.labelled for each in compared if each.labelled]
-        score = self._score(pairs) if pairs else None
-        return replace(fidelity, agreement=bootstrapped(class_means(agreed)), score=score)
+        return bootstrapped(class_means(agreed)), self._score(pairs, name) if pairs else None
 
     def require_useful(self, seen: Recording) -> None:
         """Refuse labels on which the original finds nothing."""
@@ -88,7 +97,7 @@ class ScoredTask(Task):
                     f" check {self.suspects}, and that the labels number the classes as it does."
                 )
 
-    def _score(self, pairs: Sequence[tuple[Any, Any]]) -> Score | None:
+    def _score(self, pairs: Sequence[tuple[Any, Any]], name: str) -> Score | None:
         draws, names = resamplings(len(pairs)), self.class_names
         (counts, before), (_, after) = (self.by_class(t, draws) for t in zip(*pairs, strict=True))
         classes = tuple(
@@ -99,7 +108,7 @@ class ScoredTask(Task):
         )
         was, now = class_means(before), class_means(after)
         estimates = bootstrapped(was), bootstrapped(now), bootstrapped(now - was)
-        return Score(self.figure, len(pairs), *estimates, classes) if classes else None
+        return Score(name, len(pairs), *estimates, classes) if classes else None
 
 
 def class_name(names: Sequence[str], index: int) -> str:

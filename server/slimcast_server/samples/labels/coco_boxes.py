@@ -12,13 +12,15 @@ from pathlib import Path, PurePosixPath
 import msgspec
 import numpy as np
 
+from slimcast_codec.packages.description import Head
 from slimcast_server.errors import SamplesError, gist
 from slimcast_server.samples.files import SampleFiles
 from slimcast_server.samples.folders import plain
 from slimcast_server.samples.label_places import files_in, named_folders, real, set_folders
 from slimcast_server.samples.labels.class_numbers import class_numbers
 from slimcast_server.samples.labels.classes import read_text
-from slimcast_server.samples.labels.true_boxes import TrueBoxes
+from slimcast_server.samples.labels.coco_shapes import pose, segmentation
+from slimcast_server.samples.labels.true_boxes import Shapes, TrueBoxes
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ MOST_JSON_FILES = 32  # more are notes on each frame, not a data set's labels
 UNCOUNTED = 2**15  # the classes of a model that gives finished boxes and has no names
 
 _Folder = tuple[str, ...]
+_ABSENT = msgspec.Raw(b"null")
 
 
 class _Image(msgspec.Struct):
@@ -40,6 +43,10 @@ class _Annotation(msgspec.Struct):
     category_id: int
     bbox: tuple[float, float, float, float]
     iscrowd: int | bool | None = None
+    # These are most of the file, so they are decoded only for a head and an image that need them.
+    segmentation: msgspec.Raw = _ABSENT
+    keypoints: msgspec.Raw = _ABSENT
+    area: msgspec.Raw = _ABSENT
 
 
 class _Category(msgspec.Struct):
@@ -80,6 +87,7 @@ def coco_boxes(
     sizes: Mapping[str, tuple[int, int]],
     names: Sequence[str],
     classes: int,
+    head: Head,
 ) -> dict[str, TrueBoxes]:
     """Read the boxes of the images in `sizes`, from the files that list them."""
     found: dict[str, TrueBoxes] = {}
@@ -96,19 +104,36 @@ def coco_boxes(
         used = {each.category_id for image in images.values() for each in by_image[str(image.id)]}
         numbers = _numbers(path, coco, used, names, classes)
         for name in images.keys() & sizes.keys():
-            zoom = _zoom(path, images[name], sizes[name])
-            found[name] = TrueBoxes.of(
-                [
-                    [*zoom * (x, y, x + w, y + h), numbers[each.category_id], each.iscrowd or 0]
-                    for each in by_image[str(images[name].id)]
-                    for x, y, w, h in [each.bbox]
-                ]
-            )
+            zoom, objects = _zoom(path, images[name], sizes[name]), by_image[str(images[name].id)]
+            rows = [
+                [*zoom * (x, y, x + w, y + h), numbers[each.category_id], each.iscrowd or 0]
+                for each in objects
+                for x, y, w, h in [each.bbox]
+            ]
+            shapes = [_shapes(path, each, head, sizes[name], zoom[:2]) for each in objects]
+            found[name] = TrueBoxes.of(rows, shapes)
     if rest := sources and [name for name in files.names if name not in sources]:
         log.warning(
             "%d images, such as %s, are not in COCO's JSON, so have no labels.", len(rest), rest[0]
         )
     return found
+
+
+def _shapes(
+    path: Path, annotation: _Annotation, head: Head, size: tuple[int, int], zoom: np.ndarray
+) -> Shapes:
+    shapes: Shapes = {}
+    try:
+        if head.prototypes or head.angle:
+            shapes |= segmentation(annotation.segmentation, size, zoom)
+        if head.keypoint_values:
+            shapes |= pose(annotation.keypoints, annotation.area, zoom)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise SamplesError(
+            f"{path} has a faulty annotation for the image with id {annotation.image_id} "
+            f"({gist(error)}); correct it."
+        ) from error
+    return shapes
 
 
 def _has_boxes(path: Path) -> bool:

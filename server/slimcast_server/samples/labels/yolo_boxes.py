@@ -11,12 +11,19 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from slimcast_codec.packages.description import Head
 from slimcast_server.errors import SamplesError
 from slimcast_server.samples.files import SampleFiles
 from slimcast_server.samples.labels.class_lists import ClassList, box_classes
 from slimcast_server.samples.labels.class_numbers import class_numbers
 from slimcast_server.samples.labels.classes import read_text
-from slimcast_server.samples.labels.true_boxes import TrueBoxes
+from slimcast_server.samples.labels.true_boxes import (
+    Pose,
+    Shapes,
+    TrueBoxes,
+    keypoint_count,
+    outlined,
+)
 from slimcast_server.samples.labels.unused_labels import warn_of_unmatched
 
 log = logging.getLogger(__name__)
@@ -40,11 +47,11 @@ def yolo_boxes(
     sizes: Mapping[str, tuple[int, int]],
     names: Sequence[str],
     classes: int,
-    extra: int,
+    head: Head,
 ) -> dict[str, TrueBoxes]:
     """Read the images in `sizes`. Those that follow one list of classes are read as one set."""
     warn_of_unmatched(files, texts)
-    found = {name: TrueBoxes.of([]) for name in _empty(files, texts) if name in sizes}
+    found = {name: TrueBoxes.of([], []) for name in _empty(files, texts) if name in sizes}
     list_in = cache(box_classes)
     sets: dict[Path | None, list[str]] = defaultdict(list)
     for name in filter(texts.__contains__, sizes):
@@ -55,11 +62,15 @@ def yolo_boxes(
         lines = {name: list(_lines(texts[name])) for name in images}
         every = [line for each in lines.values() for line in each]
         numbers = _numbers(every, listed, names, classes)
-        poses = bool(listed and listed.poses) or _are_poses(every, extra)
+        poses = bool(listed and listed.poses) or _are_poses(every, head)
         for name, each in lines.items():
             sides = np.tile(sizes[name], 2)
             rows = [(*_corners(line, poses) * sides, numbers[line.label], 0) for line in each]
-            found[name] = TrueBoxes.of(rows)
+            shapes = [
+                _pose(line, head, sizes[name]) if poses else _outline(line, sizes[name])
+                for line in each
+            ]
+            found[name] = TrueBoxes.of(rows, shapes)
     return found
 
 
@@ -107,10 +118,11 @@ def _numbers(
     return numbers
 
 
-def _are_poses(lines: Sequence[_Line], extra: int) -> bool:
+def _are_poses(lines: Sequence[_Line], head: Head) -> bool:
     """Poses have the model's own count of values, or a visibility after each point."""
     long = [line.values for line in lines if len(line.values) >= FEWEST_OF_AN_OUTLINE]
-    return all(len(values) == 4 + extra for values in long) or all(
+    own = 4 + keypoint_count(head) * head.keypoint_values
+    return all(len(values) == own for values in long) or all(
         values[6:]
         and VISIBILITIES.issuperset(values[6::3])
         and (len(values) % 3 == 1 or 2 in values[6::3])
@@ -131,6 +143,32 @@ def _corners(line: _Line, poses: bool) -> np.ndarray:
     if negative or not np.all((values >= -OVERHANG) & (values <= 1 + OVERHANG)):
         raise _not_a_box(line.path, line.number)
     return np.concatenate([points.min(0), points.max(0)])
+
+
+def _outline(line: _Line, size: tuple[int, int]) -> Shapes:
+    if (count := len(line.values) // 2 * 2) < FEWEST_OF_AN_OUTLINE:
+        return {}
+    return outlined([np.reshape(line.values[:count], (-1, 2))], size)
+
+
+def _pose(line: _Line, head: Head, size: tuple[int, int]) -> Shapes:
+    """Labels may have visibilities where the model has no scores, and the other way round."""
+    values = line.values[4:]
+    if not head.keypoint_values or len(values) < 2:
+        return {}
+    each = 3 if values[2:] and VISIBILITIES.issuperset(values[2::3]) else 2
+    if len(values) == keypoint_count(head) * head.keypoint_values:
+        each = head.keypoint_values
+    points = np.reshape(values[: len(values) // each * each], (-1, each))
+    places = points[:, :2]
+    # With no visibilities, a point that was not labelled is written as -1, -1 or as 0, 0.
+    labelled = points[:, 2] > 0 if each == 3 else ~(places < 0).any(1) & places.any(1)
+    if not np.all(np.abs(places[labelled] - 0.5) <= 0.5 + OVERHANG):
+        raise SamplesError(
+            f"Line {line.number} of {line.path} has a keypoint that is not in shares of the "
+            "image; correct it."
+        )
+    return {"keypoint": Pose(places * size, np.asarray(labelled))}
 
 
 def _not_a_box(path: Path, number: int) -> SamplesError:
