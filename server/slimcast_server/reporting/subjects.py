@@ -15,6 +15,7 @@ from slimcast_server.graphs import (
     observed_tensors,
     output_parts,
     output_ports,
+    selected_tensors,
 )
 from slimcast_server.reporting.errors import ReportError
 
@@ -68,7 +69,8 @@ def pair_up(
             )
         if shape and kind_of_scores(theirs[name]) != kind_of_scores(ours[aliases[name]]):
             raise ReportError("Only one of the models ends in a softmax; export both alike.")
-    if inner and all(theirs[name].shape == ours[aliases[name]].shape for name in inner):
+    fixed = inner.keys() - selected_tensors(original.model)  # held choices line up the rest
+    if inner and all(theirs[name].shape == ours[aliases[name]].shape for name in fixed):
         return before, after, output_parts(original.model)
     return before, after, [Part(name) for name in observed]
 

@@ -142,6 +142,8 @@ def _whole_cost(report: Report) -> Headline:
     """Add what the comparison cannot show: a loss that the original has too, and lost classes."""
     cost = _cost(report)
     details = [f"Before that, {each.step} left its {each}." for each in report.earlier_changes]
+    if scenes := report.fidelity.scenes:
+        details.append(f"The samples show only {scenes} scene{'s' if scenes > 1 else ''}.")
     if kept := len(report.kept_classes):
         which = "The live release" if report.against_release else "It"
         details.append(f"{which} keeps {kept} of its classes, and only those are judged.")

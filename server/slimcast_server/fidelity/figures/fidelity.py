@@ -75,6 +75,7 @@ class Fidelity:
     boxes: BoxCounts | None = None
     same_pixels: Estimate | None = None
     shapes: tuple[ShapeFigures, ...] = ()  # beside a detector's figures above, which are of boxes
+    scenes: int | None = None  # that the samples are of, if some share one
 
     def each_figure(self) -> list[tuple[str, "Fidelity"]]:
         """Return the task's own figures and then each shape's, with the name of their agreement."""

@@ -65,7 +65,8 @@ def _gate(fidelity: Fidelity, agreement: str, max_drop: float | None) -> Gate:
     if max_drop is not None:
         return Gate(figure, drop, max_drop, round(drop, 6) <= max_drop)
     limit, least_drop = _unlabelled(fidelity)
-    sure = least_drop > limit
+    # Frames that share scenes have intervals too wide to excuse anything.
+    sure = least_drop > limit or fidelity.scenes is not None
     if labelled := fidelity.labelled:
         if not (labelled.original.value or labelled.rebuilt.value):  # so no loss could show
             return _gate(replace(fidelity, accuracy=(), score=None), agreement, None)
