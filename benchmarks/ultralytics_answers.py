@@ -86,11 +86,12 @@ def timed(work, *arguments):
     return work(*arguments), 1e3 * (time.thread_time() - started)
 
 
-def our_times(ours, frame, threshold):
-    """Every mask is made at the frame's size, and all are kept until the clock has stopped."""
+def our_times(ours, frame, threshold, keep):
+    """Make every mask at the frame's size, and `keep` them all or else let each go in turn."""
 
     def decode(outputs):
-        return [each.mask for each in detections_in(ours.description, outputs, FRAME, threshold)]
+        masks = (each.mask for each in detections_in(ours.description, outputs, FRAME, threshold))
+        return list(masks) if keep else [mask is None for mask in masks]
 
     batch, preparing = timed(lambda: ours.prepare(frame, channels="bgr"))
     masks, decoding = timed(decode, ours.run(batch))
@@ -115,16 +116,22 @@ def compare_times(ours, predictor, frames):
         if len(scores) <= OBJECTS:
             continue
         threshold = (scores[OBJECTS - 1] + scores[OBJECTS]) / 2
-        times["Slimcast"].append(our_times(ours, frame, threshold))
         times["Ultralytics"].append(their_times(predictor, frame, threshold, False))
+        times["Slimcast"].append(our_times(ours, frame, threshold, keep=False))
         if ours.description.head.prototypes:
-            times["with retina_masks"].append(their_times(predictor, frame, threshold, True))
-    print(f"Medians of {len(times['Slimcast'])} 1080p frames, in ms of one thread:")
-    print(f"{'':18} prepare  decode objects  Slimcast's share")
-    for name, rows in times.items() if times["Slimcast"] else ():
-        shares = np.array(times["Slimcast"])[:, :2].sum(1) / np.array(rows)[:, :2].sum(1)
+            times["Slimcast, masks kept"].append(our_times(ours, frame, threshold, keep=True))
+            times["Ultralytics, retina_masks"].append(
+                their_times(predictor, frame, threshold, True)
+            )
+    usual = np.array(times["Ultralytics"]).reshape(-1, 3)[:, :2].sum(1)
+    if not len(usual):
+        raise SystemExit(f"No frame has {OBJECTS} objects to time.")
+    print(f"Medians of {len(usual)} 1080p frames, in ms of one thread:")
+    print(f"{'':26} prepare  decode objects  share of Ultralytics' (and the most)")
+    for name, rows in times.items():
+        shares = np.array(rows)[:, :2].sum(1) / usual
         figures = *np.median(rows, 0), np.median(shares)
-        print(f"{name:18}", *(f"{figure:7.2f}" for figure in figures), f"(most {shares.max():.2f})")
+        print(f"{name:26}", *(f"{figure:7.2f}" for figure in figures), f"({shares.max():.2f})")
 
 
 def main():

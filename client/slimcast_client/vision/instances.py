@@ -19,6 +19,7 @@ Array = NDArray[Any]
 Pixels = NDArray[np.bool_]  # (height, width)
 
 STEPS = 255  # to which the way from one cell to the next is rounded, so that it fits in a byte
+LEVEL = 1e-12  # stands in for a slope of 0, as a divisor
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,9 @@ class _Span:
     """The pixels of a box along one axis, and where each lies among the prototypes' cells."""
 
     pixels: slice
-    cells: slice
-    places: Array  # (pixels,), in cells from the first of `cells`
+    cells: slice  # at least two
+    begin: float  # the first pixel's centre, in cells from that of the first of `cells`
+    step: float  # a pixel's length, in cells
 
     @staticmethod
     def of(low: float, high: float, origin: float, step: float, count: int) -> _Span:
@@ -37,15 +39,17 @@ class _Span:
         """
         first = math.ceil(max(low, -origin / step) - 0.5)
         stop = max(first, math.ceil(min(high, (count - origin) / step) - 0.5))
-        places = np.arange(first, stop) * step + (origin + step / 2 - 0.5)
-        places = np.minimum(np.maximum(places, 0), count - 1)
-        start, last = (int(places[0]), math.ceil(places[-1])) if len(places) else (0, 0)
-        return _Span(slice(first, stop), slice(start, last + 1), np.float32(places - start))
+        begin, end = (origin + (pixel + 0.5) * step - 0.5 for pixel in (first, stop))
+        start = min(max(math.floor(begin), 0), count - 2)
+        cells = slice(start, min(max(math.ceil(end), start + 1), count - 1) + 1)
+        return _Span(slice(first, stop), cells, begin - start, step)
 
     def between(self) -> tuple[Array, Array]:
-        """Return the cell before each pixel, and the share of the way on to the next."""
-        shares, cells = np.modf(self.places)
-        return cells.astype(np.intp), shares
+        """Return the cell before each pixel, and the share of the way on to the next, under 1."""
+        places = np.arange(self.pixels.stop - self.pixels.start) * self.step + self.begin
+        places = np.maximum(places, 0)
+        cells = np.minimum(places.astype(np.intp), self.cells.stop - self.cells.start - 2)
+        return cells, np.minimum(places - cells, 1 - 0.5 / STEPS).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,18 +72,18 @@ class InstanceMask:
         Down a column, the logit is linear from one cell to the next. So it is enough to find
         where it crosses 0, and the work on each pixel is then a comparison of bytes.
         """
-        logits = np.concatenate([self.logits, self.logits[-1:]])
         cells, shares = self.columns.between()
-        lines = logits.take(cells, 1)
-        lines += (logits.take(cells + 1, 1, mode="clip") - lines) * shares
-        above, below = lines[:-1], lines[1:]
-        begins_inside = above > 0
-        with np.errstate(divide="ignore", invalid="ignore"):
-            crossings = np.where(begins_inside == (below > 0), 1, above / (above - below))
+        widths = np.bincount(cells, minlength=self.logits.shape[1] - 1)
+        lines = (self.logits[:, 1:] - self.logits[:, :-1]).repeat(widths, 1)
+        lines *= shares
+        lines += self.logits[:, :-1].repeat(widths, 1)
+        falls = lines[:-1] - lines[1:]
+        falls[falls == 0] = LEVEL
+        crossings = np.divide(lines[:-1], falls).clip(0, 1) * STEPS + 0.5
         cells, shares = self.rows.between()
         steps = (shares * STEPS).astype(np.uint8)[:, None]
-        patch: Pixels = (crossings * STEPS + 0.5).astype(np.uint8).take(cells, 0) <= steps
-        patch ^= begins_inside.take(cells, 0)
+        patch: Pixels = crossings.astype(np.uint8).take(cells, 0) <= steps
+        patch ^= (falls > 0).take(cells, 0)
         return patch
 
     def pixels(self) -> Pixels:
@@ -90,8 +94,8 @@ class InstanceMask:
     def rle(self) -> dict[str, Any]:
         """Return COCO's compressed run lengths, as `pycocotools.mask.encode` would, in text."""
         (width, height), (rows, columns) = self.size, self.window
-        changes = np.diff(self.patch().T, axis=1, prepend=False, append=False)
-        x, y = np.divmod(np.flatnonzero(changes), changes.shape[1])
+        changes = np.diff(self.patch(), axis=0, prepend=False, append=False)
+        y, x = np.divmod(np.flatnonzero(changes), changes.shape[1])
         # A run that ends at the foot of a column and goes on at the top of the next is one run.
         edges, times = np.unique((x + columns.start) * height + y + rows.start, return_counts=True)
         edges = edges[(times == 1) & (edges < width * height)]
