@@ -153,12 +153,33 @@ class Maps(Struct, frozen=True):
     layout: Layout = "nchw"
 
 
-class Drift(Struct, frozen=True):
+class Scenes(Struct, frozen=True, omit_defaults=True):
+    """How many scenes the samples showed, and so what a figure from them is worth."""
+
+    count: int
+    widened: bool = False  # they were too few, so altered views of them stood in for others
+    same: bool = False  # the user said that devices see no others, so none was held out
+
+    def __str__(self) -> str:
+        return f"{self.count} scene{'' if self.count == 1 else 's'}"
+
+
+class Drift(Struct, frozen=True, omit_defaults=True):
     """How far the rebuilt model's outputs are from the original's, on held-out samples."""
 
     value: float
     measure: MeasureName
     samples: int
+    scenes: Optional[Scenes] = None  # None if each sample was a scene of its own
+
+    @property
+    def evidence(self) -> str:
+        """Say what the value was measured on, in words that follow it."""
+        if self.scenes and self.scenes.same:
+            return f"on the {self.scenes} that it was packed for, and unknown on any other"
+        if self.scenes and self.scenes.widened:
+            return f"estimated from altered views of only {self.scenes}; others may drift more"
+        return f"on {self.samples} held-out samples"
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -170,11 +191,15 @@ class Change(Struct, frozen=True, kw_only=True):
     samples: int
     macs: Optional[float] = None  # the share that is left
     times_faster: Optional[float] = None  # in ONNX Runtime, on the CPU that trained it
+    scenes: Optional[Scenes] = None  # as in `Drift`
 
     def __str__(self) -> str:
         work = f", {self.macs:.0%} of the MACs" if self.macs and self.step == "pruning" else ""
         way = "down" if self.drop >= 0 else "up"
-        return f"{self.figure} {way} {abs(self.drop):.1f} points on {self.samples} images{work}"
+        images = f"{self.samples} images"
+        if self.scenes and self.scenes.same:
+            images += f" of the {self.scenes} that it was trained on"
+        return f"{self.figure} {way} {abs(self.drop):.1f} points on {images}{work}"
 
 
 class Probe(Struct, frozen=True):
