@@ -10,12 +10,12 @@ import numpy as np
 from msgspec import structs
 
 from slimcast_codec.packages.description import Description, Head, Layout, Scores
-from slimcast_server.errors import ModelError, OptionError, SamplesError
+from slimcast_server.errors import OptionError, SamplesError
 from slimcast_server.fidelity.baseline import baselines_of
-from slimcast_server.fidelity.measures.decided import Observed, decided
-from slimcast_server.fidelity.measures.detection import Reader, detection
-from slimcast_server.fidelity.measures.measure import Array, Measure, UserMeasure, custom
-from slimcast_server.fidelity.measures.relative import relative
+from slimcast_server.fidelity.measures.decided import decided
+from slimcast_server.fidelity.measures.detection import Reader
+from slimcast_server.fidelity.measures.measure import Array, UserMeasure, custom
+from slimcast_server.fidelity.measuring import detector_measure, guarded, observed, relative_measure
 from slimcast_server.fidelity.recognising.heads import (
     FEWEST_ROWS,
     NO_BOX,
@@ -40,7 +40,7 @@ from slimcast_server.fidelity.tasks.classifier import (
 from slimcast_server.fidelity.tasks.detector import Detector
 from slimcast_server.fidelity.tasks.segmenter import Segmenter, find_maps, segmentation
 from slimcast_server.fidelity.tasks.task import Task
-from slimcast_server.graphs import Part, ends_as_classifier, ultralytics_notes
+from slimcast_server.graphs import ends_as_classifier, ultralytics_notes
 from slimcast_server.samples import SampleFiles, class_labels, find_masks, read_boxes
 
 log = logging.getLogger(__name__)
@@ -93,18 +93,8 @@ class _Settler:
     files: SampleFiles | None
     checking: bool  # whether the samples must bear out how a package reads its outputs
 
-    def relative(self, without: Sequence[str] = ()) -> Measure:
-        """Measure all the outputs' parts or, if a task reads some outputs, the others whole."""
-        parts, first = self.seen.parts, self.seen.outputs[0]
-        if without:
-            names = [port.name for port in self.described.outputs if port.name in first]
-            parts = [Part(n) for n in names if n not in without and first[n].dtype.kind == "f"]
-        elif not parts:
-            raise ModelError("The model has no floating-point result to measure; use --lossless.")
-        return relative(parts, self._observed([part.name for part in parts]))
-
     def plain(self) -> Task:
-        return Task(measure := self.relative(), measure)
+        return Task(measure := relative_measure(self.seen), measure)
 
     def unnamed_classifier(self) -> Settled | None:
         return self.classifier() if ends_as_classifier(self.seen.model) else None
@@ -148,7 +138,7 @@ class _Settler:
             log.info(
                 "The class probabilities hardly differ between samples, so KL would miss damage."
             )
-            measures = (spread := self.relative()), spread
+            measures = (spread := relative_measure(self.seen)), spread
         return Classifier(*measures, name, names, truth), described
 
     def _evidence(self, outputs: Array, scores: Scores, trusted: bool) -> tuple[bool, bool]:
@@ -217,10 +207,7 @@ class _Settler:
             truth = read_boxes(self.files, self.seen.feeds.origins, names, classes, head)
         if kept := self.described.kept_classes:
             truth = {name: boxes.only(kept) for name, boxes in truth.items()}
-        # The least noise reorders finished boxes, so what went into them is measured.
-        measure = (
-            self.relative() if head.labels else self._guarded(detection(read, self.seen.outputs))
-        )
+        measure = detector_measure(read, self.seen)
         task = Detector(measure, measure, self.described.preprocessing, names, truth, read)
         task.require_useful(self.seen[:HEAD_BATCHES])
         return task, structs.replace(self.described, task="detector", head=head)
@@ -235,9 +222,9 @@ class _Settler:
         ):
             maps = structs.replace(maps, values=known.values)
         if maps.values == "classes":
-            measure = self.relative()
+            measure = relative_measure(self.seen)
         else:
-            measure = self._guarded(segmentation(maps, self._observed([maps.output])))
+            measure = guarded(segmentation(maps, observed(self.seen, [maps.output])), self.seen)
         if maps.count == 1 and maps.values != "classes" and len(names) == 1:
             names = ("background", *names)
         described = structs.replace(self.described, task="segmenter", maps=maps, class_names=names)
@@ -248,13 +235,6 @@ class _Settler:
         _require_names(names, task.classes)
         task.require_useful(self.seen[:HEAD_BATCHES])
         return task, described
-
-    def _observed(self, names: Sequence[str]) -> Observed:
-        return Observed(self.seen.outputs, baselines_of(self.seen, names) if names else ())
-
-    def _guarded(self, measure: Measure) -> Measure:
-        others = self.relative(without=measure.reads)
-        return measure.guarding(others) if others.reads else measure
 
     def _input(self) -> tuple[tuple[int, int], Layout]:
         """Return the width and the height of the model's images, and their layout."""
