@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Optional
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcast_client.vision.rotated import quad_overlaps
+from slimcast_client.vision.rotated import gaussian_overlaps
 
 if TYPE_CHECKING:
     from slimcast_client.vision.preprocessing import Placement
@@ -75,19 +75,33 @@ def overlaps(first: Array, second: Array) -> Array:
 
 def suppress(boxes: Boxes, overlap: float) -> Array:
     """Choose the boxes that no better one of their class overlaps: non-maximum suppression."""
+    if boxes.quads is not None:
+        return _suppress_rotated(boxes.quads, boxes.classes, overlap)
     left = np.arange(len(boxes.scores))
     kept: list[int] = []
     while len(left) and len(kept) < MOST_BOXES:
         corners, classes, alive = boxes.corners[left], boxes.classes[left], np.ones(len(left), bool)
-        rivals = classes[:NMS_BLOCK, None] == classes
-        if boxes.quads is None:
-            spared = (overlaps(corners[:NMS_BLOCK], corners) <= overlap) | ~rivals
-        else:
-            quads = boxes.quads[left]
-            spared = quad_overlaps(quads[:NMS_BLOCK], quads, np.triu(rivals, 1)) <= overlap
+        spared = overlaps(corners[:NMS_BLOCK], corners) <= overlap
+        spared |= classes[:NMS_BLOCK, None] != classes
         for row, others in enumerate(spared):
             if alive[row]:
                 kept.append(left[row])
                 alive &= others
         left = left[NMS_BLOCK:][alive[NMS_BLOCK:]]
+    return np.array(kept[:MOST_BOXES], np.intp)
+
+
+def _suppress_rotated(quads: Array, classes: Array, overlap: float) -> Array:
+    """Choose as Ultralytics does: by ProbIoU, and letting a dropped box drop others (Fast NMS).
+
+    Its models are validated so. Plain NMS by the exact overlap would leave them duplicates.
+    """
+    rows = left = np.arange(len(quads))
+    kept: list[int] = []
+    while len(left) and len(kept) < MOST_BOXES:
+        block, left = left[:NMS_BLOCK], left[NMS_BLOCK:]
+        clashes = gaussian_overlaps(quads[block], quads) > overlap
+        clashes &= classes[block, None] == classes
+        kept += block[~(clashes & (rows < block[:, None])).any(1)].tolist()
+        left = left[~clashes.any(0)[left]]
     return np.array(kept[:MOST_BOXES], np.intp)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Array = NDArray[Any]
 Pixels = NDArray[np.bool_]  # (height, width)
 
-STEPS = 255  # to which the way from one cell to the next is rounded, so that it fits in a byte
+STEPS = 128  # to which the way from one cell to the next is rounded, so that it fits in 7 bits
 LEVEL = 1e-12  # stands in for a slope of 0, as a divisor
 
 
@@ -66,11 +66,11 @@ class InstanceMask:
         """The image's rows and columns outside which the mask is empty."""
         return self.rows.pixels, self.columns.pixels
 
-    def patch(self) -> Pixels:
+    def patch(self, out: Optional[Pixels] = None) -> Pixels:
         """Return the pixels of the `window`: those where the bilinear logits are over 0.
 
         Down a column, the logit is linear from one cell to the next. So it is enough to find
-        where it crosses 0, and the work on each pixel is then a comparison of bytes.
+        where it crosses 0, and the work on each pixel is then a sum of two bytes.
         """
         cells, shares = self.columns.between()
         widths = np.bincount(cells, minlength=self.logits.shape[1] - 1)
@@ -79,16 +79,17 @@ class InstanceMask:
         lines += self.logits[:, :-1].repeat(widths, 1)
         falls = lines[:-1] - lines[1:]
         falls[falls == 0] = LEVEL
-        crossings = np.divide(lines[:-1], falls).clip(0, 1) * STEPS + 0.5
+        crossings = (np.divide(lines[:-1], falls).clip(0, 1) * STEPS + 0.5).astype(np.uint8)
+        # A byte's top bit says "outside". It flips when a pixel's steps reach the crossing.
+        starts = (falls > 0) * np.uint8(128) - crossings
         cells, shares = self.rows.between()
-        steps = (shares * STEPS).astype(np.uint8)[:, None]
-        patch: Pixels = crossings.astype(np.uint8).take(cells, 0) <= steps
-        patch ^= (falls > 0).take(cells, 0)
-        return patch
+        sums = starts.take(cells, 0)
+        sums += (shares * STEPS).astype(np.uint8)[:, None]
+        return np.less(sums, 128, out=out)
 
     def pixels(self) -> Pixels:
         mask = np.zeros(self.size[::-1], bool)
-        mask[self.window] = self.patch()
+        self.patch(mask[self.window])
         return mask
 
     def rle(self) -> dict[str, Any]:

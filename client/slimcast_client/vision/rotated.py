@@ -47,6 +47,28 @@ def quad_overlaps(first: Array, second: Array, among: Array | bool = True) -> Ar
     return overlaps
 
 
+def gaussian_overlaps(first: Array, second: Array) -> Array:
+    """Return the ProbIoU (Llerena et al., 2021) of each pair of boxes, as (first, second).
+
+    It is 1 less the Hellinger distance between Gaussians with the boxes' means and covariances.
+    Ultralytics trains and suppresses rotated boxes by it, so its NMS thresholds are in these terms.
+    """
+    a, b = _gaussians(first)[:, :, None], _gaussians(second)[:, None]
+    (x, y), (xx, yy, xy) = a[:2] - b[:2], (a[2:5] + b[2:5]) / 2
+    determinants = np.maximum(xx * yy - xy * xy, 1e-12)
+    distances = np.maximum(yy * x * x + xx * y * y - 2 * xy * x * y, 0) / determinants
+    alike = np.exp(-distances / 8) * np.sqrt(a[5] * b[5]) / np.sqrt(determinants)
+    return np.asarray(1 - np.sqrt(np.maximum(1 - alike, 0)))
+
+
+def _gaussians(boxes: Array) -> Array:
+    """Return the mean (x, y), the covariance (xx, yy, xy) and its determinant's root, as rows."""
+    corners = boxes.astype(float)
+    sides = corners[:, [1, 3]] - corners[:, :1]
+    covariances = (sides[..., [0, 1, 0]] * sides[..., [0, 1, 1]]).sum(1) / 12
+    return np.vstack([corners.mean(1).T, covariances.T, quad_areas(corners) / 12])
+
+
 def _share_covered(boxes: Array, polygons: Array) -> Array:
     """Return the share of each parallelogram that its polygon covers.
 

@@ -1,10 +1,11 @@
-"""The exact overlap of rotated boxes, and NMS by it."""
+"""The overlaps of rotated boxes, and their NMS."""
 
 import numpy as np
 import pytest
 
 from slimcast_client.vision import Boxes, overlaps, quad_overlaps, quads_of, upright_around
 from slimcast_client.vision.boxes import suppress
+from slimcast_client.vision.rotated import gaussian_overlaps
 
 
 def scattered(seed, count):
@@ -49,10 +50,22 @@ def test_boxes_that_share_edges_or_have_no_area_overlap_as_upright_ones_do(angle
     np.testing.assert_allclose(quad_overlaps(quads, quads), overlaps(corners, corners), atol=1e-6)
 
 
-def test_nms_of_rotated_boxes_is_plain_nms_by_their_own_overlap():
-    quads, classes, kept = scattered(3, 200), np.arange(200) % 2, []
-    clashes = (quad_overlaps(quads, quads) > 0.4) & (classes[:, None] == classes)
-    for row in range(200):
-        kept += [] if clashes[row, kept].any() else [row]
-    boxes = Boxes(upright_around(quads), np.ones(200), classes, np.empty((200, 0)), quads)
-    assert suppress(boxes, 0.4).tolist() == kept
+def test_probiou_is_one_less_the_hellinger_distance_of_the_boxes_gaussians():
+    quads, points = scattered(4, 6), np.mgrid[-60:120, -60:120].reshape(2, -1).T
+    roots = []
+    for quad in quads:
+        spread = np.cov(quad.T, bias=True) / 3  # of the whole box, from that of its corners
+        offsets = points - quad.mean(0)
+        density = np.exp(-(offsets @ np.linalg.inv(spread) * offsets).sum(1) / 2)
+        roots.append(np.sqrt(density / density.sum()))
+    hellinger = np.sqrt((1 - np.inner(roots, roots)).clip(0))
+    np.testing.assert_allclose(gaussian_overlaps(quads, quads), 1 - hellinger, atol=1e-4)
+
+
+@pytest.mark.parametrize(("count", "overlap"), [(0, 0.5), (400, 0.5), (400, 0.9)])
+def test_a_rotated_box_goes_if_any_better_one_of_its_class_overlaps_it(count, overlap):
+    quads, classes = scattered(3, count), np.arange(count) % 2
+    clashes = (gaussian_overlaps(quads, quads) > overlap) & (classes[:, None] == classes)
+    kept = [row for row in range(count) if not clashes[row, :row].any()]
+    boxes = Boxes(upright_around(quads), np.ones(count), classes, np.empty((count, 0)), quads)
+    assert suppress(boxes, overlap).tolist() == kept[:300]
