@@ -66,11 +66,16 @@ def open_image(image: AnyImage, channels: Optional[str] = None) -> Picture:
     )
 
 
-def read_image(path: Path) -> Image.Image:
-    """Decode a file. Pillow's limit of about 179 million pixels applies."""
+def read_image(path: Path, least: int | None = None) -> Image.Image:
+    """Decode a file. Pillow's limit of about 179 million pixels applies.
+
+    Given `least`, a JPEG is decoded more quickly at a reduced size, with sides at least that long.
+    """
     with path.open("rb") as file:
         try:
             image = Image.open(file, formats=FORMATS)
+            if least:
+                image.draft(None, (least, least))
         except UnidentifiedImageError as error:
             raise ImageError(f"{path} is not an image; use one of {', '.join(FORMATS)}.") from error
         except _UNDECODABLE as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -42,11 +43,11 @@ class Video:
         """Open any address of FFmpeg's, with `av.open`'s settings. Errors show only `name`."""
         self.name, self._live, self._av = name, live, pyav()
         try:
-            self._container = self._av.open(address, metadata_errors="ignore", **settings)
+            self.container = self._av.open(address, metadata_errors="ignore", **settings)
         except self._av.FFmpegError as error:
             advice = "check the address" if live else "it is damaged, or is not a video"
             raise VideoError(f"{name} cannot be opened ({error.strerror}); {advice}.") from None
-        self.stream = next(iter(self._container.streams.video), None)
+        self.stream = next(iter(self.container.streams.video), None)
         if self.stream is None or self.stream.codec_context is None:
             self.close()
             raise VideoError(f"{name} holds no video that can be decoded.")
@@ -69,7 +70,7 @@ class Video:
         self.close()
 
     def close(self) -> None:
-        self._container.close()
+        self.container.close()
 
     @property
     def rate(self) -> float | None:
@@ -92,10 +93,21 @@ class Video:
 
     def packets(self) -> Iterator[Any]:
         try:
-            yield from (packet for packet in self._container.demux(self.stream) if packet.size)
+            yield from (packet for packet in self.container.demux(self.stream) if packet.size)
         except self._av.FFmpegError as error:
             if self._live:
                 raise VideoError(f"{self.name} broke off ({error.strerror}).") from None
+
+    def seek(self, seconds: float = 0, byte: int | None = None) -> None:
+        """Go to about the last keyframe before a time or, in MPEG-TS, to a place in the file."""
+        try:
+            if byte is None:
+                ticks = math.floor(seconds / self.stream.time_base) + (self.stream.start_time or 0)
+                self.container.seek(ticks, stream=self.stream)
+            else:
+                self.container.seek(byte, unsupported_byte_offset=True)
+        except self._av.FFmpegError as error:
+            raise VideoError(f"{self.name} cannot be searched ({error.strerror}).") from None
 
     def decode(self, packet: Any) -> list[Any]:
         """Return the whole frames that a packet completes, or for None, those still held back."""
@@ -106,7 +118,7 @@ class Video:
         return []
 
     def seconds(self, frame: Any) -> float | None:
-        """When a frame is shown, from the video's start."""
+        """When a frame, or a packet's, is shown, from the video's start."""
         if frame.pts is None:
             return None
         return float((frame.pts - (self.stream.start_time or 0)) * self.stream.time_base)

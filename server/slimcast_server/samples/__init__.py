@@ -1,8 +1,16 @@
 """Files into inputs and labels: the folder scanner, the presets, and samples kept on disk."""
 
-from slimcast_server.samples.feeds import MAX_SAMPLES, Feeds, load_samples, spool_samples
+from slimcast_server.samples.choosing import choose_samples
+from slimcast_server.samples.feeds import (
+    MAX_SAMPLES,
+    Feeds,
+    load_samples,
+    preferring_objects,
+    spool_samples,
+)
 from slimcast_server.samples.files import Origin, Sample, SampleFiles, find_samples
 from slimcast_server.samples.folders import SPLIT_NAMES, list_files, plain
+from slimcast_server.samples.footage import is_frame
 from slimcast_server.samples.label_places import label_files
 from slimcast_server.samples.labels.box_labels import read_boxes
 from slimcast_server.samples.labels.classes import class_indices, class_labels, read_class_names
@@ -25,7 +33,7 @@ from slimcast_server.samples.presets import (
     unstated_preprocessing,
 )
 from slimcast_server.samples.spool import Spool
-from slimcast_server.samples.unreadable import ImageReader
+from slimcast_server.samples.unreadable import ImageReader, read_sample
 
 __all__ = [
     "MAX_SAMPLES",
@@ -45,19 +53,23 @@ __all__ = [
     "Spool",
     "TrueBoxes",
     "checked_preprocessing",
+    "choose_samples",
     "class_indices",
     "class_labels",
     "find_masks",
     "find_samples",
+    "is_frame",
     "is_stated",
     "label_files",
     "list_files",
     "load_samples",
     "mask_legend",
     "plain",
+    "preferring_objects",
     "read_boxes",
     "read_class_names",
     "read_mask",
+    "read_sample",
     "require_image_port",
     "settle_preprocessing",
     "shape_kinds",

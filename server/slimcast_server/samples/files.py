@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -12,11 +12,12 @@ import numpy as np
 
 from slimcast_client.runtimes import InputError
 from slimcast_client.serving import TENSOR_SUFFIXES, Inference, convert, read_arrays, samples_in
-from slimcast_client.vision import SUFFIXES, feed_of
+from slimcast_client.vision import SUFFIXES, VIDEO_SUFFIXES, feed_of
 from slimcast_codec.packages.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples.folders import list_files, plain
+from slimcast_server.samples.footage import is_video
 from slimcast_server.samples.label_places import TEXT_SUFFIXES, possible_labels, without_masks
 from slimcast_server.samples.unreadable import ImageReader
 
@@ -27,6 +28,7 @@ class Origin:
 
     name: str
     size: tuple[int, int] | None = None  # an image's own width and height
+    scene: int | None = None  # equal for samples of one view; every spooled sample has one
 
 
 @dataclass(frozen=True)
@@ -42,22 +44,28 @@ class SampleFiles:
     are_images: bool
     others: tuple[str, ...] = ()  # the folder's other files, among which labels may be
     labels: Path | None = None  # where the user says that they are
+    videos: tuple[str, ...] = ()  # until `choose_samples` puts frames of them among the names
+    scenes: Mapping[str, int] = field(default_factory=dict, compare=False)  # which it also finds
 
     def paths(self) -> Iterator[Path]:
         """Yield every file that may be read, as a sample or for its labels."""
         labels = (name for name in self.others if name.lower().endswith((*TEXT_SUFFIXES, ".png")))
-        yield from (self.root / name for name in (*self.names, *labels))
+        yield from (self.root / name for name in (*self.names, *self.videos, *labels))
         if self.labels:
             yield self.labels
         if self.are_images:
             yield from possible_labels(self.root, self.names, self.labels)
 
     def images(self, ports: Sequence[Port], how: Preprocessing, most: int) -> Iterator[Sample]:
-        """Yield `most` of the images, in a repeatable random order so that they stand for all."""
+        """Yield `most` of the images, drawn repeatably at random so that they stand for all."""
         reader = ImageReader(self.root, min(len(self.names), most))
-        read = ((name, reader.read(name)) for name in _shuffled(self.names, random.Random(0)))
+        drawn = shuffled(self.names)
+        in_order = filter(set(drawn[:most]).__contains__, self.names)  # as videos read quickest
+        read = ((name, reader.read(name)) for name in (*in_order, *drawn[most:]))
         for name, image in islice(((name, image) for name, image in read if image), most):
-            yield Sample(Origin(name, image.size), feed_of(image, how, ports))
+            yield Sample(
+                Origin(name, image.size, self.scenes.get(name)), feed_of(image, how, ports)
+            )
         reader.report()
 
     def tensors(self, ports: Sequence[Port], run: Inference, most: int) -> Iterator[Sample]:
@@ -65,7 +73,7 @@ class SampleFiles:
         if unfed := [port.name for port in ports if port.dtype == "other"]:
             raise SamplesError(f"Input {unfed[0]!r} is not a tensor of numbers; use --lossless.")
         rng, share = random.Random(0), -(-most // len(self.names))
-        for name in _shuffled(self.names, rng):
+        for name in shuffled(self.names, rng):
             try:
                 samples = samples_in(read_arrays(self.root / name, ports), ports, run)
                 count = len(samples[ports[0].name])
@@ -81,26 +89,31 @@ def find_samples(path: Path, labels: Path | None = None) -> SampleFiles:
         labels.stat()
     if not path.is_dir():
         path.stat()
+        if is_video(path.name):
+            return SampleFiles(path.parent, (), True, labels=labels, videos=(path.name,))
         if path.suffix.lower() not in TENSOR_SUFFIXES:
-            raise SamplesError(f"{path} is not samples; give a folder of images, a .npy or a .npz.")
+            raise SamplesError(
+                f"{path} is not samples; give a folder of images, a video, a .npy or a .npz."
+            )
         return SampleFiles(path.parent, (path.name,), False, labels=labels)
     names = sorted(list_files(path), key=lambda name: (plain(name), name))
-    pictures, tensors = (
+    pictures, videos, tensors = (
         [name for name in names if Path(name).suffix.lower() in suffixes]
-        for suffixes in (SUFFIXES, TENSOR_SUFFIXES)
+        for suffixes in (SUFFIXES, VIDEO_SUFFIXES, TENSOR_SUFFIXES)
     )
-    if not pictures and not tensors:
-        raise SamplesError(f"{path} holds no images and no .npy or .npz files; add samples.")
-    if len(tensors) > len(pictures):
+    if not (pictures or videos or tensors):
+        raise SamplesError(f"{path} holds no images, videos, .npy or .npz files; add samples.")
+    if len(tensors) > len(pictures) and len(tensors) >= len(videos):
         return SampleFiles(path, tuple(tensors), False, labels=labels)
     images = dict.fromkeys(without_masks(path, pictures, labels))
-    if not images:
+    if not images and not videos:
         raise SamplesError(f"{path} holds only masks; give the folder of the images.")
-    return SampleFiles(path, (*images,), True, (*(n for n in names if n not in images),), labels)
+    others = tuple(name for name in names if name not in images)
+    return SampleFiles(path, tuple(images), True, others, labels, tuple(videos))
 
 
-def _shuffled(names: Sequence[str], rng: random.Random) -> list[str]:
-    return rng.sample(names, len(names))
+def shuffled(names: Sequence[str], rng: random.Random | None = None) -> list[str]:
+    return (rng or random.Random(0)).sample(names, len(names))
 
 
 def _checked(port: Port, array: np.ndarray) -> np.ndarray:
