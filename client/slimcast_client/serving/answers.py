@@ -105,11 +105,13 @@ def as_json(described: Description, seen: Seen) -> dict[str, list[dict[str, Any]
 
 
 def drawn(described: Description, picture: Picture, seen: Seen) -> Image.Image:
-    """Return a copy of the picture with a detector's or a segmenter's answer on it."""
+    """Return a copy of the picture with its answer on it. A classifier's is its best class."""
     if isinstance(seen, np.ndarray):
         return with_mask(as_pil(picture), seen)
     if described.head is None:
-        raise InputError("Only a detector's or a segmenter's answers can be drawn.")
+        whole, best = (0, 0, *picture.size), cast(List[Prediction], seen)[:1]
+        labels = [Detection(whole, each.probability, each.index, each.name) for each in best]
+        return with_boxes(as_pil(picture), labels)
     return with_boxes(as_pil(picture), cast(List[Detection], seen), described.head.skeleton)
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from slimcast_client.runtimes.errors import InferenceError
-from slimcast_client.serving.answers import as_json, detections_in, drawn
+from slimcast_client.serving.answers import Prediction, as_json, detections_in, drawn
 from slimcast_client.vision import Boxes, Detection, Placement, instance_masks
 from slimcast_codec.packages.description import (
     Columns,
@@ -167,3 +167,11 @@ def test_crossed_boxes_are_both_kept_with_their_corners(resize, zoom):
     np.testing.assert_allclose(found.box, [*corners.min(0), *corners.max(0)], atol=1e-3)
     ink, (x, y) = inked(described, [found]), corners[2:].mean(0).astype(int)
     assert ink[y, x] and not ink[round(found.box[3]), round(found.box[0])]
+
+
+def test_a_classifiers_best_class_is_written_in_the_corner():
+    described = replace(MASKS, task="classifier", head=None)
+    best, second = Prediction(3, "cat", 0.9), Prediction(1, "a much longer name", 0.1)
+    ink = inked(described, [best, second])
+    assert ink[4:12, 4:30].any() and np.array_equal(ink, inked(described, [best]))
+    assert not inked(described, []).any()
