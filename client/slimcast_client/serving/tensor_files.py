@@ -85,7 +85,7 @@ def _with_batch_axis(array: NDArray[Any], port: Port) -> NDArray[Any]:
 def _independent(arrays: Arrays, ports: Sequence[Port], run: Inference) -> bool:
     """Say whether the first and the last of some rows answer the same whatever the others are."""
     total = len(next(iter(arrays.values())))
-    count = ports[0].fixed_batch or min(total, ROWS_TRIED)
+    count = max(port.fixed_batch or 0 for port in ports) or min(total, ROWS_TRIED)
 
     def answers(rows: Sequence[int]) -> list[NDArray[Any]]:
         outputs = run(conform(ports, {name: array[list(rows)] for name, array in arrays.items()}))
@@ -98,11 +98,14 @@ def _independent(arrays: Arrays, ports: Sequence[Port], run: Inference) -> bool:
         raise
     except SlimcastError:
         return False  # the model needs more rows at once, as a convolution over time does
-    if any(output.shape[:1] != (count,) for output in (*mixed, *first, *last)):
-        return all(array.ndim > 3 for array in arrays.values())  # images, with their boxes pooled
+    by_row = [
+        runs for runs in zip(mixed, first, last) if all(each.shape[:1] == (count,) for each in runs)
+    ]
+    # Only a model of images may pool its rows, as it does with boxes or with attention's heads.
+    if len(by_row) < len(mixed) and not any(array.ndim > 3 for array in arrays.values()):
+        return False
     return all(
-        _same(output[0], start[0]) and _same(output[-1], end[-1])
-        for output, start, end in zip(mixed, first, last)
+        _same(output[0], start[0]) and _same(output[-1], end[-1]) for output, start, end in by_row
     )
 
 
