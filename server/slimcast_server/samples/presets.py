@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from slimcast_client.vision import SECOND_INPUTS, image_port, second_inputs
 from slimcast_codec import limits
@@ -23,6 +24,7 @@ from slimcast_server.errors import OptionError
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _SIGNED = {"mean": (0.5,), "std": (0.5,)}
+_UNSCALED = {"scale": 1.0, "mean": (0.0,), "std": (1.0,)}
 _OPENCV = {"interpolation": "opencv"}
 # Each preset's users, its side for a model that takes any size, and its fields.
 PRESETS: dict[str, tuple[str, int | None, dict[str, Any]]] = {
@@ -32,7 +34,7 @@ PRESETS: dict[str, tuple[str, int | None, dict[str, Any]]] = {
         {"crop_fraction": 0.875, **_IMAGENET},
     ),
     "inception": (
-        "Keras's Inception and MobileNet, and ViT",
+        "Keras's Inception and MobileNet, and timm's ViT",
         None,
         {"crop_fraction": 0.875, **_SIGNED},
     ),
@@ -47,11 +49,21 @@ PRESETS: dict[str, tuple[str, int | None, dict[str, Any]]] = {
         },
     ),
     "yolo-cls": ("Ultralytics' classifiers", 224, {}),
-    "yolo": ("YOLOv5 to YOLO11 detectors", 640, {"resize": "letterbox", **_OPENCV}),
+    "yolo": ("YOLOv5 to YOLO26, and YOLO-NAS", 640, {"resize": "letterbox", **_OPENCV}),
     "yolox": ("YOLOX", 640, {"resize": "corner", "channels": "bgr", "scale": 1.0, **_OPENCV}),
     "detr": ("DETR, and torchvision's segmenters", None, {"resize": "stretch", **_IMAGENET}),
-    "rt-detr": ("RT-DETR", 640, {"resize": "stretch", **_OPENCV}),
-    "deeplab": ("TensorFlow's DeepLab", None, {"resize": "stretch", **_SIGNED}),
+    "rt-detr": ("RT-DETR and PP-YOLOE+", 640, {"resize": "stretch", **_OPENCV}),
+    "d-fine": ("D-FINE, DEIM and RT-DETRv2", 640, {"resize": "stretch"}),
+    "rf-detr": (
+        "RF-DETR and the first PP-YOLOE",
+        None,
+        {"resize": "stretch", **_IMAGENET, **_OPENCV},
+    ),
+    "deeplab": (
+        "TensorFlow's DeepLab, and Hugging Face's ViT",
+        None,
+        {"resize": "stretch", **_SIGNED},
+    ),
     "paddleocr": (
         "PaddleOCR's recogniser and direction classifier",
         None,
@@ -72,6 +84,7 @@ PRESETS: dict[str, tuple[str, int | None, dict[str, Any]]] = {
 # Outside these, the pixel scale was meant for another mean or deviation: of the range of the scaled
 # pixels, the largest mean, and of the normalised pixels, the least and the greatest range.
 LARGEST_MEAN, RANGES = 4, (0.1, 300)
+FEWEST_LEVELS = 127  # of grey, that an input of integers must keep
 
 
 @dataclass(frozen=True)
@@ -126,6 +139,8 @@ def settle_preprocessing(
             raise OptionError(f"There is no preset {preset!r}; choose from {', '.join(PRESETS)}.")
         _, side, start = PRESETS[preset]
         default = default if known else (side, side)
+    if _holds(port.dtype, 0, 255) and start.get("dtype") != port.dtype:
+        start = start | _UNSCALED  # such a model scales its own pixels
 
     layout = options.layout or ("nhwc" if shape[3] in (1, 3) and shape[1] not in (1, 3) else "nchw")
     depth, *sides = shape[1:] if layout == "nchw" else (shape[3], *shape[1:3])
@@ -196,9 +211,21 @@ def checked_preprocessing(fields: dict[str, Any]) -> Preprocessing:
         raise OptionError("--crop-fraction must be above 0 and at most 1.")
     if min(how.height, how.width) < 1 or 3 * how.height * how.width > limits.INPUT_VALUES:
         raise OptionError(f"An image has from 1 to {limits.INPUT_VALUES} values; change its size.")
-    if not how.dtype.startswith("float") and how.scale / min(map(abs, how.std)) < 0.5:
-        raise OptionError(f"The model takes {how.dtype} pixels; give --preprocess raw.")
+    ends = (np.array([[0], [255]]) * how.scale - how.mean) / how.std
+    # Rounding clips, so an end may be up to 1 outside the type's range.
+    fits = min(ranges) >= FEWEST_LEVELS and _holds(how.dtype, ends.min() + 1, ends.max() - 1)
+    if not how.dtype.startswith("float") and not fits:
+        middle = 128 if how.dtype == "int8" else 0
+        raise OptionError(
+            f"The model takes {how.dtype} pixels, which cannot hold values from {ends.min():g} to "
+            f"{ends.max():g}; give --pixel-scale 1 --mean {middle} --std 1."
+        )
     return how
+
+
+def _holds(dtype: str, least: float, most: float) -> bool:
+    """Say whether this is a type of integers that reaches so far."""
+    return "int" in dtype and np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max
 
 
 def unstated_preprocessing(top1: Mapping[str, float] | None = None) -> OptionError:

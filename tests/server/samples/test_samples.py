@@ -11,6 +11,7 @@ from slimcast_server.fidelity.tasks.classifier import true_classes
 from slimcast_server.packing import ImageOptions
 from slimcast_server.samples.files import find_samples
 from slimcast_server.samples.labels.classes import class_indices, read_class_names, read_labels
+from slimcast_server.samples.presets import PRESETS
 from slimcast_server.samples.presets import settle_preprocessing as settle
 from tests.support.graphs import classifier, smooth_noise
 from tests.support.photos import photo_folder
@@ -191,8 +192,10 @@ def test_unfit_tensors_are_refused(tmp_path, arrays, cause):
 
 
 def test_preprocessing_follows_the_models_shape():
-    def how(shape, dtype="float32", **options):
-        return settle(ImageOptions(**{"preset": "imagenet", **options}), [Port("x", dtype, shape)])
+    def how(shape, **options):
+        return settle(
+            ImageOptions(**{"preset": "imagenet", **options}), [Port("x", "float32", shape)]
+        )
 
     assert how((1, 32, 48, 3)).layout == "nhwc" and how((1, 32, 48, 3)).width == 48
     assert how((1, 1, 28, 28)).channels == "grey" and len(how((1, 1, 28, 28)).mean) == 1
@@ -204,7 +207,6 @@ def test_preprocessing_follows_the_models_shape():
         ((1, 3, 8, 8), {"mean": (1, 2)}, "one for each channel"),
         ((1, 3, 8, 8), {"std": (0,)}, "can be 0"),
         ((1, 3, 8, 8), {"mean": (123.675, 116.28, 103.53)}, "--pixel-scale"),
-        ((1, 3, 8, 8), {"dtype": "uint8"}, "raw"),
         ((1, 4, 8, 8), {}, "4 channels"),
     ]:
         with pytest.raises(packing.OptionError, match=cause):
@@ -218,3 +220,25 @@ def test_a_few_numbers_are_labels_only_if_the_answers_follow_them():
     )
     assert true_classes(dict.fromkeys(answers, "0"), (), answers, 3) == {}
     assert true_classes(dict.fromkeys(answers, "a"), "abc", answers, 3) == dict.fromkeys(answers, 0)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32"])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_an_input_of_integers_takes_a_presets_fit_and_unscaled_pixels(preset, dtype):
+    floats, whole = (
+        settle(ImageOptions(preset), [Port("x", each, (1, 3, 8, 8))]) for each in ("float32", dtype)
+    )
+    assert (whole.scale, whole.mean, whole.std) == (1, (0,), (1,))
+    assert (whole.resize, whole.channels) == (floats.resize, floats.channels)
+    assert settle(ImageOptions(), [Port("x", dtype, (1, 3, 8, 8))], floats) == whole
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "mean"),
+    [("int8", {}, 128), ("uint8", {"scale": 1 / 255}, 0), ("uint8", {"mean": (128,)}, 0)],
+)
+def test_pixels_that_an_integer_cannot_hold_get_advice_that_works(dtype, options, mean):
+    ports = [Port("x", dtype, (1, 3, 8, 8))]
+    with pytest.raises(packing.OptionError, match=f"--pixel-scale 1 --mean {mean} --std 1"):
+        settle(ImageOptions("yolox", **options), ports)
+    assert settle(ImageOptions("imagenet", scale=1, mean=(mean,), std=(1,)), ports).mean == (mean,)
