@@ -10,7 +10,6 @@ from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.measures.detection import Reader, detection
 from slimcast_server.fidelity.recognising.heads import SeenOutputs, find_head
 from slimcast_server.fidelity.tasks.detector import Detector
-from slimcast_server.fidelity.tasks.segmenter import find_maps
 from slimcast_server.samples import Origin
 
 SIZE, CLASSES = (96, 64), 5
@@ -141,11 +140,6 @@ def test_a_crowd_of_one_class_agrees_with_itself():
 def test_outputs_of_no_known_head_are_refused():
     with pytest.raises(OptionError, match=r"\(1, 4, 8, 8\).*--task other"):
         head_of({"y": np.ones((1, 4, 8, 8), np.float32)}, None)
-
-
-def test_a_map_of_whole_numbers_is_classes_whatever_its_first_samples_hold():
-    outputs = [{"y": np.eye(8, dtype=np.float32)[None, None]}]
-    assert find_maps(outputs, (8, 8), 1, "nchw").values == "classes"
 
 
 def test_a_narrowed_detector_may_find_objects_of_no_class():

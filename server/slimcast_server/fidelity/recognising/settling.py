@@ -24,6 +24,7 @@ from slimcast_server.fidelity.recognising.heads import (
     possible_heads,
     sensible_head,
 )
+from slimcast_server.fidelity.recognising.maps import find_maps
 from slimcast_server.fidelity.recognising.spec import Spec
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.tasks.classifier import (
@@ -38,7 +39,7 @@ from slimcast_server.fidelity.tasks.classifier import (
     true_classes,
 )
 from slimcast_server.fidelity.tasks.detector import Detector
-from slimcast_server.fidelity.tasks.segmenter import Segmenter, find_maps, segmentation
+from slimcast_server.fidelity.tasks.segmenter import Segmenter, segmentation
 from slimcast_server.fidelity.tasks.task import Task
 from slimcast_server.graphs import ends_as_classifier, ultralytics_notes
 from slimcast_server.samples import SampleFiles, class_labels, find_masks, read_boxes
@@ -213,14 +214,10 @@ class _Settler:
         return task, structs.replace(self.described, task="detector", head=head)
 
     def segmenter(self) -> Settled:
-        names, seen, known = self.described.class_names, self.sighting(), self.spec.maps
-        maps = find_maps(seen.outputs, seen.size, seen.batch, self._input()[1])
-        if (
-            known
-            and structs.replace(known, output=maps.output, values=maps.values) == maps
-            and not (self.checking and self.files)
-        ):
-            maps = structs.replace(maps, values=known.values)
+        names, real = self.described.class_names, self.files is not None
+        known = None if self.checking and real else self.spec.maps
+        outputs = [port.name for port in self.described.outputs if port.dtype != "other"]
+        maps = find_maps(self.seen, outputs, *self._input(), real, known)
         if maps.values == "classes":
             measure = relative_measure(self.seen)
         else:

@@ -5,28 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import get_args
 
 import numpy as np
-from msgspec import structs
 
 from slimcast_client.vision import NO_CLASS, Mask, Placement, mask_in_image, masks_of, planes_of
-from slimcast_codec.packages.description import Layout, Maps
-from slimcast_server.errors import OptionError
+from slimcast_codec.packages.description import Maps
 from slimcast_server.fidelity.figures.fidelity import Fidelity
 from slimcast_server.fidelity.figures.intervals import bootstrapped, resamplings
 from slimcast_server.fidelity.measures.decided import Observed
 from slimcast_server.fidelity.measures.logits import Logits
 from slimcast_server.fidelity.measures.measure import Array, Errors, Measure, Odds
-from slimcast_server.fidelity.measures.probabilities import are_probabilities, sums_to_one
 from slimcast_server.fidelity.tasks.task import ScoredTask, class_name
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples import Legend, Origin, mask_legend, read_mask
 
 DEFAULT_SEGMENTATION = 0.28
 MEASURED_PIXELS = 128 * 128  # of a larger map, the loss reads every second pixel, or third, ...
-ASPECT_TOLERANCE = 0.2  # between the input's sides and the maps'
-KIND_BATCHES = 8  # enough to see which kind of values a map has
 SURE_LOGIT = 100.0
 MOST_CLASSES = 256  # of an output that is already classes, and has no names
 
@@ -100,33 +94,6 @@ class Segmenter(ScoredTask):
         size = self.classes + 1
         sides = first[first == second], first.ravel(), second.ravel()
         return np.array([np.bincount(side % size, minlength=size) for side in sides])
-
-
-def find_maps(
-    outputs: Sequence[Tensors], size: tuple[int, int], batch: int, layout: Layout
-) -> Maps:
-    """Take the first output that is laid out as the image is, in the input's `layout` if it can."""
-    for name, output in outputs[0].items():
-        found: list[Maps] = []
-        for each in sorted(get_args(Layout), key=lambda each: each != layout):
-            sides = output.shape[-2:] if each == "nchw" else output.shape[-3:-1]
-            if len(sides) == 2 and min(sides) > 1 and output.size % (batch * np.prod(sides)) == 0:
-                count, aspect = output.size // (batch * np.prod(sides)), sides[1] / sides[0]
-                if abs(np.log(aspect * size[1] / size[0])) < ASPECT_TOLERANCE and output.ndim <= 4:
-                    found.append(Maps(name, "logits", int(count), each))
-        for maps in found:
-            planes = np.concatenate(
-                [planes_of(maps, each[name]) for each in outputs[:KIND_BATCHES]]
-            )
-            if maps.count == 1 and (planes == np.rint(planes)).all():
-                return structs.replace(maps, values="classes")
-            if sums_to_one(planes, 1):
-                return structs.replace(maps, values="softmax")
-            if output.dtype.kind == "f":
-                return (
-                    structs.replace(maps, values="sigmoid") if are_probabilities(planes) else maps
-                )
-    raise OptionError("No output is a map of the image; give another --task.")
 
 
 def segmentation(maps: Maps, seen: Observed) -> Measure:

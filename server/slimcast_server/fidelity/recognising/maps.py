@@ -1,0 +1,118 @@
+"""Finding a segmenter's maps among its outputs, and proving which axes are the image's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+import numpy as np
+from msgspec import structs
+
+from slimcast_client.vision import planes_of
+from slimcast_codec.packages.description import Layout, Maps
+from slimcast_server.errors import OptionError
+from slimcast_server.fidelity.measures.measure import Array
+from slimcast_server.fidelity.measures.probabilities import are_probabilities, sums_to_one
+from slimcast_server.fidelity.recognising.shifting import Shifter, step_along
+from slimcast_server.fidelity.recording import Recording
+
+ASPECT_TOLERANCE = 0.2  # between the input's sides and the maps'
+BATCHES = 8  # enough to see which kind of values a map has, and some that are not blank
+MOST_MISFIT = 0.6  # of the one to beat. DeepLabV3 has under 0.5 read rightly, and over 0.8 wrongly
+LARGEST_LOGIT = 1e4  # beyond which a value is a mask's, and would drown the others
+
+Size = tuple[int, int]  # width and height
+
+
+def find_maps(
+    seen: Recording,
+    names: Sequence[str],
+    size: Size,
+    layout: Layout,
+    real: bool,
+    known: Maps | None = None,
+) -> Maps:
+    """Return the maps in the first output that moves as the image, of this `layout`, does.
+
+    `known` maps stand for any output that they fit. Inputs that are not `real` may show nothing,
+    so they are asked only to choose between readings.
+    """
+    readings = [maps for name in names for maps in _readings(seen, name, size)]
+    if not readings:
+        raise OptionError("No output is a map of the image; give another --task.")
+    for maps in readings:
+        if known and (known.count, known.layout) == (maps.count, maps.layout):
+            return structs.replace(known, output=maps.output)
+    outputs = list(dict.fromkeys(maps.output for maps in readings))
+    shifter = Shifter(seen, outputs, layout)
+    for name in outputs:
+        rivals = [maps for maps in readings if maps.output == name]
+        if not real and len(rivals) == 1:
+            return rivals[0]
+        if proved := _proved(rivals, seen, shifter, size):
+            return proved
+    tried = "; ".join(f"{each.output!r} as {each.count} maps in {each.layout}" for each in readings)
+    advice = "check --preprocess and the samples, or give --task other" if real else "give --data"
+    raise OptionError(f"No maps move as a shifted image does (tried {tried}); {advice}.")
+
+
+def _readings(seen: Recording, name: str, size: Size) -> Iterator[Maps]:
+    """Yield each layout in which the output has the image's proportions."""
+    output = seen.outputs[0][name]
+    for layout in get_args(Layout):
+        sides = output.shape[-2:] if layout == "nchw" else output.shape[-3:-1]
+        if len(sides) != 2 or min(sides) < 2 or output.ndim > 4:
+            continue
+        count, rest = divmod(output.size, seen.batch * sides[0] * sides[1])
+        if rest or abs(np.log(sides[1] / sides[0] * size[1] / size[0])) >= ASPECT_TOLERANCE:
+            continue
+        maps = Maps(name, "logits", count, layout)
+        planes = np.concatenate([planes_of(maps, each[name]) for each in seen.outputs[:BATCHES]])
+        if count == 1 and (planes == np.rint(planes)).all():
+            yield structs.replace(maps, values="classes")
+        elif sums_to_one(planes, 1):
+            yield structs.replace(maps, values="softmax")
+        elif output.dtype.kind == "f":
+            yield structs.replace(maps, values="sigmoid") if are_probabilities(planes) else maps
+
+
+def _proved(rivals: Sequence[Maps], seen: Recording, shifter: Shifter, size: Size) -> Maps | None:
+    """Shift one sample after another, until just one reading follows them along both axes."""
+    misfits = np.zeros((len(rivals), 2, 2))  # (readings, axes, the misfit and the one to beat)
+    for batch in range(min(len(seen), BATCHES)):
+        misfits += [
+            [_misfits(maps, seen, shifter, batch, axis, side) for axis, side in enumerate(size)]
+            for maps in rivals
+        ]
+        (following,) = (misfits[..., 0] < MOST_MISFIT * misfits[..., 1]).all(1).nonzero()
+        if len(following) == 1:
+            return rivals[int(following[0])]
+    return None
+
+
+def _misfits(
+    maps: Maps, seen: Recording, shifter: Shifter, batch: int, axis: int, side: int
+) -> list[float]:
+    """Return how far what a second shift changes is from what the first did, moved along with it.
+
+    The second figure is the misfit to beat: that of not moving it, or that of unrelated changes.
+    Changes are compared, since they lack all that a model puts at fixed places, such as a road at
+    the bottom. `axis` is 0 for x and 1 for y, and `side` is the image's along it.
+    """
+
+    def lines(output: Array) -> Array:
+        planes = planes_of(maps, output).astype(np.float32).clip(-LARGEST_LOGIT, LARGEST_LOGIT)
+        # A shift keeps each line's mean, but for the model's opinion of the whole scene.
+        return np.moveaxis(planes - planes.mean(3 - axis, keepdims=True), 3 - axis, 0)
+
+    still = lines(seen.outputs[batch][maps.output])
+    pixels = max(step_along(side), round(side / len(still)))
+    cells = max(round(pixels * len(still) / side), 1)
+    once, twice = (
+        lines(shifter(batch, (0, far) if axis else (far, 0))[maps.output])
+        for far in (pixels, 2 * pixels)
+    )
+    first, second = once - still, twice - once
+    moved, unmoved = (np.square(second - each).sum() for each in (np.roll(first, cells, 0), first))
+    unrelated = np.square(first).sum() + np.square(second).sum()
+    return [float(moved), float(min(unmoved, unrelated))]
