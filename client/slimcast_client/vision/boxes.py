@@ -103,5 +103,5 @@ def _suppress_rotated(quads: Array, classes: Array, overlap: float) -> Array:
         clashes = gaussian_overlaps(quads[block], quads) > overlap
         clashes &= classes[block, None] == classes
         kept += block[~(clashes & (rows < block[:, None])).any(1)].tolist()
-        left = left[~clashes.any(0)[left]]
+        left = left[~clashes[:, left].any(0)]
     return np.array(kept[:MOST_BOXES], np.intp)

@@ -85,7 +85,7 @@ class InstanceMask:
         cells, shares = self.rows.between()
         sums = starts.take(cells, 0)
         sums += (shares * STEPS).astype(np.uint8)[:, None]
-        return np.less(sums, 128, out=out)
+        return np.asarray(np.less(sums, 128, out=out))
 
     def pixels(self) -> Pixels:
         mask = np.zeros(self.size[::-1], bool)
@@ -138,4 +138,4 @@ def _as_text(runs: Array) -> str:
     more = (shifted < -16) | (shifted >= 16)
     used = np.hstack([np.ones((len(values), 1), bool), more[:, :-1]])
     letters: Array = (shifted & 31) + 32 * more + ord("0")
-    return letters[used].astype(np.uint8).tobytes().decode()
+    return bytes(letters[used].astype(np.uint8)).decode()

@@ -17,7 +17,8 @@ def quads_of(corners: Array, angles: Array) -> Array:
     """
     centres = (corners[:, None, :2] + corners[:, None, 2:]) / 2
     upright = corners[:, [[0, 1], [2, 1], [2, 3], [0, 3]]] - centres
-    x, y, cos, sin = *upright.transpose(2, 0, 1), np.cos(angles)[:, None], np.sin(angles)[:, None]
+    x, y = upright[..., 0], upright[..., 1]
+    cos, sin = np.cos(angles)[:, None], np.sin(angles)[:, None]
     return np.asarray(centres + np.stack([x * cos - y * sin, x * sin + y * cos], 2))
 
 
