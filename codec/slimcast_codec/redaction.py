@@ -21,6 +21,9 @@ _PRIVATE_KEY = re.compile(
 _SCHEME = r"(\w:/+)"
 _USER = re.compile(_SCHEME + r"(?:[^\s/@]*:\S*|[^\s/]*)@")
 _QUERY = re.compile(_SCHEME + r"([^\s?]*\?)[^\s'\")]+")
+# A camera's password may hold spaces and quotes, and may lie in the path. Nothing shows where such
+# an address ends, so the rest of the text goes with it. A host and a port alone may be shown.
+_CAMERA = re.compile(r"(rtsps?:/+)(?:.*@|[^\s/]+[/?]).*", re.IGNORECASE | re.DOTALL)
 
 
 class MisplacedSecretError(SlimcastError):
@@ -29,8 +32,8 @@ class MisplacedSecretError(SlimcastError):
 
 def redacted(text: str) -> str:
     """Return `text` without private keys, and without the credentials and queries of URLs."""
-    text = _USER.sub(rf"\1{HIDDEN}@", _PRIVATE_KEY.sub(HIDDEN, text))
-    return _QUERY.sub(rf"\1\2{HIDDEN}", text)
+    text = _CAMERA.sub(rf"\1{HIDDEN}", _PRIVATE_KEY.sub(HIDDEN, text))
+    return _QUERY.sub(rf"\1\2{HIDDEN}", _USER.sub(rf"\1{HIDDEN}@", text))
 
 
 def has_private_key(text: str) -> bool:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from slimcast_client.system.disk import locked, make_folder
+from slimcast_client.system.folders import list_files, plain
 from slimcast_client.system.hardware import memory_figure, saturates_int8, this_machine
 from slimcast_client.system.lazy_names import on_first_use
 from slimcast_client.system.output_files import (
@@ -38,12 +39,14 @@ __all__ = [
     "human_bytes",
     "json_option",
     "layer_precision",
+    "list_files",
     "local_path",
     "locked",
     "make_folder",
     "memory_figure",
     "on_first_use",
     "opening",
+    "plain",
     "precision_name",
     "printable",
     "read_pem",
