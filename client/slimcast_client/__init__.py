@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from slimcast_client.install.on_switch import OnSwitch
     from slimcast_client.install.updater import Update
     from slimcast_client.serving.live import LiveBundle, LiveModel
+    from slimcast_client.serving.streams.pipeline import AnsweredFrame, stream
     from slimcast_client.stores import Link
 __all__ = [
     "AlteredError",
+    "AnsweredFrame",
     "Device",
     "HealthCheck",
     "Link",
@@ -32,6 +34,7 @@ __all__ = [
     "Status",
     "StoreError",
     "Update",
+    "stream",
 ]
 
 __getattr__ = on_first_use(
@@ -42,4 +45,5 @@ __getattr__ = on_first_use(
     ".install.health",
     ".install.updater",
     ".serving.live",
+    ".serving.streams.pipeline",
 )

@@ -22,6 +22,7 @@ from slimcast_client.serving.tensor_files import (
 )
 from slimcast_client.vision.images import ImageError, read_image
 from slimcast_codec.files import atomic_write
+from slimcast_codec.packages.description import Description
 
 MARK = b"Answers from Slimcast"
 
@@ -51,6 +52,16 @@ def run_file(model: Model, path: Path) -> Iterator[tuple[Answer, Optional[Image]
         raise
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def listed(described: Description, outputs: Tensors) -> dict[str, list[dict[str, Any]]]:
+    """Return the outputs' names, types and shapes, for a model whose answers mean nothing here."""
+    return {
+        "outputs": [
+            {"name": port.name, "dtype": port.dtype, "shape": _shape(outputs[port.name])}
+            for port in described.outputs
+        ]
+    }
 
 
 def save_answers(answers: Sequence[Answer], path: Path) -> None:
@@ -92,6 +103,10 @@ def _batches(model: Model, arrays: Tensors) -> Iterator[tuple[int, Tensors]]:
     for start in range(0, total, size):
         rows = np.arange(start, start + size).clip(max=total - 1)
         yield min(size, total - start), {name: array[rows, 0] for name, array in samples.items()}
+
+
+def _shape(output: Any) -> tuple[int, ...]:
+    return (len(output),) if isinstance(output, (list, dict)) else tuple(output.shape)
 
 
 def _rows(feeds: Tensors) -> int:

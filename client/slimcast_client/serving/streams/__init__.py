@@ -1,0 +1,1 @@
+"""Running a model on every frame of a folder, a video or a camera."""
