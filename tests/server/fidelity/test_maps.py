@@ -1,6 +1,7 @@
 """A segmenter's axes are proved by shifting its samples."""
 
 import numpy as np
+import onnx
 import pytest
 
 from slimcast_server import packing
@@ -49,6 +50,14 @@ def test_what_stays_in_its_place_does_not_hide_what_moves(maps_in):
 def test_maps_on_their_side_are_refused(maps_in):
     with pytest.raises(packing.OptionError, match=r"tried 'y' as 3 maps in nchw.*--task other"):
         maps_in(segmenter(3, gives="ncwh"))
+
+
+def test_a_mask_that_no_sample_marks_needs_no_proof(maps_in):
+    b = Builder()
+    logits = b.Conv("x", b.weight(2, 3, 1, 1, name="scores"), b.constant([100, 0]))
+    b.ArgMax(logits, axis=1, out="y")
+    model = b.model({"x": [1, 3, SIDE, SIDE]}, {"y": (onnx.TensorProto.INT64, None)})
+    assert maps_in(model).values == "classes"
 
 
 def test_one_map_of_whole_numbers_is_classes(maps_in):

@@ -8,7 +8,7 @@ from typing import get_args
 import numpy as np
 from msgspec import structs
 
-from slimcast_client.vision import planes_of
+from slimcast_client.vision import masks_of, planes_of
 from slimcast_codec.packages.description import Layout, Maps
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.measures.measure import Array
@@ -17,7 +17,8 @@ from slimcast_server.fidelity.recognising.shifting import Shifter, step_along
 from slimcast_server.fidelity.recording import Recording
 
 ASPECT_TOLERANCE = 0.2  # between the input's sides and the maps'
-BATCHES = 8  # enough to see which kind of values a map has, and some that are not blank
+BATCHES = 8  # enough to see which kind of values a map has, and how it moves
+BATCHES_RANKED = 64  # to find the masks that show the most
 MOST_MISFIT = 0.6  # of the one to beat. DeepLabV3 has under 0.5 read rightly, and over 0.8 wrongly
 LARGEST_LOGIT = 1e4  # beyond which a value is a mask's, and would drown the others
 
@@ -34,8 +35,8 @@ def find_maps(
 ) -> Maps:
     """Return the maps in the first output that moves as the image, of this `layout`, does.
 
-    `known` maps stand for any output that they fit. Inputs that are not `real` may show nothing,
-    so they are asked only to choose between readings.
+    `known` maps stand for any output that they fit. Inputs that are not `real`, or whose masks are
+    all blank, prove little, so they are asked only to choose between readings.
     """
     readings = [maps for name in names for maps in _readings(seen, name, size)]
     if not readings:
@@ -47,9 +48,11 @@ def find_maps(
     shifter = Shifter(seen, outputs, layout)
     for name in outputs:
         rivals = [maps for maps in readings if maps.output == name]
-        if not real and len(rivals) == 1:
+        edges = [_edges(rivals[0], each[name]) for each in seen.outputs[:BATCHES_RANKED]]
+        if len(rivals) == 1 and not (real and any(edges)):
             return rivals[0]
-        if proved := _proved(rivals, seen, shifter, size):
+        busiest = np.argsort(edges)[::-1][:BATCHES].tolist()
+        if proved := _proved(rivals, seen, shifter, busiest, size):
             return proved
     tried = "; ".join(f"{each.output!r} as {each.count} maps in {each.layout}" for each in readings)
     advice = "check --preprocess and the samples, or give --task other" if real else "give --data"
@@ -76,10 +79,16 @@ def _readings(seen: Recording, name: str, size: Size) -> Iterator[Maps]:
             yield structs.replace(maps, values="sigmoid") if are_probabilities(planes) else maps
 
 
-def _proved(rivals: Sequence[Maps], seen: Recording, shifter: Shifter, size: Size) -> Maps | None:
+def _edges(maps: Maps, output: Array) -> int:
+    return int(np.count_nonzero(np.diff(masks_of(maps, output))))
+
+
+def _proved(
+    rivals: Sequence[Maps], seen: Recording, shifter: Shifter, batches: Sequence[int], size: Size
+) -> Maps | None:
     """Shift one sample after another, until just one reading follows them along both axes."""
     misfits = np.zeros((len(rivals), 2, 2))  # (readings, axes, the misfit and the one to beat)
-    for batch in range(min(len(seen), BATCHES)):
+    for batch in batches:
         misfits += [
             [_misfits(maps, seen, shifter, batch, axis, side) for axis, side in enumerate(size)]
             for maps in rivals
