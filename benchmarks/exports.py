@@ -9,7 +9,6 @@ MODELS/options.toml may give `pack` options for each file, under its name withou
 
 import argparse
 import tempfile
-import tomllib
 from collections import Counter
 from pathlib import Path
 
@@ -59,7 +58,7 @@ def main():
     parser.add_argument("names", nargs="*", help="of the models to try, if not all")
     given = parser.parse_args()
     listed = given.models / "options.toml"
-    options = tomllib.loads(listed.read_text()) if listed.exists() else {}
+    options = msgspec.toml.decode(listed.read_bytes()) if listed.exists() else {}
     for name in given.names or sorted(path.stem for path in given.models.glob("*.onnx")):
         with tempfile.TemporaryDirectory() as work:
             path = given.models / f"{name}.onnx"
