@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx
 from msgspec.structs import replace
 
-from slimcast_codec.packages.description import Description, Drift, SelfTest
+from slimcast_codec.packages.description import Description, Drift, Scenes, SelfTest
 from slimcast_server.errors import TargetError, UnloadableError
 from slimcast_server.fidelity import Evaluator, Fidelity, Original
 from slimcast_server.graphs import computes_in_half, guard_for, has_custom_operators, opset_of
@@ -52,6 +52,7 @@ class Verifier:
     checking: Evaluator
     examples: Feeds  # they give the self-test its shapes and ranges
     progress: Progress
+    scenes: Scenes | None = None
     _last: Verified | None = None  # a search for a size ends on the one it chose
 
     def __post_init__(self) -> None:
@@ -87,7 +88,7 @@ class Verifier:
             int8_layers=self.described.int8_layers or guard.weights,
             int8_guard=guard.kind,
             self_test=self_test,
-            drift=Drift(fidelity.drift.value, fidelity.measure, fidelity.samples),
+            drift=Drift(fidelity.drift.value, fidelity.measure, fidelity.samples, self.scenes),
         )
         pieces = assembled.package(described)
         self._last = Verified(pieces, described, fidelity, self.shipped, rounding, weak)
