@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,13 @@ from PIL import Image
 
 from slimcast_client.cli import main
 from slimcast_client.vision.drawing import is_drawing
+from slimcast_codec.packages.description import Columns, Head, Maps, Preprocessing
 from tests.support.drills.cameras import PASSWORD, Camera, number_in, numbered, played, record
+from tests.support.packages import package_of
+from tests.support.releases import parse
 from tests.support.repository import Repository
 
+HEAD = Head(kind="yolov8", boxes=Columns("y", 6, 0, 4), scores=Columns("y", 6, 4, 6), overlap=0.5)
 MILLISECONDS = [0, 40, 80, 200, 240, 1000, 1040]
 
 
@@ -68,6 +73,29 @@ def test_a_video_gives_a_line_for_each_frame_and_then_its_rate(run, repo):
     assert [each["index"] for each in rows[5]["classes"]] == [each.index for each in best]
     assert said.startswith("7 frames in") and "frames a second" in said and "inference" in said
     assert run("model", "cam.mp4")[0][5].startswith(f"cam.mp4[5]  1.00 s  class {best[0].index} ")
+
+
+@pytest.mark.parametrize(
+    ("described", "key", "text"),
+    [
+        ({"task": "detector", "head": HEAD}, "boxes", "1 class 1"),
+        ({"task": "segmenter", "maps": Maps("y", "softmax", 6, "nhwc")}, "areas", "class 0 100.0%"),
+        ({"task": "other"}, "outputs", "y (1, 1, 1, 6)"),
+    ],
+)
+def test_each_task_has_its_line(run, repo, monkeypatch, described, key, text):
+    output = np.array([8, 8, 4, 4, 0, 0.9], np.float32, ndmin=3 if key == "boxes" else 4)
+    body = "m = ReduceMin<keepdims = 0>(x) zero = Sub(m, m) y = Add(fixed, zero)"
+    model = parse(
+        f"(float[1,3,16,16] x) => (float{list(output.shape)} y) {{ {body} }}", fixed=output
+    )
+    how = Preprocessing(16, 16, "stretch")
+    package = partial(package_of, model, preprocessing=how, **described)
+    monkeypatch.setattr("tests.support.repository.tiny_package", lambda path, _: package(path))
+    repo.install()
+    assert run("model", "cam.mp4")[0][0] == f"cam.mp4[0]  0.00 s  {text}"
+    assert len(json.loads(run("model", "cam.mp4", "--json")[0][0])[key]) == 1
+    run("model", "cam.mp4", "--draw", "out.mp4", code=2 if key == "outputs" else 0)
 
 
 @pytest.mark.parametrize("name", ["out.mp4", "out.MKV", "out.mov"])

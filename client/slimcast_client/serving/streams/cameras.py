@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 import time
 from dataclasses import dataclass
 from typing import Any, Generator, Iterable, Optional
@@ -48,7 +49,7 @@ class Camera:
 
     def __init__(self, address: Address, stages: Stages) -> None:
         self._address, self._stop = address, stages.stopped
-        self._count, self._has_worked, self._last_frame = 0, False, 0.0
+        self._count, self._last_frame, self._worked = 0, 0.0, threading.Event()
         packets = stages.add(
             self._packets(),
             room=MOST_PACKETS,
@@ -73,7 +74,8 @@ class Camera:
             cause = yield from self._connection()
             if self._stop.is_set():
                 return
-            if not self._has_worked:
+            # The decoder may still be at work on the first packets.
+            if not self._worked.wait(FIRST_PAUSE if self._count else 0):
                 raise VideoError(cause)
             if self._count > before and time.monotonic() - began > LONGEST_PAUSE:
                 pause = FIRST_PAUSE
@@ -99,7 +101,7 @@ class Camera:
                 )
             except VideoError as error:
                 return _why_not_opened(error, address.name, time.monotonic() - began)
-            if self._has_worked:
+            if self._worked.is_set():
                 log.info("%s is back.", address.name)
             with video:
                 return (yield from self._receive(video, logged))
@@ -124,7 +126,8 @@ class Camera:
         for packet in packets:
             began = time.perf_counter()
             for data in packet.video.decode(packet.data):
-                self._has_worked, self._last_frame = True, time.monotonic()
+                self._worked.set()
+                self._last_frame = time.monotonic()
                 seconds = last.seconds + _step(last, packet, data.time) if last else 0.0
                 yield (last := _Frame(packet, seconds, data, time.perf_counter() - began))
 

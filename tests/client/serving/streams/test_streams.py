@@ -16,9 +16,20 @@ from PIL import Image
 
 from slimcast_client import SlimcastError, stream
 from slimcast_client.serving.streams import cameras
+from slimcast_client.serving.streams.addresses import Address
+from slimcast_client.serving.streams.pipeline import answered_frames
 from slimcast_client.vision.video import Video
 from slimcast_codec.packages.description import Preprocessing
-from tests.support.drills.cameras import PASSWORD, RATE, Camera, number_in, numbered, record
+from tests.support.drills.cameras import (
+    HEIGHT,
+    PASSWORD,
+    RATE,
+    WIDTH,
+    Camera,
+    number_in,
+    numbered,
+    record,
+)
 from tests.support.repository import Repository
 from tests.support.s3 import wait_for
 
@@ -115,6 +126,17 @@ def test_what_cannot_be_streamed_is_a_clear_error(load, video, tmp_path):
         next(stream(load(preprocessing=None), video))
 
 
+@pytest.mark.parametrize(("codec", "pixels"), [("rawvideo", "yuyv422"), ("mjpeg", "yuvj422p")])
+def test_a_webcams_formats_are_decoded_from_a_file_in_its_place(load, tmp_path, codec, pixels):
+    with av.open(path := str(tmp_path / "webcam.nut"), "w") as container:
+        track = container.add_stream(codec, RATE)
+        track.width, track.height, track.pix_fmt = WIDTH, HEIGHT, pixels
+        container.mux(track.encode(av.VideoFrame.from_ndarray(numbered(77), "rgb24")))
+        container.mux(track.encode(None))
+    with closing(answered_frames(load(), Address("webcam", path, "nut"), 0, 1, None)) as frames:
+        assert number_in(next(frames).pixels) == 77
+
+
 @pytest.mark.drill
 def test_a_slow_reader_gets_the_newest_frame_and_the_count_of_the_others(load, camera):
     with closing(stream(load(), camera.address)) as frames:
@@ -135,6 +157,14 @@ def test_a_slow_decoder_jumps_to_the_newest_keyframe(load, camera, monkeypatch):
     with closing(stream(load(), camera.address)) as frames:
         numbers = [number_in(frame.pixels) for frame in islice(frames, 4)]
     assert numbers == sorted(numbers) and numbers[-1] - numbers[0] > 6
+
+
+@pytest.mark.drill
+def test_a_stream_that_cannot_be_decoded_is_an_error(load, camera, monkeypatch):
+    monkeypatch.setattr(Video, "decode", lambda *_: [])
+    monkeypatch.setattr(cameras, "BLIND_SECONDS", 0.2)
+    with pytest.raises(SlimcastError, match="no frame that can be decoded"):
+        next(stream(load(), camera.address))
 
 
 @pytest.mark.drill
