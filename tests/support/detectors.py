@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+from PIL import Image
 
 from tests.support.graphs import Builder
 
@@ -73,3 +74,98 @@ def segmenter(maps=3, ending="Identity", layout="nchw"):
     b.Transpose(ended, perm=[0, 1, 2, 3] if layout == "nchw" else [0, 2, 3, 1], out="y")
     kind = onnx.TensorProto.INT64 if ending == "ArgMax" else onnx.TensorProto.FLOAT
     return b.model({"x": [1, 3, SIDE, SIDE]}, {"y": (kind, None)})
+
+
+class Finder(Builder):
+    """Really finds the red, green and blue squares of `squares`, in a YOLO's grids.
+
+    Each method gives some columns, as (1, rows, columns), to end it as one family or another does.
+    """
+
+    SIZE = (160, 128)
+
+    def __init__(self, classes=3):
+        super().__init__()
+        self.classes, (width, height) = classes, self.SIZE
+        cells = [(x, y, s) for s in (8, 16, 32) for y, x in np.ndindex(height // s, width // s)]
+        self.cells = np.array(cells, float)
+        weights = self.constant(14 * np.eye(classes, 3)[..., None, None])
+        bias, flat = self.constant([-11] * classes), self.integers(1, classes, -1)
+        pools = (self.AveragePool("x", kernel_shape=[s, s], strides=[s, s]) for s in (8, 16, 32))
+        maps = [self.Reshape(self.Conv(each, weights, bias), flat) for each in pools]
+        self.logits = self.turned(self.Concat(*maps, axis=2))
+        self.scores = self.Sigmoid(self.logits)
+        self.score = self.ReduceMax(self.scores, axes=[2])
+        self.centres = self.cells[:, :2] * self.cells[:, 2:] // 32 * 32 + 16
+
+    def integers(self, *values):
+        return self.constant(values, "int64")
+
+    def table(self, *columns):
+        return self.constant(np.hstack(columns)[None])
+
+    def join(self, *parts):
+        return self.Concat(*parts, axis=2)
+
+    def turned(self, table):
+        return self.Transpose(table, perm=[0, 2, 1])
+
+    def box(self, form="cxcywh", shares=False):
+        """Each box is 32 wide and 24 high."""
+        sizes, middle = np.broadcast_to([32, 24], self.centres.shape), self.centres
+        first, last, cells = middle - sizes / 2, middle + sizes / 2, self.cells
+        pairs = {
+            "cxcywh": (middle, sizes),
+            "xywh": (first, sizes),
+            "grids": (middle / cells[:, 2:] - cells[:, :2], np.log(sizes / cells[:, 2:])),
+        }.get(form, (first, last))
+        pairs = [each / self.SIZE if shares else each for each in pairs]
+        return self.table(*(each[:, ::-1] if form == "yxyx" else each for each in pairs))
+
+    def points(self, count=2, shares=False):
+        """Keypoints that lie 0.5, 1.5, ... pixels right of the centre, each with a score."""
+        places = (
+            np.add(self.centres, (n + 0.5, 0)) / (self.SIZE if shares else 1) for n in range(count)
+        )
+        return self.join(*(self.join(self.table(each), self.score) for each in places))
+
+    def numbers(self, count):
+        return self.table(self.rng.normal(size=(len(self.cells), count)))
+
+    def label(self, first=0):
+        return self.Add(self.Cast(self.ArgMax(self.scores, axis=2), to=1), self.constant(first))
+
+    def with_objectness(self):
+        return self.join(self.score, self.Softmax(self.logits, axis=2))
+
+    def best(self, table):
+        """Keep one row for each square, as a DETR's queries or an NMS would."""
+        coarsest = self.Mul(self.score, self.table(self.cells[:, 2:] == 32))
+        scores = self.Squeeze(coarsest, self.integers(0, 2))
+        self.TopK(scores, self.integers(12), out=[f"top {len(self.nodes)}", f"{len(self.nodes)}"])
+        return self.Gather(table, self.nodes[-1].output[1], axis=1)
+
+    def ending_in(self, outputs, **metadata):
+        """The outputs are a list, or by their names."""
+        if not isinstance(outputs, dict):
+            outputs = {f"out {index}": each for index, each in enumerate(outputs)}
+        for name, tensor in outputs.items():
+            self.Identity(tensor, out=name)
+        model = self.model({"x": [1, 3, *self.SIZE[::-1]]}, dict.fromkeys(outputs))
+        onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
+        return model
+
+
+def squares(folder):
+    """Write dark frames. Frame n has a bright square at `square(n)`, of class n % 3."""
+    folder.mkdir()
+    for index in range(9):
+        pixels = np.random.default_rng(index).integers(0, 50, (*Finder.SIZE[::-1], 3), np.uint8)
+        x, y = square(index)
+        pixels[y - 16 : y + 16, x - 16 : x + 16, index % 3] = 255
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    return folder
+
+
+def square(index):
+    return 16 + 32 * (index % 5), 16 + 32 * (index % 4)

@@ -28,7 +28,7 @@ class Candidates:
 
     def __getitem__(self, part: Columns) -> Array:
         """Return some columns, as a view of the shape (rows, columns)."""
-        output, first = self.outputs[part.output], self.head.columns_first
+        output, first = self.outputs[part.output], self.head.has_columns_first(part)
         table = output.reshape(self.batch, *((part.width, -1) if first else (-1, part.width)))
         rows: Array = table[self.image].T if first else table[self.image]
         return rows[:, part.start : part.stop]
@@ -58,6 +58,8 @@ class Candidates:
     def corners(self, rows: Any) -> Array:
         """Return x1, y1, x2 and y2 in the input's pixels, as (rows, 4), before any turn."""
         boxes = self[self.head.boxes][rows].astype(np.float32)
+        if self.head.y_first:
+            boxes = boxes[:, [1, 0, 3, 2]]
         if self.head.strides:
             cells = grid_cells(self.size, self.head.strides)[rows]
             boxes = np.hstack([boxes[:, :2] + cells[:, :2], np.exp(boxes[:, 2:].clip(max=20))])
@@ -66,6 +68,8 @@ class Candidates:
             boxes *= (*self.size, *self.size)
         if self.head.corners:
             return np.asarray(boxes)
+        if self.head.top_left:
+            return np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1)
         centres, halves = boxes[:, :2], boxes[:, 2:] / 2
         return np.concatenate([centres - halves, centres + halves], 1)
 
@@ -105,7 +109,9 @@ class Candidates:
         best = scores[places, classes]
         order = np.argsort(-best, kind="stable")[:MOST_CANDIDATES]
         rows = rows[places[order]]
-        classes = self[head.labels][rows, 0].astype(np.intp) if head.labels else classes[order]
+        classes = classes[order]
+        if head.labels:
+            classes = self[head.labels][rows, 0].astype(np.intp) - head.first_class
         corners, quads = self.corners(rows), None
         if head.angle:
             quads = quads_of(corners, self[head.angle][rows, 0].astype(np.float32))

@@ -103,6 +103,7 @@ class Columns(Struct, frozen=True):
     width: int  # of the whole table
     start: int
     stop: int
+    transposed: bool = False  # this table is stored the other way round from that of the boxes
 
     @property
     def count(self) -> int:
@@ -117,6 +118,7 @@ class Head(Struct, frozen=True, kw_only=True):
     scores: Columns  # one for each class or, if there are `labels`, one in all
     objectness: Optional[Columns] = None  # multiplies the scores
     labels: Optional[Columns] = None  # each row's class
+    first_class: int = 0  # the label that stands for class 0
     extra: Optional[Columns] = None  # such as mask coefficients or keypoints
     keypoint_values: int = 0  # 2 or 3 if the extra columns are keypoints, each beginning x, y
     normalised_keypoints: bool = False  # in shares of the input's sides
@@ -127,6 +129,8 @@ class Head(Struct, frozen=True, kw_only=True):
     angle: Optional[Columns] = None  # in radians, by which a box is turned from x towards y
     columns_first: bool = False  # the tables are stored transposed
     corners: bool = False  # a box is x1, y1, x2, y2, where otherwise it is a centre and a size
+    top_left: bool = False  # a box's size comes after its top left corner, and not its centre
+    y_first: bool = False  # a box's numbers go y, x, y, x
     normalised: bool = False  # in shares of the input's sides, where otherwise in its pixels
     strides: Tuple[int, ...] = ()  # if any, centres are offsets from grids and sizes logarithms
     activation: Literal["none", "sigmoid", "softmax"] = "none"  # a softmax ends with "no object"
@@ -137,10 +141,15 @@ class Head(Struct, frozen=True, kw_only=True):
         parts = (self.boxes, self.scores, self.objectness, self.labels, self.extra, self.angle)
         return tuple(part for part in parts if part)
 
+    def has_columns_first(self, part: Columns) -> bool:
+        """Say whether the part's table is stored as (columns, rows)."""
+        return self.columns_first != part.transposed
+
     @property
     def format_version(self) -> int:
         """The oldest package format whose readers would not misread this by ignoring a field."""
-        return 3 if self.angle or self.normalised_keypoints else 2
+        new = (self.angle, self.normalised_keypoints, self.first_class, self.top_left, self.y_first)
+        return 3 if any(new) or any(part.transposed for part in self.parts) else 2
 
 
 class Maps(Struct, frozen=True):

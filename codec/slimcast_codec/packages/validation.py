@@ -62,10 +62,14 @@ def _validate_preprocessing(how: Preprocessing, described: Description) -> None:
 
 
 def _is_sound(head: Head, outputs: set[str]) -> bool:
+    points, values = head.extra.count if head.extra else 0, head.keypoint_values or 1
     return (
         all(p.output in outputs and 0 <= p.start < p.stop <= p.width for p in head.parts)
         and head.boxes.count == 4
         and head.keypoint_values in (0, 2, 3)
+        and (not head.keypoint_values or (points > 0 and points % values == 0))
+        and all(0 <= end < points // values for pair in head.skeleton for end in pair)
+        and head.first_class in (0, 1)
         and (head.angle is None or head.angle.count == 1)
         and (head.prototypes is None or bool(head.extra and head.prototypes in outputs))
         and len(set(head.strides)) == len(head.strides)

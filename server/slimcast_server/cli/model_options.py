@@ -12,7 +12,6 @@ import click
 
 from slimcast_codec.packages.description import (
     Channels,
-    HeadName,
     Interpolation,
     Layout,
     Resize,
@@ -45,7 +44,11 @@ def choice(literal: Any) -> click.Choice[str]:
 
 _OPTIONS = [
     click.option("--task", type=choice(TaskName), help="What the model is, if it does not show."),
-    click.option("--head", type=choice(HeadName), help="How a detector's outputs hold its boxes."),
+    click.option(
+        "--head",
+        metavar="NAME|FILE.toml",
+        help="How a detector's outputs hold its boxes: yolov8, yolo-nas, d-fine, ... or a file.",
+    ),
     click.option(
         "--class-names", type=PATH, help="A text file of one name a line, or a JSON list."
     ),

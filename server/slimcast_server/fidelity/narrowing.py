@@ -128,8 +128,11 @@ def _boxes(model: onnx.ModelProto, head: Head | None, feed: Tensors) -> Array:
 
 def _columns(model: onnx.ModelProto, head: Head, parts: Sequence[Columns], feed: Tensors) -> Array:
     outputs = Runner(model, [part.output for part in parts])(feed)
-    tables = {name: a.swapaxes(-1, -2) if head.columns_first else a for name, a in outputs.items()}
-    return np.hstack([tables[p.output].reshape(-1, p.width)[:, p.start : p.stop] for p in parts])
+    tables = {
+        part: outputs[part.output].swapaxes(-1, -2 if head.has_columns_first(part) else -1)
+        for part in parts
+    }
+    return np.hstack([a.reshape(-1, p.width)[:, p.start : p.stop] for p, a in tables.items()])
 
 
 def _scores_before_choosing(model: onnx.ModelProto, count: int, feed: Tensors) -> Array:

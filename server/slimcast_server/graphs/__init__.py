@@ -31,7 +31,6 @@ from slimcast_server.graphs.metadata import (
     TrainedGrid,
     drop_training_notes,
     read_notes,
-    ultralytics_notes,
     write_notes,
 )
 from slimcast_server.graphs.onnx_file import (
@@ -136,7 +135,6 @@ __all__ = [
     "timed_in_turns",
     "to_half",
     "to_int8",
-    "ultralytics_notes",
     "upstream",
     "weight_units",
     "write_notes",

@@ -1,4 +1,4 @@
-"""What an ONNX file's metadata says of it: Slimcast's own notes, and those of Ultralytics."""
+"""What an ONNX file's metadata says of it: Slimcast's own notes, and those of its exporter."""
 
 import ast
 import re
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import onnx
 
-from slimcast_codec.packages.description import Change, HeadName, Preprocessing, TaskName
+from slimcast_codec.packages.description import Change, Head, Preprocessing, TaskName
 from slimcast_codec.weights.quantised import LARGEST_FACTOR, SMALLEST_FACTOR
 from slimcast_server.errors import ModelError
 
@@ -15,9 +15,12 @@ PREFIX = "slimcast."
 LONGEST_LITERAL = 4_000_000  # characters; the names of ImageNet's 21,841 classes take a fifth
 BASIS_RANGE = 1e30  # of a basis's largest entry, either way from 1, which float32 must scale
 _ULTRALYTICS_TASKS: dict[str, TaskName] = {
-    **dict.fromkeys(("detect", "segment", "pose"), "detector"),
+    **dict.fromkeys(("detect", "segment", "pose", "obb"), "detector"),
     "classify": "classifier",
+    "semantic": "segmenter",
 }
+_RF_DETR = "rfdetr_inference"
+UNUSED = "N/A"  # the name of a number that no class has
 
 
 class TrainedGrid(msgspec.Struct, frozen=True):
@@ -48,8 +51,10 @@ class Notes(msgspec.Struct, frozen=True):
     kept_classes: tuple[Annotated[int, msgspec.Meta(ge=0)], ...] = ()
     changes: tuple[Change, ...] = ()
     task: TaskName | None = None
-    head: HeadName | None = None
+    head: str | None = None  # a named one
+    head_columns: Head | None = None  # as the run that wrote the model read it
     keypoint_values: int | None = None
+    rotated: bool = False
     preset: str | None = None  # stands in for `preprocessing`
     image_size: tuple[int, int] | None = None  # height and width, if the model takes any
 
@@ -64,7 +69,8 @@ def read_notes(model: onnx.ModelProto) -> Notes:
                 raise ModelError(
                     f"The model's {key} metadata is invalid ({error}); correct it."
                 ) from error
-    return msgspec.structs.replace(ultralytics_notes(model), **notes)
+    exported = rf_detr_notes(model) if _RF_DETR in texts else _ultralytics_notes(model)
+    return msgspec.structs.replace(exported, **notes)
 
 
 def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
@@ -83,7 +89,31 @@ def drop_training_notes(model: onnx.ModelProto) -> None:
     onnx.helper.set_model_props(model, kept)
 
 
-def ultralytics_notes(model: onnx.ModelProto) -> Notes:
+class _RfDetr(msgspec.Struct):
+    task: str = "detect"
+    class_id_to_name: dict[Annotated[int, msgspec.Meta(ge=0, lt=2**15)], str] = {}
+    means: tuple[float, ...] = (0.485, 0.456, 0.406)
+    stds: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+
+def rf_detr_notes(model: onnx.ModelProto) -> Notes:
+    """Read RF-DETR's JSON, in which a class's id is the place of its score."""
+    if not (text := next((e.value for e in model.metadata_props if e.key == _RF_DETR), None)):
+        return Notes()
+    try:
+        said, usual = msgspec.json.decode(text, type=_RfDetr), _RfDetr()
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ModelError(f"The model's {_RF_DETR} metadata is invalid; correct it.") from error
+    names, detects = said.class_id_to_name, said.task != "backbone"
+    return Notes(
+        class_names=tuple(names.get(i, UNUSED) for i in range(max(names, default=-1) + 1)),
+        task="detector" if detects else "other",
+        head="rf-detr" if detects else None,
+        preset="rf-detr" if (said.means, said.stds) == (usual.means, usual.stds) else None,
+    )
+
+
+def _ultralytics_notes(model: onnx.ModelProto) -> Notes:
     """Read Python literals. YOLOv5's exports have only the stride and the names."""
     texts = {entry.key: entry.value for entry in model.metadata_props}
     if not {"stride", "names"} <= texts.keys():
@@ -101,16 +131,21 @@ def ultralytics_notes(model: onnx.ModelProto) -> Notes:
     if isinstance(names, dict):
         names = [names.get(index, index) for index in range(len(names))]
     task = _ULTRALYTICS_TASKS.get(texts["task"], "other") if "task" in texts else None
+    # YOLOv10's own exporter does not say that its rows are finished.
+    chooses = any(node.op_type in ("TopK", "NonMaxSuppression") for node in model.graph.node)
     finished = literal("end2end", bool) or literal("args", dict[str, Any], {}).get("nms")
-    head: HeadName = "boxes" if finished else "yolov8"
+    head = "yolov10" if finished or chooses else "yolov8"
     preset = "yolo-cls" if task == "classifier" else "yolo"
-    if re.search("rt-?detr", texts.get("head", "") + texts.get("description", ""), re.IGNORECASE):
+    # The description ends with the path of a data set, which may say anything.
+    network = texts.get("head") or texts.get("description", "").partition(" trained on ")[0]
+    if re.search("rt-?detr", network, re.IGNORECASE):
         head, preset = "detr", "rt-detr"
     return Notes(
         class_names=tuple(map(str, names)),
         task=task,
         head=head if task == "detector" else None,
         keypoint_values=literal("kpt_shape", tuple[int, int], (0, 0))[1],
+        rotated=texts.get("task") == "obb",
         preset=preset if task else None,
         image_size=literal("imgsz", tuple[int, int]),
     )

@@ -24,7 +24,6 @@ from slimcast_codec.packages.container import MAGIC
 from slimcast_codec.packages.description import (
     Change,
     Drift,
-    HeadName,
     Int8Form,
     Preprocessing,
     TaskName,
@@ -93,7 +92,7 @@ def pack(
     fp16: bool | None = None,
     int8: Int8Choice | None = None,
     task: TaskName | None = None,
-    head: HeadName | None = None,
+    head: str | Path | None = None,
     preprocess: ImageOptions | str | None = None,
     class_names: str | Path | Sequence[str] | None = None,
     measure: UserMeasure | None = None,

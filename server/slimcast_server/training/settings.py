@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from slimcast_codec.packages.description import HeadName, TaskName
+from slimcast_codec.packages.description import TaskName
 from slimcast_server.errors import UsageError
 from slimcast_server.fidelity import Spec
 from slimcast_server.samples import ImageOptions
@@ -37,7 +37,7 @@ class Settings:
     minutes: float | None = None  # for the whole run; 30 unless there are `epochs`
     classes: Sequence[str | int] = ()  # if any, the only ones to keep
     task: TaskName | None = None
-    head: HeadName | None = None
+    head: str | Path | None = None
     class_names: str | Path | Sequence[str] | None = None
     # Changes to the recipe:
     epochs: int | None = None

@@ -1,152 +1,406 @@
-"""Each family's head is known from its values, and gives back the boxes that were put in."""
+"""Each family's head gives back the boxes that were put in, and a misreading is refused."""
 
-from dataclasses import astuple
+import io
+import json
+import logging
+import re
+from dataclasses import astuple, dataclass
+from typing import Any
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from slimcast_client.vision.candidates import Candidates, grid_cells
-from slimcast_server.errors import OptionError
+from slimcast_codec.packages.description import Columns, Head
+from slimcast_server.errors import OptionError, UsageError
+from slimcast_server.fidelity import Spec, load_original
 from slimcast_server.fidelity.measures.detection import Reader, detection
-from slimcast_server.fidelity.recognising.heads import SeenOutputs, find_head
+from slimcast_server.fidelity.recognising.heads.stated import ALIASES, as_option, named_heads
+from slimcast_server.fidelity.recognising.spec import merged
 from slimcast_server.fidelity.tasks.detector import Detector
-from slimcast_server.samples import Origin
+from slimcast_server.graphs import OnnxFile, read_notes
+from slimcast_server.packing.loading import lossless_task
+from slimcast_server.samples import Origin, find_samples
+from tests.support.detectors import NAMES, Finder, square, squares
 
-SIZE, CLASSES = (96, 64), 5
-CELLS = grid_cells(SIZE, (8, 16, 32)).astype(float)
-ROWS, PLACES, LABELS, SCORES = len(CELLS), [14, 100], [3, 1], [0.9, 0.6]
-CORNERS = [[10, 8, 30, 20], [50, 10, 90, 50]]
-
-
-def scene():
-    """Return every row's centre and size, and its scores. Only two rows hold an object."""
-    rng = np.random.default_rng(0)
-    boxes = np.hstack([(CELLS[:, :2] + 0.5) * CELLS[:, 2:], rng.uniform(4, 20, (ROWS, 2))])
-    boxes[PLACES] = [[20, 14, 20, 12], [70, 30, 40, 40]]
-    scores = rng.uniform(1e-4, 2e-3, (ROWS, CLASSES))
-    scores[PLACES, LABELS] = SCORES
-    return boxes, scores
+ULTRALYTICS = {"stride": 32, "names": list(NAMES), "task": "detect"}
 
 
-def corners(boxes):
-    return np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+def no_object(f):
+    return f.join(f.logits, f.table(np.zeros((len(f.cells), 1)) + 0.5))
 
 
-def with_objectness(boxes, scores):
-    objectness = np.sqrt(scores.max(1, keepdims=True))
-    return np.hstack([boxes, objectness, scores / objectness])
+def spare(f):
+    return f.table(np.zeros((len(f.cells), 1)) - 9.5)
 
 
-def on_grids(boxes):
-    cells, strides = CELLS[:, :2], CELLS[:, 2:]
-    return np.hstack([boxes[:, :2] / strides - cells, np.log(boxes[:, 2:] / strides)])
+def constant(f, value):
+    return f.table(np.full((len(f.cells), 1), value))
 
 
-def best(scores):
-    return np.stack([scores.max(1), scores.argmax(1)], 1)
+def finished(f, *outputs):
+    return [f.best(each) for each in outputs]
 
 
-def with_no_object(scores):
-    return np.log(np.hstack([scores, 1 - scores.sum(1, keepdims=True)])) + 5
-
-
-HEADS = {
-    "yolov8": ("yolov8", lambda b, s: [np.hstack([b, s]).T]),
-    "yolov8, transposed": ("yolov8", lambda b, s: [np.hstack([b, s])]),
-    "yolov8, in shares": ("yolov8", lambda b, s: [np.hstack([b / (2 * SIZE), s]).T]),
-    "yolov5": ("yolov5", lambda b, s: [with_objectness(b, s)]),
-    "yolox": ("yolox", lambda b, s: [with_objectness(on_grids(b), s)]),
-    "yolox, decoded": ("yolox", lambda b, s: [with_objectness(b, s)]),
-    "finished rows": ("boxes", lambda b, s: [np.hstack([corners(b), best(s)])]),
-    "yolov7's rows": ("boxes", lambda b, s: [np.c_[np.zeros(ROWS), corners(b), best(s)[:, ::-1]]]),
-    "finished, apart": ("boxes", lambda b, s: [corners(b), s.argmax(1), s.max(1)]),
-    "detr": ("detr", lambda b, s: [with_no_object(s), b / (2 * SIZE)]),
-    "deformable detr": ("detr", lambda b, s: [np.log(s / (1 - s)), b / (2 * SIZE)]),
-    "rt-detr": ("detr", lambda b, s: [np.hstack([b / (2 * SIZE), s])]),
+# A name that --head takes for each layout, and its outputs.
+FAMILIES = {
+    "YOLOv8": ("yolov8", lambda f: [f.turned(f.join(f.box(), f.scores))]),
+    "YOLOv8 by rows": ("yolo11", lambda f: [f.join(f.box(), f.scores)]),
+    "TFLite": ("yolov8", lambda f: [f.turned(f.join(f.box(shares=True), f.scores))]),
+    "YOLOv5": ("yolov5", lambda f: [f.join(f.box(), f.with_objectness())]),
+    "YOLOv6": ("yolov6", lambda f: [f.join(f.box(), constant(f, 1), f.scores)]),
+    "YOLOX": ("yolox", lambda f: [f.join(f.box("grids"), f.with_objectness())]),
+    "YOLO-NAS": ("yolo-nas", lambda f: [f.box("xyxy"), f.scores]),
+    "PP-YOLOE": ("pp-yoloe", lambda f: [f.box("xyxy"), f.turned(f.scores)]),
+    "DeepStream": ("deepstream", lambda f: [f.join(f.box("xyxy"), f.score, f.label())]),
+    "YOLO26": ("yolo26", lambda f: finished(f, f.join(f.box("xyxy"), f.score, f.label()))),
+    "YOLOv7's rows": (
+        "boxes",
+        lambda f: finished(f, f.join(constant(f, 0), f.box("xyxy"), f.label(), f.score)),
+    ),
+    "Paddle's rows": ("boxes", lambda f: finished(f, f.join(f.label(), f.score, f.box("xyxy")))),
+    "D-FINE": ("deim", lambda f: finished(f, f.label(), f.box("xyxy"), f.score)),
+    "TensorFlow": ("tensorflow", lambda f: finished(f, f.box("yxyx", True), f.label(1), f.score)),
+    "DETR": ("detr", lambda f: finished(f, no_object(f), f.box(shares=True))),
+    "RT-DETR": ("rt-detr", lambda f: finished(f, f.join(f.box(shares=True), f.scores))),
+    "RF-DETR": ("rf-detr", lambda f: finished(f, f.box(shares=True), f.join(f.logits, spare(f)))),
+    "RF-DETR with a root": (
+        "rf-detr",
+        lambda f: finished(f, f.box(shares=True), f.join(spare(f), f.logits)),
+    ),
+    "SSD": (
+        "yolo-nas",
+        lambda f: [f.Softmax(f.join(constant(f, 0.5), f.logits), axis=2), f.box("xyxy", True)],
+    ),
 }
-each_head = pytest.mark.parametrize(("kind", "encode"), HEADS.values(), ids=HEADS)
 
 
-def outputs_of(encode, boxes, scores):
-    return {f"out {i}": np.float32(each[None]) for i, each in enumerate(encode(boxes, scores))}
+def model_of(ending, classes=3, **metadata):
+    finder = Finder(classes)
+    return finder.ending_in(ending(finder), **metadata)
 
 
-def head_of(outputs, kind):
-    return find_head(SeenOutputs([outputs], SIZE, 1, CLASSES), kind, real=True)
+def family(name, **metadata):
+    return model_of(FAMILIES[name][1], **metadata)
 
 
-@each_head
-@pytest.mark.parametrize("named", [True, False])
-def test_the_boxes_come_back(kind, encode, named):
-    outputs = outputs_of(encode, *scene())
-    found = Candidates(head_of(outputs, kind if named else None), outputs, SIZE).boxes()
-    np.testing.assert_allclose(found.corners, CORNERS, atol=1e-3)
-    np.testing.assert_allclose(found.scores, SCORES, atol=1e-4)
-    assert found.classes.tolist() == LABELS
+@dataclass
+class Read:
+    described: Any
+    seen: Any
+
+    @property
+    def head(self):
+        return self.described.head
+
+    def boxes(self):
+        """Yield each frame's number, and its boxes."""
+        for origin, outputs in zip(self.seen.origins, self.seen.outputs, strict=True):
+            yield int(origin.name[0]), next(Reader(self.head, Finder.SIZE, 1)(outputs)).boxes()
+
+    def assert_right(self):
+        for index, found in self.boxes():
+            assert found.classes.tolist() == [index % 3]
+            wanted = np.add(2 * square(index), [-16, -12, 16, 12])
+            np.testing.assert_allclose(found.corners[0], wanted, atol=0.01)
 
 
-@pytest.mark.parametrize("name", [name for name, (kind, _) in HEADS.items() if kind != "boxes"])
-def test_the_loss_minds_the_boxes_that_score_and_its_weights_agree(name):
-    (kind, encode), (boxes, scores) = HEADS[name], scene()
-    original = outputs_of(encode, boxes, scores)
-    measure = detection(Reader(head_of(original, kind), SIZE, 1), [original])
-    found = np.isin(np.arange(ROWS), PLACES)[:, None]
-    moved, unseen = (outputs_of(encode, boxes + 2 * rows, scores) for rows in (found, ~found))
-    fainter = outputs_of(encode, boxes, scores * np.where(found, 0.97, 1))
-    assert measure.errors(original, original) == 0
-    assert measure.errors(original, moved) > measure.default_budget
-    assert measure.errors(original, unseen) < 63 * measure.errors(original, moved) / 20
-    for other in (moved, fainter):
-        weights = measure.weights(original)
-        foretold = sum((weights[n] * np.square(other[n] - original[n])).sum() for n in weights)
-        assert 0.3 < foretold / measure.errors(original, other) < 3
+@pytest.fixture(scope="module")
+def frames(tmp_path_factory):
+    return squares(tmp_path_factory.mktemp("heads") / "frames")
+
+
+@pytest.fixture
+def read(frames, tmp_path):
+    """Settle a model on the frames. `toml` is the text of a --head file, and `base` a release."""
+
+    def read(model, toml=None, data=frames, base=None, **options):
+        if toml:
+            (path := tmp_path / "head.toml").write_text(toml)
+            options["head"] = str(path)
+        spec = Spec.of_options(**{"preprocess": "yolo", "class_names": NAMES, **options})
+        spec = merged(spec, Spec.of_package(base)) if base else spec
+        original = load_original(
+            OnnxFile(model, 0), spec, data and find_samples(data), io.BytesIO()
+        )
+        if not data:
+            return Read(lossless_task(original), None)
+        judge, described = original.settle()
+        return Read(described, judge.original)
+
+    return read
+
+
+def advised(error):
+    """The options that an error ends by advising."""
+    if lines := re.findall(r"`(\w+ = [^`]*)`", str(error.value)):
+        return {"toml": "\n".join(lines)}
+    return {"head": re.findall(r"--head ([\w-]+) for", str(error.value))[-1]}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_is_read_unnamed_by_its_name_and_from_its_own_file(read, name):
+    found, named = read(family(name)), read(family(name), head=FAMILIES[name][0])
+    lines = re.findall("`(.*?)`", as_option(found.head))
+    for each in (found, named, read(family(name), "\n".join(lines))):
+        each.assert_right()
+    new = name in ("PP-YOLOE", "TensorFlow")
+    assert found.head.format_version == named.head.format_version == (3 if new else 2)
+
+
+@pytest.mark.parametrize("name", ["YOLOv8", "TFLite", "YOLOv5", "YOLOX", "YOLO-NAS", "DeepStream"])
+def test_a_familys_name_is_enough_with_no_samples(read, name):
+    model, head = family(name), FAMILIES[name][0]
+    assert read(model, head=head, data=None).head == read(model, head=head).head
+
+
+def test_every_other_name_leads_to_a_head():
+    assert set(ALIASES.values()) <= set(named_heads())
+    with pytest.raises(UsageError, match=r"one of boxes, .*yolox, or a FILE\.toml"):
+        Spec.of_options(head="yolov4")
 
 
 @pytest.mark.parametrize(
-    ("damage", "cause"),
+    ("name", "wrong", "fault"),
     [
-        (lambda b, s: (b, s / 10), "no box in any sample"),
-        (lambda b, s: (np.add(b, [500, 500, 0, 0]), s), "outside the image"),
-        (lambda b, s: (b, s.clip(0.5)), "nearly everywhere"),
+        ("YOLOv8", {"head": "yolov5"}, "finds no box"),
+        ("YOLOv5", {"head": "yolov8", "class_names": None}, "nearly everywhere|objectness for"),
+        ("YOLOX", {"head": "yolov5"}, "do not show|outside the image"),
+        ("DeepStream", {"head": "yolov8"}, "do not show a yolov8 head"),
+        ("DeepStream", {"head": "yolov10"}, "want of an NMS"),
+        ("TensorFlow", {"head": "d-fine"}, "does not follow a shift: only 0 of"),
+        ("YOLO-NAS", {"toml": 'columns = [["box"], ["scores"]]\nbox = "cxcywh"'}, "follow a shift"),
+        ("TFLite", {"toml": 'columns = ["box", "scores"]\nunits = "pixels"'}, "do not show"),
     ],
 )
-def test_boxes_that_make_no_sense_are_refused_with_the_likely_cause(damage, cause):
-    with pytest.raises(OptionError, match=f"{cause}.*--preprocess"):
-        head_of(outputs_of(HEADS["yolov8"][1], *damage(*scene())), "yolov8")
+def test_a_wrong_head_is_refused_with_advice_that_works(read, name, wrong, fault):
+    with pytest.raises(OptionError, match=fault) as error:
+        read(family(name), **wrong)
+    read(family(name), **advised(error)).assert_right()
 
 
-def test_a_first_class_is_not_taken_for_objectness():
-    boxes, scores = scene()
-    scores[:9, 0], scores[0, 1] = 0.9, 0.5
-    assert head_of(outputs_of(HEADS["yolov8"][1], boxes, scores), None).kind == "yolov8"
+def test_boxes_that_do_not_follow_the_pixels_are_refused_unless_the_user_is_sure(read):
+    def swapped(f):
+        f.centres = f.centres[:, ::-1]
+        return [f.join(f.box(), f.scores)]
+
+    with pytest.raises(OptionError, match=r"as yolov8 .*follow a shift.*prove = false"):
+        read(model_of(swapped))
+    sure = 'columns = ["box", "scores"]\nbox = "cxcywh"\nunits = "pixels"\nprove = false'
+    assert read(model_of(swapped), sure).head.overlap
 
 
-def test_rows_with_no_batch_axis_are_never_taken_for_one_or_shared_out():
-    rows = np.float32([[0, 10, 8, 30, 20, 3, 0.9], [1, 50, 10, 90, 50, 1, 0.6]])
-    head = find_head(SeenOutputs([{"y": rows[:1]}, {"y": rows}], SIZE, 1), "boxes", real=True)
-    assert (head.boxes.start, head.scores.start, head.labels.start) == (1, 6, 5)
-    with pytest.raises(OptionError, match="do not show"):
-        find_head(SeenOutputs([{"y": rows[:1]}, {"y": rows}], SIZE, 2), "boxes", real=True)
+def test_a_model_that_finds_nothing_is_told_of_its_preprocessing(read):
+    with pytest.raises(OptionError, match=r"no box in any sample.*--preprocess"):
+        read(model_of(lambda f: [f.join(f.box(), f.Mul(f.scores, f.constant(0.1)))]))
 
 
-def test_a_crowd_of_one_class_agrees_with_itself():
+def test_outputs_of_no_known_head_are_plain_numbers_unless_a_detector_was_asked_for(read):
+    model = model_of(lambda f: [f.join(f.logits, f.logits, f.logits)])
+    assert read(model).described.task == "other"
+    with pytest.raises(OptionError, match=r"\(1, 420, 9\).*--task other"):
+        read(model, task="detector")
+
+
+def test_a_last_column_may_be_an_angle_so_it_must_be_stated(read):
+    def turning(f):
+        return [f.turned(f.join(f.box(), f.scores, f.Mul(f.score, f.constant(-0.1))))]
+
+    with pytest.raises(OptionError, match=r"more than one way.*--head yolov8 for") as error:
+        read(model_of(turning))
+    assert read(model_of(turning), **advised(error)).head.angle.start == 7
+    assert read(model_of(turning), head="yolov8").head.extra.count == 1
+    assert read(model_of(turning, **ULTRALYTICS | {"task": "obb"}), head="yolov8").head.angle
+
+
+def test_two_outputs_are_one_reading_only_if_they_give_the_same_objects(read):
+    def twice(f, other):
+        return [f.join(f.box(), f.scores), f.join(f.box(), other)]
+
+    read(model_of(lambda f: twice(f, f.scores))).assert_right()
+    with pytest.raises(OptionError, match=r'more than one way.*"out 0".*"out 1"'):
+        read(model_of(lambda f: twice(f, f.Gather(f.scores, f.integers(1, 2, 0), axis=2))))
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_keypoints_are_known_by_the_graph_and_by_moving(read, shares):
+    pose = model_of(lambda f: [f.join(f.box(shares=shares), f.scores, f.points(17, shares))])
+    found = read(pose, class_names=None)
+    assert (found.head.scores.count, len(found.head.skeleton)) == (3, 19)
+    for index, boxes in found.boxes():
+        np.testing.assert_allclose(boxes.keypoints[0, 5, :2], np.add(square(index), (5.5, 0)), 1e-4)
+
+
+def test_further_columns_that_do_not_move_are_no_keypoints(read):
+    def ending(f):
+        return [f.join(f.box(), f.scores, f.numbers(6))]
+
+    assert not read(model_of(ending)).head.keypoint_values
+    with pytest.raises(OptionError, match=r"with 2 keypoints.*follow a shift"):
+        read(model_of(ending, **ULTRALYTICS | {"task": "pose", "kpt_shape": [2, 3]}))
+
+
+def segmenting(f, order=(0, 1, 2, 3)):
+    maps = f.Transpose(f.Conv("x", f.weight(6, 3, 4, 4), strides=[4, 4]), perm=order)
+    return {"rows": f.join(f.box(), f.scores, f.numbers(6)), "maps": maps}
+
+
+def test_mask_coefficients_are_known_by_their_prototypes(read):
+    head = read(model_of(lambda f: segmenting(f, (0, 2, 3, 1))), class_names=None).head
+    assert (head.prototypes, head.prototype_layout, head.extra.count) == ("maps", "nhwc", 6)
+
+
+def test_a_bases_head_stands_and_gains_its_masks_but_a_misread_one_does_not(read):
+    described = read(model := model_of(segmenting)).described
+    older = replace(described, head=replace(described.head, prototypes=None, overlap=0.5))
+    assert read(model, base=older, data=None).head == replace(described.head, overlap=0.5)
+
+    box, objectness, label = (Columns("out 0", 6, *span) for span in ((0, 4), (4, 5), (5, 6)))
+    misread = Head(kind="yolov8", boxes=box, scores=objectness, extra=label, overlap=0.7)
+    with pytest.raises(OptionError, match="Another reading passes"):
+        read(family("DeepStream"), base=replace(older, head=replace(misread, corners=True)))
+
+
+def test_a_file_describes_a_layout_that_has_no_name(read):
+    def faces(f):
+        return [f.join(f.numbers(2), f.box("xywh"), f.points(), f.logits)]
+
+    text = """
+        columns = ["skip 2", "box", "keypoints 6", "scores"]
+        box = "xywh"
+        activation = "sigmoid"
+        skeleton = [[0, 1]]
+        nms = 0.3
+    """
+    (found := read(model_of(faces), text)).assert_right()
+    assert (found.head.keypoint_values, found.head.skeleton, found.head.overlap) == (
+        3,
+        ((0, 1),),
+        0.3,
+    )
+    with pytest.raises(OptionError, match=r"give --data.*box and units"):
+        read(model_of(faces), text, data=None)
+    assert read(model_of(faces), f'{text}units = "pixels"', data=None).head == found.head
+
+
+def test_a_top_left_corner_is_not_taken_for_a_centre(read):
+    def wide(f):
+        f.centres = np.broadcast_to([80, 0], f.centres.shape) + f.centres * [0, 1]
+        return [f.join(f.Add(f.box("xywh"), f.constant([-64, 0, 128, 0])), f.scores)]
+
+    assert read(model_of(wide)).head.top_left
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('colums = ["box", "scores"]', "no key 'colums'; use columns"),
+        ('box = "xyxy"', "missing required field `columns`"),
+        ('columns = ["boxes", "scores"]', "'boxes' is no kind of column; use box, "),
+        ('columns = ["box 5", "scores"]', "always takes 4"),
+        ('columns = ["box", "class"]', "either 'scores' or one 'score'"),
+        ('columns = ["box", ["scores"]]', "not of both"),
+        ('columns = ["box", "scores", "box"]', "'box' twice"),
+        ('columns = ["box", "scores"]\nbox = "ltrb"', "box takes 'cxcywh', 'xyxy'"),
+        ('columns = ["box", "scores"]\nnms = 45', "nms is wrong"),
+        ('columns = ["box", "scores"]\nfirst_class = 1', "needs a 'class'"),
+        ("columns = [box]", "line 1"),
+        pytest.param("columns = " + "[" * 5000, "describe a head", id="deep"),
+        pytest.param("#" * 70_000, "over 65536 bytes", id="long"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, cause):
+    (path := tmp_path / "head.toml").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        Spec.of_options(head=path)
+
+
+def test_a_file_as_notepad_saves_it_is_read(tmp_path):
+    (path := tmp_path / "HEAD.TOML").write_bytes(b'\xef\xbb\xbfcolumns = ["Box", "Scores"]\r\n')
+    assert Spec.of_options(head=str(path)).head.words == ["box", "scores"]
+
+
+def test_classes_that_may_count_from_one_are_asked_about(read):
+    four = (*NAMES, "fish")
+    with pytest.raises(OptionError, match="from 0 or from 1") as error:
+        read(family("TensorFlow"), class_names=four)
+    text = advised(error)["toml"].replace("first_class = 0", "first_class = 1")
+    read(family("TensorFlow"), text, class_names=four).assert_right()
+    with pytest.raises(OptionError, match="2 class names, but the model gives classes from 0 to 2"):
+        read(family("YOLO26"), class_names=NAMES[:2])
+
+
+def test_a_spare_score_is_asked_about_unless_the_samples_or_the_metadata_place_it(read):
+    def ending(f):
+        return finished(f, f.box(shares=True), f.join(spare(f), f.logits, spare(f)))
+
+    four = ("fish", *NAMES)
+    with pytest.raises(OptionError, match="spare score is the first or the last") as error:
+        read(model_of(ending), class_names=four)
+    assert read(model_of(ending), **advised(error), class_names=four).head.scores.start == 1
+    noted = json.dumps({"class_id_to_name": dict(enumerate(four))})
+    head = read(model_of(ending, rfdetr_inference=noted), class_names=None).head
+    assert (head.scores.start, head.scores.stop) == (0, 4)
+
+
+def test_cocos_80_names_are_spread_over_its_91_numbers(read):
+    model = model_of(lambda f: finished(f, f.box(shares=True), f.logits), classes=91)
+    names = read(model, class_names=[f"c{n}" for n in range(80)]).described.class_names
+    assert (names[0], names[1], names[13], names[90]) == ("N/A", "c0", "c11", "c79")
+
+
+def test_there_may_be_more_classes_than_places(read):
+    names = [f"c{n}" for n in range(601)]
+    read(model_of(FAMILIES["YOLOv8"][1], 601), class_names=names).assert_right()
+
+
+def test_tensors_serve_as_samples(read, tmp_path, caplog):
+    images = np.concatenate([feed["x"] for feed in read(family("TensorFlow")).seen.feeds])
+    np.save(tmp_path / "images.npy", images)
+    with caplog.at_level(logging.INFO):
+        options = {"data": tmp_path / "images.npy", "preprocess": None, "task": "detector"}
+        assert read(family("TensorFlow"), **options).head.y_first
+    assert "16 of 16 boxes moved" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "wanted"),
+    [
+        ("YOLO26", {"description": "Ultralytics YOLOv10n model"}, ("detector", "yolov10", "yolo")),
+        ("YOLOv8", {"description": "YOLO11n trained on /rtdetr/a"}, ("detector", "yolov8", "yolo")),
+        ("RT-DETR", {"head": "RTDETRDecoder"}, ("detector", "detr", "rt-detr")),
+        ("YOLOv8", {"task": "semantic"}, ("segmenter", None, "yolo")),
+    ],
+)
+def test_what_ultralytics_metadata_says(name, metadata, wanted):
+    notes = read_notes(family(name, **ULTRALYTICS | metadata))
+    assert (notes.task, notes.head, notes.preset) == wanted
+
+
+@pytest.mark.parametrize("name", ["YOLOv8", "TFLite", "YOLOv5", "YOLOX", "PP-YOLOE", "DETR"])
+def test_the_weights_of_each_head_foretell_its_loss(read, name):
+    found, rng = read(family(name)), np.random.default_rng(0)
+    original = found.seen.outputs[0]
+    measure = detection(Reader(found.head, Finder.SIZE, 1), [original])
+    weights = measure.weights(original)
+    other = {n: original[n] * rng.uniform(0.99, 1, original[n].shape) for n in weights}
+    foretold = sum((weights[n] * np.square(other[n] - original[n])).sum() for n in weights)
+    assert measure.errors(original, original) == 0
+    assert 0.3 < foretold / measure.errors(original, other) < 3
+
+
+def test_a_crowd_of_one_class_agrees_with_itself(read):
     starts = np.mgrid[0:96:6, 0:64:6].reshape(2, -1).T
-    outputs = {"y": np.float32([np.c_[starts, starts + 4, np.full(176, 0.9), np.zeros(176)]])}
-    task = Detector(None, None, None, (), {}, Reader(head_of(outputs, "boxes"), SIZE, 1))
+    outputs = {"out 0": np.float32([np.c_[starts, starts + 4, np.full(176, 0.9), np.zeros(176)]])}
+    task = Detector(None, None, None, (), {}, Reader(read(family("YOLO26")).head, (96, 64), 1))
     (compared,) = task.compare(outputs, outputs, [Origin("a")])
     assert astuple(compared.counts) == (176, 0, 0)
 
 
-def test_outputs_of_no_known_head_are_refused():
-    with pytest.raises(OptionError, match=r"\(1, 4, 8, 8\).*--task other"):
-        head_of({"y": np.ones((1, 4, 8, 8), np.float32)}, None)
+def test_a_narrowed_detector_may_find_objects_of_no_class(read):
+    def narrowed(f):
+        return [f.join(f.box(), f.Mul(f.with_objectness(), f.constant([1, 1, 0, 0])))]
 
-
-def test_a_narrowed_detector_may_find_objects_of_no_class():
-    table = with_objectness(*scene())
-    table[PLACES[0], 5:], table[[30, 31]] = 0, table[PLACES[0]] * (np.arange(10) < 5)
-    outputs = [{"out": table[None].astype(np.float32)}]
-    with pytest.raises(OptionError, match="no class"):
-        find_head(SeenOutputs(outputs, SIZE, 1, CLASSES), "yolov5", real=True)
-    head = find_head(SeenOutputs(outputs, SIZE, 1, CLASSES, narrowed=True), "yolov5", real=True)
-    assert head.kind == "yolov5"
+    with pytest.raises(OptionError, match="first class for an objectness"):
+        read(model_of(narrowed), head="yolov5")
+    assert read(model_of(narrowed, **{"slimcast.kept_classes": [0]}), head="yolov5").head.objectness

@@ -16,14 +16,9 @@ from slimcast_server.fidelity.measures.decided import decided
 from slimcast_server.fidelity.measures.detection import Reader
 from slimcast_server.fidelity.measures.measure import Array, UserMeasure, custom
 from slimcast_server.fidelity.measuring import detector_measure, guarded, observed, relative_measure
-from slimcast_server.fidelity.recognising.heads import (
-    FEWEST_ROWS,
-    NO_BOX,
-    SeenOutputs,
-    find_head,
-    possible_heads,
-    sensible_head,
-)
+from slimcast_server.fidelity.recognising.heads.choosing import find_head, read_head
+from slimcast_server.fidelity.recognising.heads.classes import class_count
+from slimcast_server.fidelity.recognising.heads.evidence import HEAD_BATCHES, MOST_CLASSES, Evidence
 from slimcast_server.fidelity.recognising.maps import find_maps
 from slimcast_server.fidelity.recognising.spec import Spec
 from slimcast_server.fidelity.recording import Recording
@@ -41,12 +36,10 @@ from slimcast_server.fidelity.tasks.classifier import (
 from slimcast_server.fidelity.tasks.detector import Detector
 from slimcast_server.fidelity.tasks.segmenter import Segmenter, segmentation
 from slimcast_server.fidelity.tasks.task import Task
-from slimcast_server.graphs import ends_as_classifier, ultralytics_notes
+from slimcast_server.graphs import ends_as_classifier
 from slimcast_server.samples import SampleFiles, class_labels, find_masks, read_boxes
 
 log = logging.getLogger(__name__)
-
-HEAD_BATCHES = 64  # enough to see a head's form, and whether it finds anything
 
 Settled = tuple[Task, Description]
 
@@ -70,7 +63,7 @@ def settle_task(
         case "classifier":
             settled = settler.classifier()
         case "detector":
-            settled = settler.detector(settler.head())
+            settled = settler.detector(*settler.head())
         case "segmenter":
             settled = settler.segmenter()
         case None:
@@ -157,52 +150,25 @@ class _Settler:
         added = np.ma.array(logs - given, mask=~live)
         return informative and is_informative(logs, given), few_stand_out(added)
 
-    def sighting(self) -> SeenOutputs:
-        names, first = [port.name for port in self.described.outputs], self.seen.outputs[0]
-        outputs = [{n: t[n] for n in names if n in first} for t in self.seen.outputs[:HEAD_BATCHES]]
-        classes = len(self.described.class_names) or None
-        known = classes, self.spec.keypoint_values or 0, bool(self.described.kept_classes)
-        return SeenOutputs(outputs, self._input()[0], self.seen.batch, *known)
+    def sighting(self) -> Evidence:
+        spec, real = self.spec, self.files is not None
+        stated = spec.keypoint_values or 0, bool(spec.rotated)
+        return Evidence(self.seen, self.described, *self._input(), real, *stated)
 
-    def head(self) -> Head:
-        seen, spec, real = self.sighting(), self.spec, self.files is not None
-        if (
-            (known := spec.head_columns)
-            and (known.kind, known.keypoint_values) == (spec.head, spec.keypoint_values)
-            and seen.fits(known)
-        ):
-            return sensible_head(seen, [known]) if real and self.checking else known
-        head = find_head(seen, spec.head, real)
-        if head.kind == "boxes" and not real and ultralytics_notes(self.seen.model).head != "boxes":
-            raise OptionError("Only real boxes show the order of this head's columns; give --data.")
-        return head
+    def head(self) -> tuple[Head, tuple[str, ...]]:
+        """Return a detector's head, and its class names in the order of its classes."""
+        evidence, known = self.sighting(), self.spec.head_columns
+        if known and not self.checking and evidence.fits(known):
+            return known, self.described.class_names
+        return read_head(evidence, self.spec.head, known)
 
     def unnamed_detector(self) -> Settled | None:
-        """Take a model for a detector if it has a YOLO's dense table, and sound boxes in it.
+        found = find_head(self.sighting()) if self.files and self.files.are_images else None
+        return self.detector(*found) if found else None
 
-        With a YOLO's very grids and no box at all, it is being fed wrongly, and is refused.
-        """
-        if not self.files or not self.files.are_images:
-            return None
-        seen = self.sighting()
-        heads = [
-            head for head in possible_heads(seen, None) if head.overlap and not head.normalised
-        ]
-        faults = [seen.nonsense(head) for head in heads]
-        if None not in faults and not (faults[:1] == [NO_BOX] and seen.has_yolo_grid(heads[0])):
-            return None
-        head = sensible_head(seen, heads)
-        if seen.rows(head) < FEWEST_ROWS:
-            return None
-        log.info("The outputs are those of a %s detector.", head.kind)
-        return self.detector(head)
-
-    def detector(self, head: Head) -> Settled:
-        read, names = Reader(head, self._input()[0], self.seen.batch), self.described.class_names
-        classes = len(names) or 2**15
-        if not head.labels:
-            no_object = 1 if head.activation == "softmax" else 0
-            _require_names(names, classes := head.scores.count - no_object)
+    def detector(self, head: Head, names: tuple[str, ...]) -> Settled:
+        read = Reader(head, self._input()[0], self.seen.batch)
+        classes = class_count(head) or len(names) or MOST_CLASSES
         truth = {}
         if self.files:
             truth = read_boxes(self.files, self.seen.feeds.origins, names, classes, head)
@@ -211,7 +177,7 @@ class _Settler:
         measure = detector_measure(read, self.seen)
         task = Detector(measure, measure, self.described.preprocessing, names, truth, read)
         task.require_useful(self.seen[:HEAD_BATCHES])
-        return task, structs.replace(self.described, task="detector", head=head)
+        return task, structs.replace(self.described, task="detector", head=head, class_names=names)
 
     def segmenter(self) -> Settled:
         names, real = self.described.class_names, self.files is not None

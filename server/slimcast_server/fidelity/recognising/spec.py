@@ -12,12 +12,12 @@ from slimcast_client.system import local_path
 from slimcast_codec.packages.description import (
     Description,
     Head,
-    HeadName,
     Maps,
     Preprocessing,
     TaskName,
 )
 from slimcast_server.errors import UsageError
+from slimcast_server.fidelity.recognising.heads.stated import StatedHead, stated_head
 from slimcast_server.samples import ImageOptions
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,11 @@ class Spec:
     """
 
     task: TaskName | None = None
-    head: HeadName | None = None
+    head: str | StatedHead | None = None  # a named head, or a user's own
     class_names: Sequence[str] | Path | None = None  # an option may give a file of them
     preprocessing: StatedPreprocessing = None
     keypoint_values: int | None = None
+    rotated: bool | None = None  # a column after the scores is each box's angle
     # How a package reads its outputs, which holds for any model whose outputs fit.
     head_columns: Head | None = None
     maps: Maps | None = None
@@ -49,18 +50,17 @@ class Spec:
     @staticmethod
     def of_options(
         task: TaskName | None = None,
-        head: HeadName | None = None,
+        head: str | Path | None = None,
         preprocess: ImageOptions | str | None = None,
         class_names: str | Path | Sequence[str] | None = None,
     ) -> Spec:
-        for option, value, kind in (("--task", task, TaskName), ("--head", head, HeadName)):
-            if value is not None and value not in get_args(kind):
-                raise UsageError(f"{option} is one of {', '.join(get_args(kind))}.")
+        if task is not None and task not in get_args(TaskName):
+            raise UsageError(f"--task is one of {', '.join(get_args(TaskName))}.")
         if head and task not in (None, "detector"):
             raise UsageError(f"A {task} has no --head; leave one of them out.")
         return Spec(
             "detector" if head else task,
-            head,
+            None if head is None else stated_head(head),
             local_path(class_names) if isinstance(class_names, str | Path) else class_names,
             ImageOptions.of(preprocess),
             trusted_classifier=task == "classifier" or None,

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 from msgspec.structs import replace
 
 from slimcast_client import AlteredError, MissingError
 from slimcast_codec.errors import ChecksumError, PackageError
-from slimcast_codec.packages.description import Description, Port, SelfTest
+from slimcast_codec.packages.description import Description, Head, Port, SelfTest
 from slimcast_codec.packages.package import Package
 from slimcast_codec.releases.documents import Document, decode
 from slimcast_codec.releases.encryption import Secret
@@ -113,7 +114,7 @@ def _require_same(subject: str, before: Description, after: Description) -> None
         ("task", None if before.task == "other" else before.task, after.task),
         ("kind of scores", before.scores, after.scores),
         ("preprocessing", before.preprocessing, after.preprocessing),
-        ("head", before.head, after.head),
+        ("head", before.head, _as_far_as(before.head, after.head)),
         ("maps", before.maps, after.maps),
     ):
         if said and said != says:
@@ -125,6 +126,15 @@ def _require_same(subject: str, before: Description, after: Description) -> None
         raise InterfaceError(
             f"{subject} has been pruned to some classes, and no longer finds {lost}; {_OVERRIDE}."
         )
+
+
+def _as_far_as(before: Head | None, after: Head | None) -> Head | None:
+    """Leave out the skeleton, which is only drawn, and masks where there were none before."""
+    if not (before and after):
+        return after
+    if not before.prototypes:
+        after = structs.replace(after, prototypes=None, prototype_layout=before.prototype_layout)
+    return structs.replace(after, skeleton=before.skeleton)
 
 
 def lost_classes(before: Description, after: Description) -> str | None:
