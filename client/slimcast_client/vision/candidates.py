@@ -77,7 +77,8 @@ class Candidates:
         """Return x and y in the input's pixels, and any score, as (rows, keypoints, 2 or 3)."""
         extra, values = self.head.extra, self.head.keypoint_values
         assert extra is not None
-        points = self[extra][rows].astype(np.float32).reshape(-1, extra.count // values, values)
+        points: Array = self[extra][rows].astype(np.float32)
+        points = points.reshape(-1, extra.count // values, values)
         if self.head.normalised_keypoints:
             points[..., :2] *= self.size
         return points

@@ -154,6 +154,11 @@ def test_a_familys_name_is_enough_with_no_samples(read, name):
     assert read(model, head=head, data=None).head == read(model, head=head).head
 
 
+@pytest.mark.parametrize("name", ["YOLOv8", "YOLOv5", "YOLOv6", "DeepStream", "YOLO26", "DETR"])
+def test_a_family_is_read_with_no_class_names_to_count(read, name):
+    read(family(name), class_names=None).assert_right()
+
+
 def test_every_other_name_leads_to_a_head():
     assert set(ALIASES.values()) <= set(named_heads())
     with pytest.raises(UsageError, match=r"one of boxes, .*yolox, or a FILE\.toml"):

@@ -154,8 +154,8 @@ class Evidence:
 
     @cached_property
     def _sigmoids(self) -> tuple[Tensors, Array]:
-        """The first batch's outputs, and all the values of the last sigmoids on it, in order."""
-        if not (names := self.ending.get("Sigmoid")):
+        """The first batch's outputs, and in order, what its last sigmoids and softmaxes give."""
+        if not (names := [*self.ending.get("Sigmoid", ()), *self.ending.get("Softmax", ())]):
             return {}, np.zeros(0)
         run = Runner(emulate_half(self.seen.model), [*self.outputs[0], *names])
         tensors = run(self.seen.feeds[0])

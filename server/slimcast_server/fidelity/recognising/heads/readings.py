@@ -97,7 +97,11 @@ def columns_hold(evidence: Evidence, head: Head) -> bool:
         return are_classes(head.labels) and bool(in_range and not numbers)
     if further and are_classes(further):  # then the column before it is each row's one score
         return False
-    return head.activation != "none" or are_scores(head.scores)
+    if head.activation != "none":
+        return True
+    if head.angle and head.angle.start == head.scores.stop and not evidence.rotated:
+        return evidence.end_of_scores(scores, head.scores.start) == head.scores.stop  # no class
+    return are_scores(head.scores)
 
 
 def _are_offsets(evidence: Evidence, table: Table, head: Head) -> bool:
