@@ -52,7 +52,11 @@ def byte_count(text: str) -> int:
 @click.command()
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, help="The package to write.")
-@click.option("--data", type=PATH, help="At least 64 real inputs: a folder, a .npy or a .npz.")
+@click.option(
+    "--data",
+    type=PATH,
+    help="Real inputs: a video, a folder of images and videos, a .npy or a .npz.",
+)
 @labels_option
 @click.option(
     "--max-drift",
@@ -128,6 +132,7 @@ def echo_packed(packed: Packed) -> None:
         ("size", _savings(packed)),
         ("task", packed.task),
         *change_rows(packed.changes),
+        *([("scenes", packed.drift.scenes.count)] if packed.drift and packed.drift.scenes else []),
         ("drift", _drift(packed.drift)),
     ]
     for left in (each for each in packed.exact if each.share >= NOTABLE_SHARE):
@@ -208,7 +213,7 @@ def _savings(result: Packed | Inspection) -> str:
 def _drift(drift: Drift | None) -> str:
     if drift is None:
         return "none: lossless"
-    return f"{drift.value:.3g} ({MEASURES[drift.measure]}) on {drift.samples} held-out samples"
+    return f"{drift.value:.3g} ({MEASURES[drift.measure]}) {drift.evidence}"
 
 
 def _port(port: Port) -> str:

@@ -33,7 +33,12 @@ def rate_and_delay(text: str) -> tuple[float, float]:
 @click.command()
 @click.argument("original", type=PATH)
 @click.argument("package", type=PATH)
-@click.option("--data", type=PATH, required=True, help="Samples, best ones that pack never saw.")
+@click.option(
+    "--data",
+    type=PATH,
+    required=True,
+    help="Samples, best ones that pack never saw: a video, a folder, a .npy or a .npz.",
+)
 @labels_option
 @click.option("-o", "--output", type=PATH, help="The HTML page to write.")
 @click.option("--base", type=PATH, help="The previous release, for the size of the patch.")

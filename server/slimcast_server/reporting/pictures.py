@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +11,13 @@ import numpy as np
 from PIL import Image
 
 from slimcast_client.serving import batch_of, drawn, seen_in
-from slimcast_client.vision import THRESHOLD, read_image
+from slimcast_client.vision import THRESHOLD
 from slimcast_codec.packages.description import Description
 from slimcast_codec.packages.package import Package
 from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Runner, emulate_half
 from slimcast_server.reporting.subjects import Subject
+from slimcast_server.samples import read_sample
 
 MOST_LAYERS, MOST_BASES = 12, 9
 THUMBNAIL_SIDE, DRAWING_SIDE = 96, 440
@@ -49,18 +50,18 @@ def basis_filters(package: Package) -> list[Filters]:
 
 
 def side_by_side(
-    paths: Mapping[str, Path], subjects: Sequence[Subject], described: Description
+    root: Path, samples: Collection[str], subjects: Sequence[Subject], described: Description
 ) -> dict[str, list[str]]:
-    """Show each image with each model's answer drawn on it, or once if that cannot be drawn.
+    """Show each image or frame with each model's answer on it, or once if that cannot be drawn.
 
     Only pixels are copied, so a photo's place and time stay behind.
     """
     names = [port.name for port in described.outputs if port.dtype != "other"]
-    shown = subjects if paths and (described.head or described.maps) else ()
+    shown = subjects if samples and (described.head or described.maps) else ()
     runs = [(s, Runner(emulate_half(s.model), [s.aliases.get(n, n) for n in names])) for s in shown]
     found = {}
-    for name, path in paths.items():
-        image = read_image(path)
+    for name in samples:
+        image = read_sample(root, name)
         zoom = (DRAWING_SIDE if runs else THUMBNAIL_SIDE) / max(image.size)
         small = image.resize([max(1, round(zoom * side)) for side in image.size])
         pictures = []

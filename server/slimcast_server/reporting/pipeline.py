@@ -166,9 +166,9 @@ def report(
             layers=_with_widths(new.layers, before),
         )
         if page:
-            shown = {changed.name for changed in fidelity.most_changed} & set(files.names)
-            paths = {name: files.root / name for name in shown if show_images and files.are_images}
-            images = pictures.side_by_side(paths, (before, after), described)
+            shown = {changed.name for changed in fidelity.most_changed}
+            shown &= {each.name for each in loaded.feeds.origins if show_images and each.size}
+            images = pictures.side_by_side(files.root, shown, (before, after), described)
             with atomic_write(page) as out:
                 out.write(render(result, pictures.basis_filters(opened), images))
         return result

@@ -26,7 +26,7 @@ EXTRA_WEIGHT = 2.0  # of other fields' mean squared error, as a share of their s
 
 
 class ExtraLoss(Protocol):
-    """`sides`, (rows, 4), are the original boxes' width and height in pixels, twice over."""
+    """`sides`, (rows, 4), ends in the width and the height of the original boxes, in pixels."""
 
     def missed(
         self, original: Candidates, rows: Array, other: Candidates, its_rows: Array, sides: Array
@@ -104,7 +104,7 @@ class _Keypoints(_Squares):
         points = original.keypoints(rows)
         weights, count = np.empty(points.shape), points.shape[1]
         visible = points[..., 2].clip(0.01, 1) if points.shape[2] > 2 else np.ones((1, count))
-        shares, areas = visible / visible.sum(1, keepdims=True), sides[:, :1] * sides[:, 1:2]
+        shares, areas = visible / visible.sum(1, keepdims=True), sides[:, 2:3] * sides[:, 3:]
         by_place = KEYPOINT_WEIGHT * shares * falloffs(count) / (BOX_SHARE * areas)
         pixels = original.size if original.head.normalised_keypoints else (1, 1)  # in a stored unit
         weights[..., :2] = by_place[..., None] * np.square(pixels)
@@ -119,7 +119,7 @@ class _Angles(_Squares):
         return np.asarray(np.square(np.sin(errors)))  # half a turn gives the same box
 
     def _weights(self, original: Candidates, rows: Array | slice, sides: Array) -> Array:
-        aspects = sides[:, :1] / sides[:, 1:2]
+        aspects = sides[:, 2:3] / sides[:, 3:]
         return np.asarray(ANGLE_WEIGHT * np.square((aspects + 1 / aspects) / 2))
 
 

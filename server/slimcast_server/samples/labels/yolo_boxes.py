@@ -14,6 +14,7 @@ import numpy as np
 from slimcast_codec.packages.description import Head
 from slimcast_server.errors import SamplesError
 from slimcast_server.samples.files import SampleFiles
+from slimcast_server.samples.footage import is_frame
 from slimcast_server.samples.labels.class_lists import ClassList, box_classes
 from slimcast_server.samples.labels.class_numbers import class_numbers
 from slimcast_server.samples.labels.classes import read_text
@@ -75,15 +76,18 @@ def yolo_boxes(
 
 
 def _empty(files: SampleFiles, texts: Mapping[str, Path]) -> list[str]:
-    """An image with no file has no objects, unless most in its folder have none yet."""
-    folders = {name: PurePosixPath(name).parent for name in files.names}
+    """An image with no file has no objects, unless most in its folder have none yet.
+
+    A video's frames can have no file, so they are never taken for empty.
+    """
+    folders = {name: PurePosixPath(name).parent for name in files.names if not is_frame(name)}
     images, labelled = Counter(folders.values()), Counter(folders[name] for name in texts)
-    rest = [name for name in files.names if name not in texts]
+    rest = [name for name in folders if name not in texts]
     empty = [name for name in rest if 2 * labelled[folders[name]] >= images[folders[name]]]
     if rest:
         log.info(
             "%d of %d images have labels. Of the rest, %d count as empty and %d as unlabelled.",
-            *(len(texts), len(files.names), len(empty), len(rest) - len(empty)),
+            *(len(texts), len(folders), len(empty), len(rest) - len(empty)),
         )
     return empty
 
