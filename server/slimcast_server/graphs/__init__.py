@@ -27,6 +27,7 @@ from slimcast_server.graphs.layers import (
 )
 from slimcast_server.graphs.macs import count_macs, is_parameter, parameters
 from slimcast_server.graphs.metadata import (
+    UNUSED,
     Notes,
     TrainedGrid,
     drop_training_notes,
@@ -68,6 +69,7 @@ __all__ = [
     "FLOAT_LAYERS",
     "FLOAT_TYPES",
     "MIN_WEIGHTS",
+    "UNUSED",
     "Backward",
     "Choice",
     "Floats",

@@ -101,6 +101,13 @@ def split(name):
         ({"data/a.txt": LINE, "data/classes.txt": "x\ny\nz"}, {"names": ()}),
         ({"data/a.txt": LINE, "data/data.yaml": "names: ['0', '1', '2']"}, {}),
         ({"data/a.txt": f"{LINE}\n3 .5 .5 .1 .1", "data/x.names": "\n".join([*NAMES, "fox"])}, {}),
+        # A model that skips some numbers.
+        ({"data/a.txt": FIRST}, {"names": ("N/A", "hot dog", "bird")}),
+        ({"data/a.txt": LINE}, {"names": ("N/A", "hot dog", "bird")}),
+        (
+            {"data/a.txt": f"{FIRST}\n1 .5 .5 .1 .1", "data/x.names": "hot dog\nfox"},
+            {"names": ("N/A", "hot dog", "N/A")},
+        ),
         # COCO's JSON.
         ({"data/boxes.json": coco(), "data/notes.json": "[]"}, {}),
         ({"annotations/instances_data.json": coco({"frames\\A.JPG": 7}, zoom=3)}, {}),

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from slimcast_server.errors import SamplesError, some_of
+from slimcast_server.graphs import UNUSED
 from slimcast_server.samples.folders import plain
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def class_numbers(
     if unlisted := [number for number in rest if number not in listed]:
         raise SamplesError(f"{source} has no name for class {unlisted[0]}; correct it.")
     odd = some_of((repr(listed[number]) for number in rest), NAMED)
-    if len(set(named.values())) == len(names):
+    if len(set(named.values())) == len(real_classes(names)):
         log.warning("Leaving out the labels of %s in %s, which the model lacks.", odd, source)
         return named | dict.fromkeys(rest, LEFT_OUT)
     in_place = all(by_place.get(number) == index for number, index in named.items())
@@ -58,11 +59,16 @@ def class_numbers(
         pairs = some_of((f"{listed[n]!r} for {names[by_place[n]]!r}" for n in rest), NAMED)
         log.warning("%s has the model's classes in its order, so taking %s.", source, pairs)
         return dict(by_place)
-    free = some_of((repr(name) for i, name in enumerate(names) if i not in named.values()), NAMED)
+    free = some_of((repr(names[i]) for i in real_classes(names) if i not in named.values()), NAMED)
     raise SamplesError(
         f"{source} has {odd}, which the model lacks. The model's other classes are {free}. "
         "Spell them alike there, or with pack's --class-names."
     )
+
+
+def real_classes(names: Sequence[str]) -> list[int]:
+    """List a model's class numbers, less those that it skips, as one with COCO's own ids does."""
+    return [index for index, name in enumerate(names) if name != UNUSED]
 
 
 def classes_called(labels: Iterable[str], names: Sequence[str]) -> dict[str, list[int]]:

@@ -16,7 +16,7 @@ from slimcast_server.errors import SamplesError
 from slimcast_server.samples.files import SampleFiles
 from slimcast_server.samples.footage import is_frame
 from slimcast_server.samples.labels.class_lists import ClassList, box_classes
-from slimcast_server.samples.labels.class_numbers import class_numbers
+from slimcast_server.samples.labels.class_numbers import class_numbers, real_classes
 from slimcast_server.samples.labels.classes import read_text
 from slimcast_server.samples.labels.true_boxes import (
     Pose,
@@ -110,9 +110,12 @@ def _lines(path: Path) -> Iterator[_Line]:
 def _numbers(
     lines: Sequence[_Line], listed: ClassList | None, names: Sequence[str], classes: int
 ) -> dict[int, int]:
-    numbers = {index: index for index in range(classes)}
+    numbers, used = {index: index for index in range(classes)}, {line.label for line in lines}
+    real = real_classes(names)
+    # A label on a number that the model skips shows that the labels count with no gaps.
+    if len(real) < len(names) and used - set(real) and max(used) < len(real):
+        numbers = dict(enumerate(real))
     if listed:
-        used = {line.label for line in lines}
         return class_numbers(listed.path, listed.names, used, names, numbers)
     if odd := next((line for line in lines if line.label not in numbers), None):
         raise SamplesError(
