@@ -14,9 +14,10 @@ from slimcast_codec import limits
 from slimcast_codec.errors import ChecksumError, LimitError, MalformedError
 from slimcast_codec.packages import container
 from slimcast_codec.packages.container import Container
-from slimcast_codec.releases.records import NAME, Member
+from slimcast_codec.releases.records import NAME, SOLE, Member
 
 BUNDLE_FORMAT = 2  # the first package format that has bundles, and encryption
+VARIANTS_FORMAT = 3
 MAX_MEMBERS = 256
 MAX_FILE_BYTES = 256 << 20  # a patch holds a whole file in memory, and so does an application
 MAX_NAME_BYTES = 200  # file systems allow 255
@@ -27,22 +28,44 @@ class BundleManifest(Struct, frozen=True):
 
 
 def validate_members(members: Sequence[Member]) -> None:
-    """Check that a bundle's members can lie side by side in one folder, on any file system."""
+    """Check that a bundle's members can lie side by side in one folder, on any file system.
+
+    Variants share a name, since a device holds only one of them. Those of a lone model have none.
+    """
     if len(members) > MAX_MEMBERS:
         raise LimitError(f"it has {len(members)} parts and files, and the limit is {MAX_MEMBERS}")
     if not any(member.model for member in members):
         raise MalformedError("it has no model")
     taken: set[str] = set()
-    for member in members:
-        _validate_member(member)
+    for name, variants in variants_of(members).items():
+        member, targets = variants[0], {each.target for each in variants}
+        if len(targets) < len(variants) or (None in targets and len(targets) > 1):
+            raise MalformedError(f"it has the name {name!r} twice, in some letter case")
+        for each in variants:
+            _validate_member(each, is_alone=len(variants) == len(members))
         names = {_folded(member.name), _folded(member.file_name)}
         if names & taken:
             raise MalformedError(f"it has the name {member.name!r} twice, in some letter case")
         taken |= names
 
 
-def _validate_member(member: Member) -> None:
-    name = member.name
+def variants_of(members: Sequence[Member]) -> dict[str, list[Member]]:
+    """Group the members by name. One that is the same for every device is a list of one."""
+    named: dict[str, list[Member]] = {}
+    for member in members:
+        named.setdefault(member.name, []).append(member)
+    return named
+
+
+def format_of(members: Sequence[Member]) -> int:
+    """Return the oldest format that holds a bundle of these members, their own formats aside."""
+    return VARIANTS_FORMAT if any(member.target for member in members) else BUNDLE_FORMAT
+
+
+def _validate_member(member: Member, is_alone: bool) -> None:
+    if member.target and not member.model:
+        raise MalformedError(f"the file {member.name[:80]!r} has a target, as only a model may")
+    name = "model" if member.name == SOLE and member.target and is_alone else member.name
     if member.model and not NAME.fullmatch(name):
         raise MalformedError(
             f"the part name {name[:80]!r} is not up to 64 letters, digits, dots, dashes and "
@@ -109,7 +132,7 @@ def write_bundle(out: BinaryIO, sources: Sequence[Tuple[Member, Path]]) -> None:
     members = tuple(member for member, _ in sources)
     lengths = [length for member in members for length in _frame_lengths(member)]
     manifest = BundleManifest(members)
-    out.writelines(container.encode("bundle", BUNDLE_FORMAT, manifest, lengths, frames()))
+    out.writelines(container.encode("bundle", format_of(members), manifest, lengths, frames()))
 
 
 def _frame_lengths(member: Member) -> list[int]:

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.redaction import refuse_secret
 from slimcast_codec.releases.documents import Document
+from slimcast_codec.releases.targets import Target
 
 DEFAULT_CHANNEL = "stable"
 MAX_RECORD_BYTES = 64_000  # a record with a rollout, its patches and a key list is under 4 kB
@@ -62,6 +63,7 @@ class Member(Struct, frozen=True, omit_defaults=True):
     name: str
     content: Blob  # the package or the file
     model: Optional[Blob] = None  # what a package rebuilds to
+    target: Optional[Target] = None  # if this is one of the variants that share its name
 
     @property
     def served(self) -> Blob:
