@@ -23,8 +23,8 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
     click.option(
         "--data",
         required=True,
-        metavar="DIR",
-        help="A folder of images, or cifar10, cifar100 or svhn.",
+        metavar="PATH",
+        help="A video, a folder of images and videos, or cifar10, cifar100 or svhn.",
     ),
     click.option(
         "--labels",
@@ -78,6 +78,11 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         default=None,
         help="torch: learn labels that are not the model's classes, or keep its own classes.",
     ),
+    click.option(
+        "--same-scenes",
+        is_flag=True,
+        help="Devices see only the scenes in --data, so the result may fail on others.",
+    ),
     model_options,
     click.option(
         "--no-flip", is_flag=True, help="Never mirror an image: for text, digits or arrows."
@@ -129,6 +134,7 @@ def accuracy_rows(result: "Result") -> list[tuple[str, str]]:
     }
     change = result.change
     faster = change.times_faster if change else None
+    shared = ", of scenes that were trained on" if result.same_scenes else ""
     return [
         *(
             [("speed", f"{faster:.2f} times the original's, in ONNX Runtime on this CPU")]
@@ -136,7 +142,8 @@ def accuracy_rows(result: "Result") -> list[tuple[str, str]]:
             else []
         ),
         ("best epoch", f"{result.best_epoch} of {result.epochs}"),
-        ("test images", f"{result.test_images:,}"),
+        *([("scenes", f"{result.scenes:,}")] if result.scenes else []),
+        ("test images", f"{result.test_images:,}{shared}"),
         *((name, f"{share:.2%}") for name, share in shares.items() if share is not None),
-        *([("cost", str(change))] if change else []),
+        *(("cost", str(each)) for each in filter(None, [change, *result.shape_changes])),
     ]

@@ -3,6 +3,7 @@
 from slimcast_server.fidelity.evaluator import Evaluator
 from slimcast_server.fidelity.figures.fidelity import Fidelity, Score
 from slimcast_server.fidelity.figures.gate import Gate
+from slimcast_server.fidelity.figures.intervals import Estimate
 from slimcast_server.fidelity.measures.measure import Measure, Odds, UserMeasure
 from slimcast_server.fidelity.measures.probabilities import LEAST_PROBABILITY
 from slimcast_server.fidelity.measures.spread import Spread
@@ -24,6 +25,7 @@ from slimcast_server.fidelity.tasks.task import Task
 __all__ = [
     "LEAST_PROBABILITY",
     "Detector",
+    "Estimate",
     "Evaluator",
     "Fidelity",
     "Gate",

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Literal
 
 import onnx
 from msgspec import structs
 
-from slimcast_codec.packages.description import Description
+from slimcast_codec.packages.description import Description, Scenes
 from slimcast_codec.packages.package import Package
-from slimcast_server.errors import TargetError
-from slimcast_server.fidelity import Evaluator, Original, Task, UserMeasure
+from slimcast_server.errors import SamplesError, TargetError
+from slimcast_server.fidelity import Detector, Evaluator, Original, Recording, Task, UserMeasure
 from slimcast_server.graphs import (
     drop_training_notes,
     find_layers,
@@ -31,9 +33,17 @@ from slimcast_server.packing.quantiser.model import Grids, fit_grids
 from slimcast_server.packing.search.allocation import Allocation, allocate
 from slimcast_server.packing.search.goals import HEADROOM, Searcher
 from slimcast_server.packing.self_test.probes import shape_ranges
-from slimcast_server.packing.splits import SampleRoles, split, split_again
+from slimcast_server.packing.splits import SampleRoles, divide, split, split_again
 from slimcast_server.packing.verification import Verified, Verifier
+from slimcast_server.packing.widening import (
+    WidenedEvaluator,
+    Widening,
+    count_scenes,
+    widen,
+    with_views,
+)
 from slimcast_server.progress import Progress, silent
+from slimcast_server.samples import Feeds
 
 # Of a budget for both, INT8 may take this share of the loss. Twice the loss buys the codec only
 # half a bit a weight, so it is the one that gives way.
@@ -49,15 +59,35 @@ class Calibrated:
     folded: onnx.ModelProto
     described: Description
     task: Task
+    scenes: Scenes
     roles: SampleRoles
+    widening: Widening | None  # if the scenes are too few
     base: Package | None
     grids: Grids
     _allocation: Allocation | None = field(default=None, init=False)
 
+    @property
+    def calibration(self) -> Feeds:
+        feeds = self.roles.calibration
+        return with_views(feeds, self.widening.roles.calibration) if self.widening else feeds
+
+    def judge(self, role: Literal["search", "check"]) -> Evaluator:
+        samples = getattr(self.roles, role)
+        if not self.widening:
+            return Evaluator(self.task, samples)
+        views = Evaluator(self.widening.task, getattr(self.widening.roles, role))
+        return WidenedEvaluator(
+            self.task, samples, views, self.widening.allowance, self.scenes.same
+        )
+
     def allocation(self, progress: Progress = silent) -> Allocation:
         """Measure the layers' sensitivities, once. A patch or trained grids may never need them."""
         if self._allocation is None:
-            judge = Evaluator(self.task, self.roles.sensitivity)
+            samples = self.roles.sensitivity
+            if self.widening:  # a frame for each scene, or their objects would drown the views'
+                frames = samples if self.scenes.same else samples[: -(-self.scenes.count // 4)]
+                samples = self.widening.roles.sensitivity + frames
+            judge = Evaluator(self.task, samples)
             self._allocation = allocate(self.folded, self.grids.new, judge, progress)
         return self._allocation
 
@@ -71,7 +101,7 @@ class Calibrated:
     ) -> Shipped:
         """With a size to meet and no drift, INT8 may take all of the default budget."""
         model, every_feed = self.folded, self.original.feeds  # FP16 must overflow on none of them
-        feeds, judge = self.roles.calibration, Evaluator(self.task, self.roles.search)
+        feeds, judge = self.calibration, self.judge("search")
         if precision.int8:
             budget = self.budget(goal)
             if goal.max_drift or not goal.has_size:
@@ -92,7 +122,7 @@ class Calibrated:
 
         A size is met, or else refused. A drift is only aimed at, so the caller must check it.
         """
-        steering, refused = Evaluator(self.task, self.roles.search), self.roles.turn > 0
+        steering, refused = self.judge("search"), self.roles.turn > 0
         allocation, verifier = partial(self.allocation, progress), self.verifier(shipped, progress)
         searcher = Searcher(shipped, self.grids, allocation, steering, progress, refused, trellis)
         if not (most := goal.most_bytes(self.described.original_bytes)):
@@ -107,14 +137,24 @@ class Calibrated:
         return verified
 
     def verifier(self, shipped: Shipped, progress: Progress = silent) -> Verifier:
-        checking = Evaluator(self.task, self.roles.check)
-        return Verifier(shipped, self.described, checking, self.original.feeds, progress)
+        feeds = self.original.feeds
+        scenes = None if self.scenes == Scenes(feeds.samples) else self.scenes
+        return Verifier(shipped, self.described, self.judge("check"), feeds, progress, scenes)
 
     def on_next_turn(self) -> Calibrated:
         """Calibrate again, so that the samples that checked now steer, and new ones check."""
-        roles = split_again(self.original, self.roles)
-        grids = _fit(self.original, self.folded, self.base, self.task, roles)
-        return replace(self, roles=roles, grids=grids)
+        views = self.widening
+        views = views and replace(views, roles=split_again(self.original, views.roles))
+        return replace(self, roles=split_again(self.original, self.roles), widening=views).fitted()
+
+    def fitted(self) -> Calibrated:
+        model, trained, progress = (
+            self.folded,
+            read_notes(self.original.model).grids,
+            self.original.progress,
+        )
+        grids = fit_grids(model, self.base, trained, self.calibration, self.task.focus, progress)
+        return replace(self, grids=grids)
 
 
 def calibrate(
@@ -123,30 +163,45 @@ def calibrate(
     precision: Precision = FP32,
     base: Package | None = None,
     measure: UserMeasure | None = None,
+    same_scenes: bool = False,
+    tested: Collection[str] = (),
 ) -> Calibrated:
     """Fold the model, divide its samples, settle its task, and fit each layer's grid.
 
     The result serves other goals and precisions too, with two limits: INT8 needs a calibration for
     INT8, and one for a size alone keeps too few samples apart to search well for a drift.
+    `tested` names the samples that the run which made the model did not train on.
     """
     folded = guardable(fold(original.model))
     drop_training_notes(folded)  # no device needs them
     if precision.int8:
         folded = ready_for_int8(folded)
-    roles, unchecked = split(original, searching=bool(not goal.has_size or base or precision.int8))
-    judge, described = original.settle(unchecked, measure)
+    searching = bool(not goal.has_size or base or precision.int8)
+    scenes = count_scenes(original, same_scenes)
+    original, quarters = divide(original, scenes, tested)
+    roles, seen = split(original, quarters, searching)
+    if scenes.widened:
+        original, task, described, widening = widen(
+            original, roles, seen, scenes, searching, measure
+        )
+    else:
+        judge, described = original.settle(seen, measure)
+        task, widening = judge.task, None
+    if same_scenes:
+        _require_objects(task, seen)
     described = structs.replace(described, shape_ranges=shape_ranges(original.feeds))
-    grids = Grids((), {}, {})
-    if goal != Goal() or not _has_few_floats(folded):
-        grids = _fit(original, folded, base, judge.task, roles)
-    return Calibrated(original, folded, described, judge.task, roles, base, grids)
+    found = Calibrated(
+        original, folded, described, task, scenes, roles, widening, base, Grids((), {}, {})
+    )
+    return found if goal == Goal() and _has_few_floats(folded) else found.fitted()
 
 
-def _fit(
-    original: Original, model: onnx.ModelProto, base: Package | None, task: Task, roles: SampleRoles
-) -> Grids:
-    trained = read_notes(original.model).grids
-    return fit_grids(model, base, trained, roles.calibration, task.focus, original.progress)
+def _require_objects(task: Task, seen: Recording) -> None:
+    if isinstance(task, Detector) and not any(any(task.counts(each)) for each in seen.outputs):
+        raise SamplesError(
+            "The model finds nothing in these scenes, so a package for them alone could miss "
+            "whatever comes into view; add footage with objects, or leave out --same-scenes."
+        )
 
 
 def _has_few_floats(model: onnx.ModelProto) -> bool:

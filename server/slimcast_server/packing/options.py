@@ -85,8 +85,8 @@ def check_options(
         raise UsageError(f"--int8 is one of {', '.join(get_args(Int8Choice))}.")
     if not goal.lossless and data is None:
         raise SamplesError(
-            f"Loss cannot be measured without samples; give --data with at least {MIN_SAMPLES} "
-            "of the model's real inputs, or use --lossless."
+            "Loss cannot be measured without samples; give --data with images, a video, or at "
+            f"least {MIN_SAMPLES} of the model's real inputs as tensors, or use --lossless."
         )
     if goal.lossless and fp16:
         raise UsageError("FP16 is a loss; give either --lossless or --fp16.")

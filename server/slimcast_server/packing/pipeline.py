@@ -41,7 +41,7 @@ from slimcast_server.fidelity import (
     UserMeasure,
     load_original,
 )
-from slimcast_server.graphs import read_onnx
+from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
 from slimcast_server.packing.calibrated import Calibrated, calibrate
 from slimcast_server.packing.exact import LeftExact, left_exact
 from slimcast_server.packing.options import Goal, Int8Choice, Precision, check_options
@@ -50,13 +50,14 @@ from slimcast_server.packing.splits import CHECKING_QUARTERS
 from slimcast_server.packing.stages import planned_stages
 from slimcast_server.packing.verification import Verified, lossless_package
 from slimcast_server.progress import Progress, silent
-from slimcast_server.samples import ImageOptions, find_samples
+from slimcast_server.samples import MAX_SAMPLES, ImageOptions, find_samples, with_tested
 
 log = logging.getLogger(__name__)
 
 # After each quarter has had its turn, the last one checks ever finer steps, and then none at all.
 ATTEMPTS = len(CHECKING_QUARTERS) + 3
 LOWERING = (0.1, 0.7)  # the aim is multiplied by a factor between these
+RUINOUS_BUDGETS = 8  # times the default drift, where no task's figure can say
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Packed:
     ratio: float
     model_sha256: str
     task: TaskName
+    scenes: int | None  # that the samples show; None when lossless
     runs_in: str  # the precision, in words
     int8: Int8Form | None
     int8_layers: tuple[str, ...]
@@ -96,6 +98,7 @@ def pack(
     preprocess: ImageOptions | str | None = None,
     class_names: str | Path | Sequence[str] | None = None,
     measure: UserMeasure | None = None,
+    same_scenes: bool = False,
     trellis: bool = True,
     force: bool = False,
     progress: Progress = silent,
@@ -103,6 +106,7 @@ def pack(
     """Write the smallest package within a drift, or the most faithful one within a size.
 
     A size that ruins the model is refused, unless `max_drift` sets another limit, or is infinite.
+    Images of a few scenes are widened to stand for others, unless devices see the `same_scenes`.
     `output` is written only once the package has been rebuilt and found to be the very model that
     was measured. Expected failures raise `SlimcastError` or `OSError`. With no `trellis`, the
     package is a little larger, but any of its integers can change alone, as training needs.
@@ -120,10 +124,13 @@ def pack(
 
         precision = Precision.of(fp16, int8, source.model, previous)
         progress.plan(*planned_stages(goal, precision))
+        tested = set[str]()
+        if files and files.are_images and not (lossless or same_scenes) and _is_from_a_run(source):
+            files, tested = with_tested(files, MAX_SAMPLES, progress)
         original = load_original(source, spec, files, scratch, progress, previous)
         if lossless:
             return _write(lossless_package(original), output, previous)
-        calibrated = calibrate(original, goal, precision, previous, measure)
+        calibrated = calibrate(original, goal, precision, previous, measure, same_scenes, tested)
         if goal.has_size:
             shipped = calibrated.in_precision(precision, goal, progress)
             verified = calibrated.round(shipped, goal, progress, trellis)
@@ -132,7 +139,13 @@ def pack(
             calibrated, verified = _within_drift(calibrated, goal, precision, progress, trellis)
         allocation = calibrated.allocation
         exact = left_exact(calibrated.folded, verified.shipped, verified.rounding, allocation)
-        return _write(verified, output, previous, exact)
+        return _write(verified, output, previous, calibrated.scenes.count, exact)
+
+
+def _is_from_a_run(source: OnnxFile) -> bool:
+    """A run notes what it cost the model or, if it had no original, a budget for it."""
+    notes = read_notes(source.model)
+    return bool(notes.changes or notes.max_drift)
 
 
 def _within_drift(
@@ -179,6 +192,15 @@ def _check_sized(verified: Verified, calibrated: Calibrated, goal: Goal) -> None
         log.info("The package is smaller than asked for, as finer steps gain nothing.")
     if goal.any_loss:
         return
+    if calibrated.widening and not calibrated.scenes.same:  # the task's figure is unknown
+        disturbance = calibrated.judge("check").disturbance(verified.model)
+        if disturbance > RUINOUS_BUDGETS**calibrated.task.guide.power:
+            raise TargetError(
+                f"This size may ruin the model: from only {calibrated.scenes}, its drift on others "
+                f"is estimated at {verified.drift:.3g}. Ask for a larger package, or give more "
+                "scenes. To accept this one, add --max-drift inf."
+            )
+        return
     if fidelity.measure == "custom" and not fidelity.agreement:  # its scale is unknown
         guide = calibrated.task.guide
         fidelity = Evaluator(Task(guide, guide), calibrated.roles.check).fidelity(verified.model)
@@ -191,7 +213,11 @@ def _check_sized(verified: Verified, calibrated: Calibrated, goal: Goal) -> None
 
 
 def _write(
-    verified: Verified, output: Path, previous: Package | None, exact: tuple[LeftExact, ...] = ()
+    verified: Verified,
+    output: Path,
+    previous: Package | None,
+    scenes: int | None = None,
+    exact: tuple[LeftExact, ...] = (),
 ) -> Packed:
     if verified.weak_self_test:
         log.warning(
@@ -214,6 +240,7 @@ def _write(
         ratio=described.original_bytes / verified.size,
         model_sha256=package.model_sha256,
         task=described.task,
+        scenes=scenes,
         runs_in=precision_name(package.manifest),
         int8=described.int8,
         int8_layers=described.int8_layers,

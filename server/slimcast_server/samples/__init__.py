@@ -11,6 +11,18 @@ from slimcast_server.samples.feeds import (
 from slimcast_server.samples.files import Origin, Sample, SampleFiles, find_samples
 from slimcast_server.samples.folders import SPLIT_NAMES, list_files, plain
 from slimcast_server.samples.footage import is_frame
+from slimcast_server.samples.hold_out import (
+    FEWEST_HELD_OUT,
+    FEWEST_SCENES,
+    HELD_OUT_SHARE,
+    content_key,
+    held_out_files,
+    held_out_moments,
+    held_out_scenes,
+    in_test_folder,
+    role_of,
+    with_tested,
+)
 from slimcast_server.samples.label_places import label_files
 from slimcast_server.samples.labels.box_labels import read_boxes
 from slimcast_server.samples.labels.classes import class_indices, class_labels, read_class_names
@@ -34,8 +46,12 @@ from slimcast_server.samples.presets import (
 )
 from slimcast_server.samples.spool import Spool
 from slimcast_server.samples.unreadable import ImageReader, read_sample
+from slimcast_server.samples.views import Views
 
 __all__ = [
+    "FEWEST_HELD_OUT",
+    "FEWEST_SCENES",
+    "HELD_OUT_SHARE",
     "MAX_SAMPLES",
     "PRESETS",
     "SPLIT_NAMES",
@@ -52,12 +68,18 @@ __all__ = [
     "Shapes",
     "Spool",
     "TrueBoxes",
+    "Views",
     "checked_preprocessing",
     "choose_samples",
     "class_indices",
     "class_labels",
+    "content_key",
     "find_masks",
     "find_samples",
+    "held_out_files",
+    "held_out_moments",
+    "held_out_scenes",
+    "in_test_folder",
     "is_frame",
     "is_stated",
     "label_files",
@@ -71,8 +93,10 @@ __all__ = [
     "read_mask",
     "read_sample",
     "require_image_port",
+    "role_of",
     "settle_preprocessing",
     "shape_kinds",
     "spool_samples",
     "unstated_preprocessing",
+    "with_tested",
 ]

@@ -20,7 +20,7 @@ from torch.optim.swa_utils import update_bn
 
 from slimcast_client.system import local_path
 from slimcast_codec.files import atomic_write
-from slimcast_codec.packages.description import Change
+from slimcast_codec.packages.description import Change, Scenes
 from slimcast_server.errors import TargetError
 from slimcast_server.fidelity import Evaluator, Fidelity, Gate, record
 from slimcast_server.graphs import (
@@ -32,10 +32,11 @@ from slimcast_server.graphs import (
     write_notes,
 )
 from slimcast_server.progress import Progress, silent
-from slimcast_server.samples import MAX_SAMPLES, load_samples
+from slimcast_server.samples import FEWEST_SCENES, MAX_SAMPLES, load_samples
 from slimcast_server.training import run_folder
 from slimcast_server.training.bases import basis_layers, dense_copy
-from slimcast_server.training.data import load_splits
+from slimcast_server.training.data import Splits, load_splits
+from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import World, joined_world
 from slimcast_server.training.loop import History, RoundedLoss, fit, seconds_spent, write_metrics
 from slimcast_server.training.models import parameter_count, widths
@@ -181,7 +182,7 @@ class Run:
         if self.settings.ratio and (judge := self._judge):
             self._untrained = self._sized().untrained_cost(
                 self._export(self.source.module),
-                lambda model: _change("packing", judge.fidelity(model)),
+                lambda model: self._changes("packing", judge.fidelity(model))[0],
                 self.progress.part(PACKING),
             )
         elif self.settings.ratio:
@@ -225,22 +226,31 @@ class Run:
         )
 
     def _finish(self, module: nn.Module, history: History, step: str) -> Result:
-        model, original, change = self.source.export(module), self.source.original, None
+        model, original, changes = self.source.export(module), self.source.original, []
         judge = self._judge or self._evaluator(model)
         found = judge.fidelity(model, self.progress)
         if original:
-            change = _change(step, found)
-            self._require_within(found, change)
+            changes = self._changes(step, found)
+            self._require_within(found, changes[0])
             if step == "pruning":
-                change = _with_savings(change, original, model, judge.original.feeds[0])
-        write_notes(model, notes := self._notes(module, *filter(None, [change])))
+                changes[0] = _with_savings(changes[0], original, model, judge.original.feeds[0])
+        write_notes(model, notes := self._notes(module, *changes))
         write_metrics(history.epochs, self.folder)
         card = self.source.save(module, notes, self.card, self.folder)
         with atomic_write(self.folder / run_folder.ONNX) as file:
             file.write(model.SerializeToString())
-        result = _result(module, history, found, change)
+        result = _result(module, history, found, changes, self.source.splits)
         run_folder.finish_run(structs.replace(card, changes=notes.changes), result, self.folder)
         return result
+
+    def _changes(self, step: str, found: Fidelity) -> list[Change]:
+        """Return what the step cost the task's own figure, and then each of a detector's shapes."""
+        splits = self.source.splits
+        scenes = Scenes(splits.scenes or 0, same=True) if splits.shares_scenes else None
+        return [
+            Change(step=step, figure=figure, drop=drop, samples=found.samples, scenes=scenes)
+            for figure, drop in found.drops()
+        ]
 
     def _require_within(self, found: Fidelity, change: Change) -> None:
         """Fail before anything is written. The checkpoints stay, so a second try trains no more."""
@@ -250,7 +260,7 @@ class Run:
             raise TargetError(
                 f"No model was written: on {found.samples} held-out images, {gate}. Ask for less, "
                 "or train for longer and on more images, in a new folder. To accept the loss, "
-                f"repeat the command with --max-drop {min(gate.drop // 1 + 1, 100):g}."
+                f"repeat the command with --max-drop {min(gate.largest_drop // 1 + 1, 100):g}."
             )
 
 
@@ -270,7 +280,8 @@ def open_run(
         progress = progress if world.leads else silent
         world.from_leader(lambda: held.enter_context(run_folder.claimed_folder(folder)))
         hold_out = world.from_leader(lambda: run_folder.hold_out_for(model, folder))
-        splits = world.leader_first(lambda: load_splits(data, labels, hold_out))
+        rule = hold_out or ("moments" if settings.same_scenes else "scenes")
+        splits = world.leader_first(lambda: load_splits(data, labels, rule, progress))
         scratch = held.enter_context(tempfile.TemporaryFile())
         source: Source = (
             OnnxSource(onnx_file, splits, settings, world, scratch)
@@ -281,17 +292,33 @@ def open_run(
         )
         train, test = source.splits.train.names, source.splits.test.names
         log.info("There are %d images to train on, and %d to test.", len(train), len(test))
+        _say_scenes(splits, must_hold_out=bool(source.original) and not settings.same_scenes)
         chosen = settings.bases, settings.ratio, settings.shift, settings.flip, source.minutes
         facts = source.card.fingerprint, source.notes.task, train, chosen, world.size, pruning
         fingerprint = hashlib.sha256(ascii(facts).encode()).hexdigest()
-        card = structs.replace(source.card, fingerprint=fingerprint, hold_out=hold_out)
+        card = structs.replace(source.card, fingerprint=fingerprint, hold_out=splits.hold_out)
         deadline = source.minutes and started + 60 * source.minutes
         yield Run(source, settings, card, folder, world, scratch, progress, deadline)
 
 
-def _change(step: str, found: Fidelity) -> Change:
-    figure, drop = found.drop()
-    return Change(step=step, figure=figure, drop=drop, samples=found.samples)
+def _say_scenes(splits: Splits, must_hold_out: bool) -> None:
+    """A model that already knows its task forgets other scenes, and no test here would show it."""
+    if splits.scenes is None:
+        return
+    found = Scenes(splits.scenes)
+    if not splits.shares_scenes:
+        log.info("They show %s.", found)
+    elif must_hold_out:
+        few = splits.scenes < FEWEST_SCENES
+        raise DataError(
+            f"The images show {found}, and none can be held out, so the result could fail on any "
+            f"other unseen. Give at least {FEWEST_SCENES} scenes, or use `pack`, which needs only "
+            "one. If devices see only these scenes, add --same-scenes."
+            if few
+            else "MODEL was trained with --same-scenes, so no scene is new to it; add that again."
+        )
+    else:
+        log.info("They show %s. None is held out, so the figures say nothing of others.", found)
 
 
 def _with_savings(
@@ -302,7 +329,10 @@ def _with_savings(
     return structs.replace(change, macs=share, times_faster=float(np.median(before / after)))
 
 
-def _result(module: nn.Module, history: History, found: Fidelity, change: Change | None) -> Result:
+def _result(
+    module: nn.Module, history: History, found: Fidelity, changes: list[Change], splits: Splits
+) -> Result:
+    change = changes[0] if changes else None
     top1 = found.accuracy[0] if found.accuracy else None
     return Result(
         parameters=parameter_count(module),
@@ -315,4 +345,7 @@ def _result(module: nn.Module, history: History, found: Fidelity, change: Change
         original_top1=top1.original.value if top1 and change else None,
         agreement=found.agreement.value if found.agreement and change else None,
         change=change,
+        shape_changes=tuple(changes[1:]),
+        scenes=splits.scenes,
+        same_scenes=splits.shares_scenes,
     )

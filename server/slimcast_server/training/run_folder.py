@@ -41,6 +41,9 @@ class Result(Struct, frozen=True):
     original_top1: float | None  # None unless the model that training began with knew the classes
     agreement: float | None  # of answers with that model's; or mAP or mIoU against them
     change: Change | None = None  # what the run cost, if that model can be compared
+    shape_changes: tuple[Change, ...] = ()  # and what it cost masks, keypoints or angles
+    scenes: int | None = None  # in the data, unless it came divided and has many
+    same_scenes: bool = False  # the test images show scenes that were trained on
 
 
 class Card(Struct, frozen=True, kw_only=True):
@@ -128,7 +131,7 @@ def claimed_folder(folder: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def hold_out_for(model: object, folder: Path) -> HoldOut:
+def hold_out_for(model: object, folder: Path) -> HoldOut | None:
     """Say how the run that is resumed, or the one that MODEL is from, held out its images."""
     card = _unfinished(folder)
     if card is None and isinstance(model, str | os.PathLike):
@@ -136,7 +139,7 @@ def hold_out_for(model: object, folder: Path) -> HoldOut:
         run = path.parent if path.name == ONNX else path
         card = read_card(run) if (run / CARD).is_file() else None
     if card is None:
-        return "contents"
+        return None
     return card.hold_out or ("contents" if card.source == FROM_ONNX else "names")
 
 

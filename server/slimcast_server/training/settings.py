@@ -31,6 +31,7 @@ class Settings:
     batch_size: int | None = None  # over all processes: 128, or for an ONNX file, by its input
     shift: float = 1 / 16  # the furthest that a training image moves, as a share of its side
     flip: bool = True
+    same_scenes: bool = False  # devices see only the data's scenes, so none need be held out
     recipe: Recipe | None = None  # None picks one by whether the model is trained
     max_drop: float | None = None  # of the task's figure, in points, in place of the default limit
     # For an ONNX file alone. The last three are as for `pack`.

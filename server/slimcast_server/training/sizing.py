@@ -103,7 +103,10 @@ class Sizing:
         original = load_original(OnnxFile(model, model.ByteSize()), Spec(), None, self.scratch)
         (port,) = ports = original.described.inputs
         images = self.samples[:, None].astype(port.dtype, copy=False)  # each a batch of one
-        rows = (Sample(Origin(""), {port.name: image}) for image in images)
+        rows = (
+            Sample(Origin("", scene=number), {port.name: image})
+            for number, image in enumerate(images)
+        )
         feeds, unlabelled = spool_samples(rows, ports, self.scratch), SampleFiles(Path(), (), False)
         return replace(original, feeds=feeds, files=unlabelled, progress=progress)
 

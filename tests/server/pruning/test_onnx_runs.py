@@ -303,7 +303,7 @@ def test_frames_that_begin_alike_are_not_taken_for_copies(tmp_path):
         pixels = np.zeros((300, 300, 3), np.uint8)  # with black bars, of over 64 KB each
         pixels[80:220] = number
         Image.fromarray(pixels).save(tmp_path / f"{number}.BMP")
-    assert len(load_splits(tmp_path).test.names) == 8
+    assert len(load_splits(tmp_path, hold_out="contents").test.names) == 8
 
 
 def test_views_differ_by_seed_and_pass_over_a_broken_frame(tmp_path):

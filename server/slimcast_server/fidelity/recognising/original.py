@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 import numpy as np
@@ -13,13 +13,14 @@ import onnx
 
 from slimcast_codec.packages.description import Description
 from slimcast_codec.packages.package import Package
-from slimcast_server.errors import OptionError
+from slimcast_server.errors import OptionError, SamplesError
 from slimcast_server.fidelity.evaluator import Evaluator
 from slimcast_server.fidelity.measures.measure import UserMeasure
 from slimcast_server.fidelity.recognising.describing import describe
 from slimcast_server.fidelity.recognising.settling import settle_task
 from slimcast_server.fidelity.recognising.spec import Spec
 from slimcast_server.fidelity.recording import Recording, record
+from slimcast_server.fidelity.tasks.detector import Detector
 from slimcast_server.graphs import OnnxFile, Part, Runner, ends_as_classifier
 from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import (
@@ -32,6 +33,7 @@ from slimcast_server.samples import (
     class_indices,
     class_labels,
     load_samples,
+    preferring_objects,
     require_image_port,
     settle_preprocessing,
     unstated_preprocessing,
@@ -40,6 +42,7 @@ from slimcast_server.samples import (
 log = logging.getLogger(__name__)
 
 PRESET_SAMPLES = 64
+GLANCED_BATCHES = 16  # show whether a model is a detector
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,20 @@ class Original:
         seen = seen or self.record(self.feeds)
         task, described = settle_task(self.described, self.spec, seen, self.files, measure)
         return Evaluator(task, seen), described
+
+    def with_objects(self, fewest: int) -> Original:
+        """If this is a detector, leave out most of its footage's empty frames."""
+        feeds, task = self.feeds, (self.spec or self.described).task
+        is_footage = feeds.samples > max(2 * feeds.scenes, fewest)
+        if not is_footage or task not in (None, "detector") or ends_as_classifier(self.model):
+            return self
+        with suppress(OptionError, SamplesError):  # more samples may yet settle it
+            judge, described = self.settle(self.record(feeds[:GLANCED_BATCHES]))
+            if isinstance(detector := judge.task, Detector):
+                run = Runner(self.model, detector.read.outputs)
+                feeds = preferring_objects(feeds, lambda feed: detector.counts(run(feed)), fewest)
+                return replace(self, described=described, spec=None, feeds=feeds)
+        return self
 
 
 def load_original(

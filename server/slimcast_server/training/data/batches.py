@@ -16,10 +16,10 @@ from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler
 
-from slimcast_client.vision import preprocess, read_image
+from slimcast_client.vision import preprocess
 from slimcast_codec.packages.description import Preprocessing
 from slimcast_server.progress import Progress, silent
-from slimcast_server.samples import ImageReader, SampleFiles
+from slimcast_server.samples import ImageReader, SampleFiles, read_sample
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.hardware import World
 
@@ -104,7 +104,7 @@ class Images(Batched[Batch]):
         positions = list(positions)
         if self._cache is None:
             names = [self.names[position] for position in positions]
-            decoded = self._decode(names, lambda name: read_image(self._root / name))
+            decoded = self._decode(names, lambda name: read_sample(self._root, name))
             pixels = torch.from_numpy(np.array(list(decoded)))
         else:
             pixels = self._cache[positions]

@@ -1,7 +1,7 @@
 """A folder of images, divided into those to train on, to validate on and to test on."""
 
 import hashlib
-import os
+import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,20 +10,35 @@ from pathlib import Path
 from typing import Literal
 
 from slimcast_client.system import local_path
-from slimcast_server.samples import SPLIT_NAMES, SampleFiles, class_labels, find_samples, plain
+from slimcast_server.progress import Progress, silent
+from slimcast_server.samples import (
+    FEWEST_HELD_OUT,
+    FEWEST_SCENES,
+    HELD_OUT_SHARE,
+    SampleFiles,
+    choose_samples,
+    class_labels,
+    content_key,
+    find_samples,
+    held_out_files,
+    held_out_moments,
+    held_out_scenes,
+    in_test_folder,
+    plain,
+    role_of,
+)
 from slimcast_server.training.data.downloads import cache_folder, downloaded
 from slimcast_server.training.errors import DataError
 
-# What decides whether an image is held out. No seed does, so a run that starts from another is
-# never tested on images that the first one trained on. Torch runs up to 0.2.0 went by names, so
-# their resumptions and successors must too.
-HoldOut = Literal["contents", "names"]
+log = logging.getLogger(__name__)
 
-HELD_OUT_SHARE = 0.1
-FEWEST_HELD_OUT, MOST_HELD_OUT = 8, 1024
+# What is held out: whole scenes, or the last moments of each. Up to 0.2.0 it was single files, by
+# their contents or their names, so those runs' resumptions and successors must go by those too.
+HoldOut = Literal["scenes", "moments", "contents", "names"]
+
 # Enough to measure accuracy within a point. Further images do more good in training.
 MOST_VALIDATION_IMAGES = 2000
-KEYED_BYTES = 1 << 16  # of each file stand for its contents
+SURVEYED = 256  # images of a set that comes divided, to see whether it has only a few scenes
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,7 @@ class Splits:
     test: SampleFiles
     flip: bool  # whether a mirror image is taken to be of the same class
     hold_out: HoldOut
+    scenes: int | None  # in all the splits, if they were counted
 
     def validating(self) -> "Splits":
         """Return splits that have validation images, if need be from among the training ones."""
@@ -45,15 +61,21 @@ class Splits:
         return replace(self, train=train, validation=validation)
 
     @property
+    def shares_scenes(self) -> bool:
+        """Whether the test images are only other moments of the scenes that are trained on."""
+        images = sum(len(each.names) for each in (self.train, self.validation, self.test))
+        return self.hold_out == "moments" and (self.scenes or images) < images
+
+    @property
     def _has_test_folder(self) -> bool:
-        return all(_role(name) in ("test", "validation") for name in self.test.names)
+        return all(role_of(name) in ("test", "validation") for name in self.test.names)
 
     @cached_property
     def labels(self) -> dict[str, str]:
         """Each image's class, if it has one. A folder beside train/ and test/ is no class."""
         names = [*self.train.names, *self.validation.names, *self.test.names]
         if self._has_test_folder and not self.train.labels:
-            names = list(filter(_role, names))
+            names = list(filter(role_of, names))
         return class_labels(_only(self.train, names))
 
     @cached_property
@@ -79,63 +101,74 @@ class Splits:
 
 
 def load_splits(
-    data: Path | str, labels: Path | None = None, hold_out: HoldOut = "contents"
+    data: Path | str,
+    labels: Path | None = None,
+    hold_out: HoldOut = "scenes",
+    progress: Progress = silent,
 ) -> Splits:
-    """Read a folder, or else the data set of that name.
+    """Read a folder or a video, or else the data set of that name.
 
-    Beside a train/ folder, test/ is the test set, or else val/, whose score people compare.
-    Otherwise a tenth of the images are.
+    Unless folders say which images to test on, a tenth of the scenes are held out. Where those are
+    too few, the result's `hold_out` is "moments".
     """
     folder, flip = (local_path(data), True) if local_path(data).exists() else downloaded(data)
-    files = find_samples(folder, labels)
+    files, scenes = find_samples(folder, labels), None
     if not files.are_images:
         raise DataError(f"{folder} holds tensors; training alters its samples, so give images.")
-    roles: defaultdict[str | None, list[str]] = defaultdict(list)
-    for name in files.names:
-        roles[_role(name)].append(name)
-    validation = _only(files, roles["validation"] if roles["train"] and roles["test"] else ())
-    if roles["train"] and (held := roles["test"] or roles["validation"]):
-        train = _only(files, (name for name in files.names if _role(name) in ("train", None)))
-        test = _only(files, held)
-    elif hold_out == "names":
-        train, test = _share_of_each_folder(files, HELD_OUT_SHARE, hold_out)
+    if hold_out in ("contents", "names") and files.names:
+        files = replace(files, videos=())
+    elif files.videos or not in_test_folder(files.names):
+        files = choose_samples(files, progress=progress)
+        scenes = len(set(files.scenes.values()))
     else:
-        train, test = _tenth(files)
-    if len(train.names) < FEWEST_HELD_OUT:
+        scenes = _scenes_if_few(files)
+    if hold_out == "scenes" and scenes and scenes < FEWEST_SCENES:
+        hold_out = "moments"
+    held = set(divided := in_test_folder(files.names)) or set(_held_out(files, hold_out))
+    others = [name for name in files.names if name not in held]
+    train = [name for name in others if not divided or role_of(name) in ("train", None)]
+    validation = [name for name in others if divided and role_of(name) == "validation"]
+    if len(train) < FEWEST_HELD_OUT:
         raise DataError(
-            f"{folder} has too few different images to train and to test on; give at least "
-            f"{2 * FEWEST_HELD_OUT}, and for a good result thousands."
+            f"{folder} has too few different images to train and to test on, as near copies count "
+            f"once; give at least {2 * FEWEST_HELD_OUT}, and for a good result thousands."
         )
-    return Splits(train, validation, test, flip, hold_out)
+    test = _only(files, filter(held.__contains__, files.names))
+    return Splits(_only(files, train), _only(files, validation), test, flip, hold_out, scenes)
 
 
-def _role(name: str) -> str | None:
-    """Say which split's folder an image is in. The outermost counts: test/train/ holds trains."""
-    return next(filter(None, (SPLIT_NAMES.get(plain(part)) for part in name.split("/")[:-1])), None)
+def _held_out(files: SampleFiles, by: HoldOut) -> Iterable[str]:
+    if by == "names":
+        return _share_of_each_folder(files, HELD_OUT_SHARE, by)[1].names
+    rules = {"scenes": held_out_scenes, "moments": held_out_moments, "contents": held_out_files}
+    return rules[by](files)
 
 
-def _tenth(files: SampleFiles) -> tuple[SampleFiles, SampleFiles]:
-    """Hold out by contents alone, so that a copy is never on both sides."""
-    keys = {name: _contents(files.root / name) for name in files.names}
-    ranked = sorted(set(keys.values()))
-    wanted = min(max(round(HELD_OUT_SHARE * len(ranked)), FEWEST_HELD_OUT), MOST_HELD_OUT)
-    last = ranked[:wanted][-1]
-    return (
-        _only(files, (name for name, key in keys.items() if key > last)),
-        _only(files, (name for name, key in keys.items() if key <= last)),
-    )
+def _scenes_if_few(files: SampleFiles) -> int | None:
+    """Look at part of a divided set. Frames of a few cameras are often dealt out at random."""
+    scenes = choose_samples(files, SURVEYED).scenes
+    if (count := len(set(scenes.values()))) < FEWEST_SCENES:
+        return count
+    trained = {scene for name, scene in scenes.items() if role_of(name) == "train"}
+    tested = in_test_folder(list(scenes))
+    if 2 * sum(scenes[name] in trained for name in tested) > len(tested):
+        log.warning(
+            "Most of the test images show scenes that are trained on, so the figures will flatter "
+            "the model. Put all the images in one folder, and whole scenes are held out."
+        )
+    return None
 
 
 def _share_of_each_folder(
     files: SampleFiles, share: float, by: HoldOut
 ) -> tuple[SampleFiles, SampleFiles]:
-    in_split = all(_role(name.partition("/")[0] + "/") for name in files.names)
+    in_split = all(role_of(name.partition("/")[0] + "/") for name in files.names)
     inner = {name: name.partition("/")[2] if in_split else name for name in files.names}
     numbered = files.root.parent == cache_folder()  # a download's images go by their numbers
 
     def key(name: str) -> bytes:
-        if by == "contents":
-            return _contents(files.root / name)
+        if by != "names":
+            return content_key(files.root, name)
         return hashlib.sha256(ascii(Path(name).stem if numbered else inner[name]).encode()).digest()
 
     folders = defaultdict(list)
@@ -149,16 +182,6 @@ def _share_of_each_folder(
     if not held:
         raise DataError(f"Each folder in {files.root} has only one image to train on; add more.")
     return _only(files, kept), _only(files, held)
-
-
-def _contents(path: Path) -> bytes:
-    """Hash a file's middle. Uncompressed frames may all begin alike, as with black bars."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - KEYED_BYTES, 0) // 2)
-            return hashlib.sha256(file.read(KEYED_BYTES)).digest()
-    except OSError:  # it is counted among the unreadable when its turn comes
-        return b"\xff"
 
 
 def _only(files: SampleFiles, names: Iterable[str]) -> SampleFiles:

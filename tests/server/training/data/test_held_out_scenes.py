@@ -1,0 +1,42 @@
+"""Runs on footage: whole scenes are held out, or the user says that there are no others."""
+
+import pytest
+from PIL import Image
+
+from slimcast_server.training import DataError, Settings, load_splits, train
+from tests.support import detectors
+from tests.support.scenes import footage
+from tests.support.videos import write_video
+
+
+def scenes_of(files):
+    return {files.scenes[name] for name in files.names}
+
+
+def test_whole_scenes_of_a_video_are_held_out(tmp_path):
+    splits = load_splits(write_video(tmp_path / "cam.mp4", footage(18, 3)))
+    assert (splits.scenes, len(splits.test.names), splits.shares_scenes) == (18, 24, False)
+    assert not scenes_of(splits.train) & scenes_of(splits.test)
+
+
+@pytest.mark.parametrize("folders", [("ok", "faulty"), ("train", "val")])
+def test_one_scene_in_two_folders_is_known_for_one(tmp_path, folders):
+    for number, picture in enumerate(footage(1, 32)):
+        (folder := tmp_path / folders[number // 16]).mkdir(exist_ok=True)
+        Image.fromarray(picture).save(folder / f"{number:02}.png")
+    splits = load_splits(tmp_path)
+    assert splits.scenes == 1 and splits.shares_scenes
+    last = [*range(12, 16), *range(28, 32)] if "ok" in folders else [*range(16, 32)]
+    assert sorted(int(name[-6:-4]) for name in splits.test.names) == last
+
+
+def test_a_trained_model_needs_many_scenes_or_the_option_and_its_cost_says_which(tmp_path):
+    (model := tmp_path / "net.onnx").write_bytes(detectors.detector().SerializeToString())
+    video = write_video(tmp_path / "cam.mp4", footage(2, 12))
+    options = {"epochs": 1, "batch_size": 8, "mixed_precision": False, "max_drop": 100, "bases": 5}
+    with pytest.raises(DataError, match=r"show 2 scenes.*--same-scenes"):
+        train(model, video, tmp_path / "run", Settings(**options))
+
+    result = train(model, video, tmp_path / "run", Settings(**options, same_scenes=True))
+    assert (result.scenes, result.same_scenes) == (2, True)
+    assert "on 8 images of the 2 scenes that it was trained on" in str(result.change)
