@@ -173,6 +173,7 @@ def test_every_other_name_leads_to_a_head():
         ("YOLOX", {"head": "yolov5"}, "do not show|outside the image"),
         ("DeepStream", {"head": "yolov8"}, "do not show a yolov8 head"),
         ("DeepStream", {"head": "yolov10"}, "want of an NMS"),
+        ("DETR", {"head": "rf-detr"}, "a softmax's last score"),
         ("TensorFlow", {"head": "d-fine"}, "does not follow a shift: only 0 of"),
         ("YOLO-NAS", {"toml": 'columns = [["box"], ["scores"]]\nbox = "cxcywh"'}, "follow a shift"),
         ("TFLite", {"toml": 'columns = ["box", "scores"]\nunits = "pixels"'}, "do not show"),
@@ -253,6 +254,11 @@ def segmenting(f, order=(0, 1, 2, 3)):
 def test_mask_coefficients_are_known_by_their_prototypes(read):
     head = read(model_of(lambda f: segmenting(f, (0, 2, 3, 1))), class_names=None).head
     assert (head.prototypes, head.prototype_layout, head.extra.count) == ("maps", "nhwc", 6)
+
+
+def test_a_detector_with_masks_is_no_segmenter(read):
+    with pytest.raises(OptionError, match="leave out --task"):
+        read(model_of(segmenting, **ULTRALYTICS | {"task": "segment"}), task="segmenter")
 
 
 def test_a_bases_head_stands_and_gains_its_masks_but_a_misread_one_does_not(read):

@@ -36,7 +36,7 @@ from slimcast_server.fidelity.tasks.classifier import (
 from slimcast_server.fidelity.tasks.detector import Detector
 from slimcast_server.fidelity.tasks.segmenter import Segmenter, segmentation
 from slimcast_server.fidelity.tasks.task import Task
-from slimcast_server.graphs import ends_as_classifier
+from slimcast_server.graphs import ends_as_classifier, read_notes
 from slimcast_server.samples import SampleFiles, class_labels, find_masks, read_boxes
 
 log = logging.getLogger(__name__)
@@ -195,6 +195,10 @@ class _Settler:
         task = Segmenter(
             measure, measure, described.preprocessing, names, truth, maps, described.kept_classes
         )
+        if len(names) not in (0, task.classes) and read_notes(self.seen.model).task == "detector":
+            raise OptionError(
+                "The model is a detector, which gives each object its own mask; leave out --task."
+            )
         _require_names(names, task.classes)
         task.require_useful(self.seen[:HEAD_BATCHES])
         return task, described

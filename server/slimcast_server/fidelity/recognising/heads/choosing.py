@@ -16,7 +16,7 @@ from slimcast_codec.packages.description import Head, HeadName
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.recognising.heads.classes import Named, class_count, with_class_names
 from slimcast_server.fidelity.recognising.heads.evidence import Evidence
-from slimcast_server.fidelity.recognising.heads.proof import NO_BOX, Proof, nonsense, prove
+from slimcast_server.fidelity.recognising.heads.proof import FEWEST, NO_BOX, Proof, nonsense, prove
 from slimcast_server.fidelity.recognising.heads.readings import (
     columns_hold,
     needs_nms,
@@ -81,7 +81,7 @@ def find_head(evidence: Evidence) -> Named | None:
     tried = list(_tried(evidence, None))
     tables = (evidence.table(each.head, each.head.boxes) for each in tried)
     on_grids = [r for r, t in zip(tried, tables, strict=True) if t and evidence.has_yolo_grid(t)]
-    if any(each.proof.passed for each in tried) or on_grids:
+    if on_grids or any(r.proof.passed and sum(r.proof.moved) >= FEWEST for r in tried):
         if chosen := _chosen(evidence, tried):
             return _announced(evidence, chosen)
         if all(r.fault == NO_BOX for r in on_grids) or any(r.proof.failed for r in on_grids):
@@ -168,8 +168,8 @@ def _chosen(evidence: Evidence, tried: Sequence[_Reading]) -> _Reading | None:
     ranks = [_rank(evidence, each.head) for each in left]
     best, *others = (r for r, rank in zip(left, ranks, strict=True) if rank == max(ranks))
     if evidence.real and (rivals := [r for r in others if not _agree(evidence, best.head, r.head)]):
-        ways = " Or ".join(f"{_how_to_ask(each, tried)}." for each in [best, *rivals][:LISTED])
-        raise OptionError(f"The outputs can be read in more than one way; say which. Give {ways}")
+        ways = "; or ".join(_how_to_ask(each, tried) for each in [best, *rivals][:LISTED])
+        raise OptionError(f"The outputs can be read in more than one way; say which. Give {ways}.")
     return best
 
 

@@ -12,7 +12,11 @@ from slimcast_client.vision import THRESHOLD, Boxes, Candidates
 from slimcast_codec.packages.description import Head
 from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.fidelity.recognising.heads.evidence import Evidence
-from slimcast_server.fidelity.recognising.heads.readings import needs_nms, values_of
+from slimcast_server.fidelity.recognising.heads.readings import (
+    ends_with_no_object,
+    needs_nms,
+    values_of,
+)
 from slimcast_server.fidelity.recognising.shifting import step_along
 from slimcast_server.graphs.traits import SELECTING
 
@@ -66,6 +70,8 @@ def nonsense(evidence: Evidence, head: Head, counted: bool = False) -> str | Non
         return NO_BOX
     if head.overlap and np.mean(shown) > 0.5:
         return "finds objects nearly everywhere"
+    if head.activation == "sigmoid" and ends_with_no_object(values_of(evidence, head, head.scores)):
+        return "takes a softmax's last score, which is for no object, for a class"
     if not evidence.described.kept_classes:  # or an objectness also marks objects of no class
         if head.objectness and not _has_objectness(evidence, head):
             return "takes its first class for an objectness"

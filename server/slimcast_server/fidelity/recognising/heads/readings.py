@@ -114,6 +114,12 @@ def _are_offsets(evidence: Evidence, table: Table, head: Head) -> bool:
     return bool(np.median(abs(offsets)) < LARGEST_SHARE and np.median(abs(offsets - shares)) > NEAR)
 
 
+def ends_with_no_object(logits: Array) -> bool:
+    """Most rows find nothing, and only a softmax has a score for that."""
+    wins = np.count_nonzero(logits.argmax(1) == logits.shape[1] - 1)
+    return bool(logits.shape[1] > 1 and wins > len(logits) / 2 and logits[:, -1].mean() > 0)
+
+
 def needs_nms(evidence: Evidence, head: Head) -> bool:
     """Say whether each object has several rows, from the graph or else from the boxes."""
     table = evidence.table(head, head.boxes)
@@ -217,12 +223,11 @@ def _with_activation(evidence: Evidence, stated: StatedHead, head: Head) -> Head
     if not head.labels and part.count == part.width:
         scores = values_of(evidence, head, part)
         logits = not are_probabilities(scores)
-        # Most rows find nothing, and only a softmax has a class for that.
-        winners = np.bincount(scores.argmax(1), minlength=part.count) > len(scores) / 2
-        if logits and part.count > 1 and winners[-1] and scores[:, -1].mean() > 0:
+        if logits and ends_with_no_object(scores):
             activation = activation or ("softmax" if background in (None, "last") else None)
         activation = activation or ("sigmoid" if logits and not head.objectness else "none")
         if not logits and part.count > 1 and np.allclose(scores.sum(1), 1, atol=0.01):
+            winners = np.bincount(scores.argmax(1), minlength=part.count) > len(scores) / 2
             background = background or ("first" if winners[0] else "last" if winners[-1] else None)
     if activation != "softmax" and part.count > 1:
         start, stop = int(background == "first"), int(background == "last")
