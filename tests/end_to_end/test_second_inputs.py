@@ -68,7 +68,7 @@ def test_an_input_that_is_not_understood_is_named(name, shape, cause, photos, tm
         pack(tmp_path / "m.onnx", tmp_path / "m.slim", data=photos, preprocess="yolo")
 
 
-def test_each_family_gets_the_sides_in_its_own_order_and_padding_is_masked():
+def test_each_family_gets_the_sides_in_its_own_order():
     ports = [
         Port("im_shape", "float32", (None, 2)),
         Port("image", "float32", (None, 3, 32, 64)),
@@ -76,10 +76,10 @@ def test_each_family_gets_the_sides_in_its_own_order_and_padding_is_masked():
         Port("orig_target_sizes", "int64", (None, 2)),
         Port("pixel_mask", "int64", (None, 4, 4)),
     ]
-    filled = second_inputs(ports, Preprocessing(32, 64, "corner"), (500, 500))
+    filled = second_inputs(ports, Preprocessing(32, 64, "corner"))
     assert {name: array.tolist() for name, array in filled.items()} == {
         "im_shape": [[32, 64]],
         "scale_factor": [[1, 1]],
         "orig_target_sizes": [[64, 32]],
-        "pixel_mask": [[[1, 1, 0, 0]] * 4],
+        "pixel_mask": [[[1, 1, 1, 1]] * 4],
     }

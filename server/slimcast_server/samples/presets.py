@@ -151,7 +151,7 @@ def settle_preprocessing(
     fields = {**_for_channels(start, channels), **changes, "channels": channels, "layout": layout}
     fields |= {"height": height, "width": width, "dtype": port.dtype}
     how = checked_preprocessing(fields)
-    filled = second_inputs(ports, how, (width, height))
+    filled = second_inputs(ports, how)
     for other in (each for each in ports if each is not port):
         sides = filled[other.name].shape
         if not other.fits(sides) and not other.fits((port.fixed_batch or 1, *sides[1:])):

@@ -14,13 +14,14 @@ from slimcast_server import packing, reporting
 from slimcast_server.errors import OptionError, TargetError
 from slimcast_server.fidelity import Spec, load_original
 from slimcast_server.fidelity.recognising.describing import describe
-from slimcast_server.graphs import OnnxFile, read_notes
+from slimcast_server.graphs import OnnxFile, Runner, read_notes
 from slimcast_server.pruning import Budget, prune
 from slimcast_server.samples import ImageOptions, find_samples
 from slimcast_server.training import DataError, Settings, train
 from slimcast_server.training.data import Frames, load_splits
 from slimcast_server.training.sources import TaskLoss
-from slimcast_server.training.sources.onnx.importing import as_batch, import_model
+from slimcast_server.training.sources.onnx.importing import as_batch
+from slimcast_server.training.sources.onnx.original import import_guided
 from tests.server.training.processes import die_in_second_epoch, forked, invoke, slimcast
 from tests.support import detectors, graphs
 from tests.support.golden import GOLDEN
@@ -176,16 +177,15 @@ def test_the_loss_in_torch_is_the_tasks_own(name, frames, tmp_path):
     with (tmp_path / "spool").open("w+b") as file:
         original = load_original(OnnxFile(model, 0), TASKS[name][1], files, file, most=32)
         judge, _ = original.settle()
-        feeds, seen, guide = original.feeds, judge.original, judge.task.guide
-        imported, images = import_model(model, guide.reads, feeds[:2]), as_batch(feeds)
+        imported, guide = import_guided(original, judge.task)
+        feeds = original.feeds
+        images, answers = as_batch(feeds), map(Runner(model, guide.reads), feeds)
         ends, loss = imported.trunk(images), TaskLoss(imported.tail, guide)
         torch.manual_seed(0)
         moved = [end.detach() + 0.05 * torch.randn_like(end) for end in ends]
         tensors = [np.split(each.numpy(), 32) for each in imported.tail(*moved)]
         others = [dict(zip(guide.reads, each, strict=True)) for each in zip(*tensors, strict=True)]
-        wanted = np.mean(
-            [guide.errors(a, b).sum() for a, b in zip(seen.outputs, others, strict=True)]
-        )
+        wanted = np.mean([guide.errors(a, b).sum() for a, b in zip(answers, others, strict=True)])
 
     assert loss(moved, ends).item() == pytest.approx(wanted, rel=0.05)
     moves = tuple(new - old.detach() for new, old in zip(moved, ends, strict=True))

@@ -67,7 +67,7 @@ def _guessed(
         for axis, size in enumerate((None,) if port.shape is None else port.shape)
     )
     if how := described.preprocessing:
-        filled = second_inputs(described.inputs, how, (how.width, how.height)).get(port.name)
+        filled = second_inputs(described.inputs, how).get(port.name)
         if filled is not None:
             filled = filled.repeat(port.fixed_batch or 1, 0) if filled.shape[0] == 1 else filled
             return _like_samples(port, [{port.name: filled}])

@@ -1,6 +1,6 @@
 """Any torch module: tracing, reshaping, scoring and saving it."""
 
-from slimcast_server.training.models.choices import Choice, TopK, holding_choices, noting_choices
+from slimcast_server.training.models.choices import Chooser, TopK, holding_choices, noting_choices
 from slimcast_server.training.models.evaluation import (
     EVALUATION_BATCH,
     accuracy,
@@ -44,7 +44,7 @@ __all__ = [
     "EVALUATION_BATCH",
     "NORMS",
     "PIECES",
-    "Choice",
+    "Chooser",
     "Convolution",
     "Mean",
     "Pruning",

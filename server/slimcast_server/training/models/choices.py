@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 
 
-class Choice(nn.Module):
+class Chooser(nn.Module):
     """The places of the `count` largest or smallest values along an axis, in order."""
 
     def __init__(self, axis: int, count: int, largest: bool) -> None:
@@ -22,9 +22,9 @@ class Choice(nn.Module):
 
 
 class TopK(nn.Module):
-    """The values that a `Choice` picks, and their places."""
+    """The values that a `Chooser` picks, and their places."""
 
-    def __init__(self, choice: Choice) -> None:
+    def __init__(self, choice: Chooser) -> None:
         super().__init__()
         self.choice = choice
 
@@ -52,7 +52,7 @@ def holding_choices(model: nn.Module, made: Mapping[str, Tensor]) -> Iterator[No
 def _at_choices(model: nn.Module, choose: Callable[[str, Tensor], Tensor]) -> Iterator[None]:
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
-            if isinstance(layer, Choice):
+            if isinstance(layer, Chooser):
                 hook = layer.register_forward_hook(lambda _, __, own, n=name: choose(n, own))
                 hooks.enter_context(hook)
         yield

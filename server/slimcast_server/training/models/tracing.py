@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx, nn
 
 from slimcast_server.errors import ModelError, gist
-from slimcast_server.training.models.choices import Choice
+from slimcast_server.training.models.choices import Chooser
 from slimcast_server.training.models.pieces import PIECES
 
 # timm's and torchvision's modules that treat each channel alone, as the tracer could not tell.
@@ -18,7 +18,7 @@ _LAYERS = (
     nn.Linear,
     nn.GroupNorm,
     nn.LayerNorm,
-    Choice,
+    Chooser,
     *PIECES,
 )
 

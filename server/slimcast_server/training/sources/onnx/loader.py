@@ -21,12 +21,11 @@ from slimcast_server.training.models import widths
 from slimcast_server.training.run_folder import Card
 from slimcast_server.training.settings import Settings
 from slimcast_server.training.sources.onnx.exporting import export_model
-from slimcast_server.training.sources.onnx.importing import import_model
 from slimcast_server.training.sources.onnx.original import (
     count_objects,
     held_out_task,
+    import_guided,
     settle_original,
-    unpadded_examples,
 )
 from slimcast_server.training.sources.onnx.task_loss import TaskLoss
 from slimcast_server.training.sources.source import Places, Source, Stage
@@ -55,12 +54,11 @@ class OnnxSource(Source):
         self._settled, self.original, self.original_bytes = settled, settled.model, file.size
         described, how = settled.described, settled.described.preprocessing
         assert how is not None
-        self._examples = unpadded_examples(settled)
-        self._imported = import_model(settled.model, task.guide.reads, self._examples)
+        self._imported, guide = import_guided(settled, task)
         self.module = self._trunk = self._imported.trunk
         self._restore_bases(noted := read_notes(file.model))
         self._teacher = dense_copy(self.module).requires_grad_(False)
-        self.loss = TaskLoss(self._imported.tail, task.guide)
+        self.loss = TaskLoss(self._imported.tail, guide)
 
         self.notes = Notes(
             preprocessing=how,
@@ -70,6 +68,7 @@ class OnnxSource(Source):
             changes=described.changes,
             task=described.task,
             head=described.head.kind if described.head else None,
+            head_columns=described.head,
         )
         pixels = how.height * how.width
         self.fitting_samples = int(np.clip(FITTING_PIXELS // pixels, FEWEST_FITTING, MOST_FITTING))
@@ -109,7 +108,7 @@ class OnnxSource(Source):
         return self._stage(module, recipe, share * max(whole.epochs, 1), share, places)
 
     def export(self, module: nn.Module) -> onnx.ModelProto:
-        return export_model(self._imported, module, self._examples[:2])
+        return export_model(self._imported, module, self._settled.feeds[:2])
 
     def task_on(self, answers: Recording) -> Task:
         return held_out_task(self._settled, answers, self.splits.test)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from slimcast_server.graphs import opset_of
-from slimcast_server.training.models import Choice, Mean, Reshape, Split, TopK
+from slimcast_server.training.models import Chooser, Mean, Reshape, Split, TopK
 from slimcast_server.training.sources.onnx import windows
 from slimcast_server.training.sources.onnx.site import Function, Site, Unsupported
 
@@ -149,13 +149,13 @@ def _top(site: Site) -> Callable[..., Any]:
     """With its places unused it only sorts, which is smooth, so there is no choice to hold."""
     axis, largest, places = site.axis(-1), bool(site.get("largest", 1)), site.node.outputs[1]
     if places.uses() or places.is_graph_output():
-        return TopK(Choice(axis, site.after[axis], largest))
+        return TopK(Chooser(axis, site.after[axis], largest))
     return partial(torch.topk, k=site.after[axis], dim=axis, largest=largest)
 
 
 def _place_of_extreme(site: Site) -> nn.Module:
     axis = site.axis(0)
-    choice = Choice(axis, 1, site.node.op_type == "ArgMax")
+    choice = Chooser(axis, 1, site.node.op_type == "ArgMax")
     squeeze = Function(partial(torch.squeeze, dim=axis))
     return nn.Sequential(choice, *([] if site.get("keepdims", 1) else [squeeze]))
 

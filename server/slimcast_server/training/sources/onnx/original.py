@@ -4,23 +4,25 @@ import logging
 from dataclasses import replace
 from typing import IO
 
-import numpy as np
 from msgspec import structs
 
-from slimcast_client.vision import second_inputs
+from slimcast_server.errors import ModelError
 from slimcast_server.fidelity import (
     Detector,
+    Measure,
     Original,
     Recording,
     Task,
     chosen_classes,
     load_original,
     narrowed,
+    relative_measure,
 )
-from slimcast_server.graphs import OnnxFile, Runner, Tensors, count_macs
-from slimcast_server.samples import SampleFiles, require_image_port
+from slimcast_server.graphs import OnnxFile, Runner, count_macs, output_parts
+from slimcast_server.samples import SampleFiles
 from slimcast_server.training.errors import DataError
 from slimcast_server.training.settings import Settings
+from slimcast_server.training.sources.onnx.importing import Imported, import_model
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +49,21 @@ def settle_original(
     return original, judge.task
 
 
-def unpadded_examples(original: Original) -> list[Tensors]:
-    """Return a few feeds whose second inputs are alike, as training holds those constant."""
-    ports, how = original.described.inputs, original.described.preprocessing
-    assert how is not None
-    pixels, filled = (
-        require_image_port(ports).name,
-        second_inputs(ports, how, (how.width, how.height)),
-    )
-    return [
-        {pixels: feed[pixels]}
-        | {n: np.broadcast_to(a, feed[n].shape).copy() for n, a in filled.items()}
-        for feed in original.feeds[:EXAMPLES]
-    ]
+def import_guided(original: Original, task: Task) -> tuple[Imported, Measure]:
+    """Import the model as far as its task's loss reads, and return that loss.
+
+    Where a choice cannot be imported, as an NMS cannot, the loss is on the tensors that enter it.
+    """
+    examples = original.feeds[:EXAMPLES]
+    try:
+        return import_model(original.model, task.guide.reads, examples), task.guide
+    except ModelError:
+        if not task.guide.held:
+            raise
+        log.info("Any layers after the model's first TopK or NMS are left as they are.")
+    parts = output_parts(original.model, holding=False)
+    guide = relative_measure(original.record(original.feeds, parts))
+    return import_model(original.model, guide.reads, examples), guide
 
 
 def held_out_task(original: Original, answers: Recording, files: SampleFiles) -> Task:

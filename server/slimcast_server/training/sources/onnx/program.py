@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from slimcast_server.training.models import Choice
+from slimcast_server.training.models import Chooser
 
 LONGEST_NAME = 80
 
@@ -62,9 +62,9 @@ class Program(nn.Module):
 
     @property
     def choices(self) -> dict[str, str]:
-        """Name the graph's tensor that holds each `Choice`'s places, by that layer's path."""
+        """Name the graph's tensor that holds each `Chooser`'s places, by that layer's path."""
         made = {call.layer: call.outputs[-1] for call in self.calls}
-        paths = (path for path, layer in self.named_modules() if isinstance(layer, Choice))
+        paths = (path for path, layer in self.named_modules() if isinstance(layer, Chooser))
         return {path: made[path.partition(".")[0]] for path in paths}
 
     def label_of(self, path: str) -> str:
