@@ -14,11 +14,11 @@ import numpy as np
 from slimcast_client.vision.images import Frame, ImageError
 
 VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts"}
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".h264", ".h265"}
 )
 # FFmpeg goes by a file's contents, and some of its formats are lists of other files and addresses
 # to open. These hold nothing but their own data.
-_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv"
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,h264,hevc"
 MOST_PIXELS = 1 << 26  # in a frame: twice 8K
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
+
+from PIL.Image import Image
 
 from slimcast_server.errors import SamplesError
 from slimcast_server.progress import Progress, silent
 from slimcast_server.samples.files import SampleFiles, shuffled
+from slimcast_server.samples.footage import Footage
 from slimcast_server.samples.looks import CELLS, Look
 from slimcast_server.samples.scenes import SceneFinder
 from slimcast_server.samples.unreadable import ImageReader
@@ -40,67 +44,73 @@ def choose_samples(
     """
     if files.scenes or not files.are_images:
         return files
-    order = shuffled(files.names)
-    reader = ImageReader(files.root, len(order[:most]) + len(files.videos))
-    found, seen = _survey(files, order, reader, most, progress)
-    if not found:
-        raise SamplesError(f"Nothing can be read: {reader.listed()}")
-    reader.report()
-    chosen = found if most is None else _most_varied(found, order, most)
-    if frames := sum(each.in_video for each in chosen):
-        images = f", beside {len(chosen) - frames} images" if frames < len(chosen) else ""
-        log.info("Chose %d frames of video%s.", frames, images)
-    if len(found) < seen:
-        log.info("Passed over %d near copies among %d samples.", seen - len(found), seen)
+    order, survey = shuffled(files.names), _Survey(files)
+    frames = TRAINING_FRAMES if most is None else min(LOOKED_AT * most, max(FRAMES, most))
+    expected = len(order[:most]) + (frames if files.videos else 0)
+    looks = chain(survey.images(order, most or len(order)), survey.frames(frames))
+    for name, look in progress(looks, "Choosing samples", expected):
+        survey.add(name, look)
+    if not survey.found:
+        raise SamplesError(f"Nothing can be read: {survey.reader.listed()}")
+    survey.reader.report()
+    chosen = survey.found if most is None else _most_varied(survey.found, order, most)
+    if survey.copies:
+        log.info("Passed over %d near copies.", survey.copies)
+    if filmed := sum(each.in_video for each in chosen):
+        log.info("Chose %d frames of video and %d images.", filmed, len(chosen) - filmed)
     scenes = {each.name: each.scene for each in chosen}
     return replace(files, names=tuple(scenes), videos=(), scenes=scenes)
 
 
-def _survey(
-    files: SampleFiles, order: list[str], reader: ImageReader, most: int | None, progress: Progress
-) -> tuple[list[_Candidate], int]:
-    """Return the samples that are not near copies, and how many were looked at."""
-    finder, found, seen = SceneFinder(), list[_Candidate](), 0
-    places = {name: place for place, name in enumerate(files.names)}
+class _Survey:
+    """Looks at samples, and looks further where those that were added prove to be alike."""
 
-    def images(names: Sequence[str]) -> Iterator[tuple[str, Look]]:
-        for name in sorted(names, key=places.__getitem__):
-            if image := reader.read(name, least=2 * CELLS):
+    def __init__(self, files: SampleFiles) -> None:
+        self.found, self.copies = list[_Candidate](), 0
+        self.reader = ImageReader(files.root, len(files.videos))
+        self._files, self._finder = files, SceneFinder()
+        self._places = {name: place for place, name in enumerate(files.names)}
+
+    def add(self, name: str, look: Look) -> None:
+        if placed := self._finder.add_picture(look, folder=name.rpartition("/")[0]):
+            self.found.append(_Candidate(name, *placed, look.in_video))
+        else:
+            self.copies += 1
+
+    def images(self, order: list[str], most: int) -> Iterator[tuple[str, Look]]:
+        yield from self._images(order[:most])
+        if self.copies or len({each.scene for each in self.found}) < len(self.found):
+            yield from self._images(order[most : LOOKED_AT * most])
+        else:  # make up for those that were unreadable
+            spares = chain.from_iterable(self._images([name]) for name in order[most:])
+            yield from islice(spares, most - len(self.found))
+
+    def frames(self, count: int) -> Iterator[tuple[str, Look]]:
+        """Give each video an even share. Small ones go first, and leave the rest what they lack."""
+        videos = sorted(shuffled(self._files.videos)[:count], key=self._size)
+        for done, video in enumerate(videos):
+            for name, image in self._frames(video, count // (len(videos) - done)):
+                count = max(count - 1, len(videos) - done - 1)
+                yield name, Look.of_image(image, in_video=True)
+
+    def _images(self, names: list[str]) -> Iterator[tuple[str, Look]]:
+        self.reader.total += len(names)
+        for name in sorted(names, key=self._places.__getitem__):
+            if image := self.reader.read(name, least=2 * CELLS):
                 yield name, Look.of_image(image)
 
-    def further_images() -> Iterator[tuple[str, Look]]:
-        if most is None:
-            return
-        if len({each.scene for each in found}) < seen:
-            reader.total = len(order[: LOOKED_AT * most])
-            yield from images(order[most : LOOKED_AT * most])
-        else:
-            for name in order[most:]:
-                if seen >= most:  # those that were unreadable are made up for
-                    break
-                yield from images([name])
+    def _frames(self, video: str, share: int) -> Iterator[tuple[str, Image]]:
+        found, copies = len(self.found), self.copies
+        with self.reader.passing_over(video), closing(Footage(self._files.root, video)) as footage:
+            yield from footage.spread(share)
+            # What repeats in step with the keyframes, as a looped clip does, varies between them.
+            found, copies = len(self.found) - found, self.copies - copies
+            if found + copies > share // 4 and copies > LOOKED_AT * found:
+                yield from footage.opening(share // 2)
 
-    frames = TRAINING_FRAMES if most is None else min(LOOKED_AT * most, max(FRAMES, most))
-    looks = chain(images(order[:most]), further_images(), _frames(files, reader, frames))
-    expected = len(order[:most]) + (frames if files.videos else 0)
-    for name, look in progress(looks, "Choosing samples", expected):
-        seen += 1
-        if placed := finder.add_picture(look, name.rpartition("/")[0]):
-            found.append(_Candidate(name, *placed, look.in_video))
-    return found, seen
-
-
-def _frames(files: SampleFiles, reader: ImageReader, count: int) -> Iterator[tuple[str, Look]]:
-    """Give each video an even share. Small ones go first, and leave what they lack to the rest."""
-
-    def size(name: str) -> int:
-        return (files.root / name).stat().st_size if (files.root / name).exists() else 0
-
-    videos = sorted(shuffled(files.videos)[:count], key=size)
-    for done, video in enumerate(videos):
-        for name, image in reader.frames(video, count // (len(videos) - done)):
-            count -= 1
-            yield name, Look.of_image(image, in_video=True)
+    def _size(self, name: str) -> int:
+        path = self._files.root / name
+        return path.stat().st_size if path.exists() else 0
 
 
 def _most_varied(found: list[_Candidate], order: list[str], most: int) -> list[_Candidate]:

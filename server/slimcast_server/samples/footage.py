@@ -12,7 +12,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, dropwhile, islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from slimcast_client.vision import VIDEO_SUFFIXES, Video, VideoError
 
 # What may be decoded on the way to each frame that is taken: three frames of 1080p.
 DECODED_PIXELS = 3 * 1920 * 1080
+_SEARCHED_BY_BYTE = ("mpegts", "mpeg", "h264", "hevc")  # these have no index
 _FRAME = re.compile(r"(.+)@(-?\d+\.\d{3})s(?:\+(\d+))?(?:#(\d+))?", re.DOTALL)
 
 
@@ -70,7 +71,7 @@ class Footage:
     def __init__(self, root: Path, name: str) -> None:
         self.name, self._path = name, root / name
         self._video = Video.of_file(self._path)
-        self._by_byte = self._video.container.format.name in ("mpegts", "mpeg")
+        self._by_byte = self._video.container.format.name in _SEARCHED_BY_BYTE
         self._from: Keyframe | None = None
         self._ahead: Iterator[tuple[int, Any]] = iter(())
         self._next = 0
@@ -87,6 +88,16 @@ class Footage:
                 yield str(name), image
         if not found:
             raise VideoError(f"{self._path} has no frame that can be decoded.")
+
+    def opening(self, count: int) -> Iterator[tuple[str, Image.Image]]:
+        """Yield the first `count` frames, with their names."""
+        names: list[FrameName] = []
+        for packet in islice(self._packets_near(0), count):
+            if packet.is_keyframe:
+                names.append(FrameName(self.name, self._where(packet), 0))
+            elif names:
+                names.append(replace(names[-1], after=names[-1].after + 1))
+        return ((str(name), image) for name in names if (image := self._image(name)))
 
     def read(self, name: FrameName) -> Image.Image:
         if image := self._image(name):
@@ -144,7 +155,7 @@ class Footage:
     def _group(self, keyframe: Keyframe) -> Iterator[Any]:
         """Yield the packets from a keyframe up to the next."""
         # Where frames are stored out of order, a seek may pass the keyframe.
-        for start in (keyframe.place, keyframe.place - 2000):
+        for start in (keyframe.place, max(keyframe.place - 2000, 0)):
             packets = self._packets_near(start)
             rest = dropwhile(lambda packet: self._where(packet).place < keyframe.place, packets)
             if (first := next(rest, None)) is not None and self._where(first) == keyframe:
@@ -156,7 +167,7 @@ class Footage:
         self._from, video = None, self._video
         with suppress(VideoError):  # there is nothing so far into the file
             if self._by_byte:
-                video.seek(byte=max(place, 0))
+                video.seek(byte=place)
             else:
                 video.seek(seconds=(place + 0.999) / 1000)
             return (packet for packet in video.packets() if self._has_place(packet))

@@ -22,7 +22,9 @@ WIDEST_VIEW = 4  # times its height. What is wider is a line of text.
 # In levels of 255. No cell of a near copy differs by more than a third of the picture's contrast,
 # within these bounds; cells that differ by less than STEADY are unchanged.
 COPY_LEVELS, STEADY = (3, 12), 5
-NOISE = 0.3  # of the values' median deviation, by which near copies of a tensor differ at most
+# Near copies differ by at most this share of their values' standard deviation, and twice this share
+# of their median deviation.
+NOISE = 0.15
 # The share of two pictures whose edges line up. It is at most 0.07 for different photos of COCO or
 # ImageNet, about 0.3 for one camera with a third of its view covered, and up to 0.36 for different
 # numbers in one font, which is why pictures on a plain ground need more.
@@ -30,7 +32,7 @@ SAME_VIEW, SAME_VIEW_IF_PLAIN = 0.12, 0.45
 FURTHEST_SHIFT = EDGE_CELLS // 4
 # A bare wall has no edges, but this share of it stays unchanged. The commonest colour, which may be
 # paper or black bars, counts only in a video.
-UNCHANGED, UNCHANGED_IN_VIDEO = 0.4, 0.75
+UNCHANGED, UNCHANGED_IN_VIDEO = 0.3, 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,9 +74,9 @@ class Look:
             return np.inf
         likeness, filmed = 0.0, self.in_video and other.in_video
         if filmed:
-            likeness = np.mean(self._change(other) < STEADY).item() / UNCHANGED_IN_VIDEO
+            likeness = self._unchanged(other).mean() / UNCHANGED_IN_VIDEO
         if self.is_view and other.is_view:
-            unchanged = (self._change(other) < STEADY) & ~self._ground
+            unchanged = self._unchanged(other) & ~self._ground & ~other._ground
             plain = not filmed and (self._is_plain or other._is_plain)
             aligned = self._alignment(other) / (SAME_VIEW_IF_PLAIN if plain else SAME_VIEW)
             likeness = max(likeness, aligned, unchanged.mean() / UNCHANGED)
@@ -93,6 +95,12 @@ class Look:
         """Each cell's greatest change in any colour."""
         mine, theirs = self.values[0], other.values[0]
         return _greatest(np.maximum(mine, theirs) - np.minimum(mine, theirs))
+
+    def _unchanged(self, other: Look) -> Array:
+        """The cells that differ only as the whole does, when a camera changes its exposure."""
+        change = self.values[0].astype(np.int16) - other.values[0]
+        usual = np.sort(change[::8, ::8].reshape(-1, 3), axis=0)[(CELLS // 8) ** 2 // 2]
+        return _greatest(abs(change - usual)) < STEADY
 
     def _alignment(self, other: Look) -> float:
         """Find the peak of the phase correlation of the edges, which lets a camera shake."""
@@ -118,8 +126,7 @@ class Look:
 
     @cached_property
     def _noise(self) -> list[float]:
-        some = (_some(each, SKETCH_VALUES) for each in self.values)
-        return [NOISE * np.median(abs(each - np.median(each))) if each.size else 0 for each in some]
+        return [NOISE * _deviation(_some(each, SKETCH_VALUES)) for each in self.values]
 
     @cached_property
     def _ground(self) -> Array:
@@ -145,6 +152,12 @@ def _blurred(grey: Array) -> Array:
         padded = np.concatenate([grey[:1], grey, grey[-1:]])
         grey = (padded[:-2] + padded[1:-1] + padded[2:]).T / 3
     return grey
+
+
+def _deviation(values: Array) -> float:
+    if not values.size:
+        return 0
+    return float(min(values.std(), 2 * np.median(abs(values - np.median(values)))))
 
 
 def _greatest(colours: Array) -> Array:

@@ -43,15 +43,24 @@ class ImageReader:
 
     def read(self, name: str, least: int | None = None) -> Image | None:
         """An image may be reduced to sides of `least` pixels, if that is quicker."""
-        with self._passing_over(name):
+        with self.passing_over(name):
             if frame := FrameName.parse(name):
                 return self._footage(frame.video).read(frame)
             return read_image(self.root / name, least)
         return None
 
-    def frames(self, video: str, count: int) -> Iterator[tuple[str, Image]]:
-        with self._passing_over(video), closing(Footage(self.root, video)) as footage:
-            yield from footage.spread(count)
+    @contextmanager
+    def passing_over(self, name: str) -> Iterator[None]:
+        """Count this file as unreadable, if the block fails to read it."""
+        try:
+            yield
+            return
+        except ImageError as error:
+            self._causes[name] = str(error)
+        except OSError as error:
+            self._causes[name] = f"{self.root / name}: {error.strerror}."
+        if len(self._causes) > max(FEW, FEW_SHARE * self.total):
+            raise SamplesError(f"Too many {self._kind()} cannot be read: {self.listed()}")
 
     def report(self) -> None:
         if self._causes:
@@ -74,15 +83,3 @@ class ImageReader:
                 footage.close()
             return opened
         return footage
-
-    @contextmanager
-    def _passing_over(self, name: str) -> Iterator[None]:
-        try:
-            yield
-            return
-        except ImageError as error:
-            self._causes[name] = str(error)
-        except OSError as error:
-            self._causes[name] = f"{self.root / name}: {error.strerror}."
-        if len(self._causes) > max(FEW, FEW_SHARE * self.total):
-            raise SamplesError(f"Too many {self._kind()} cannot be read: {self.listed()}")
