@@ -85,7 +85,8 @@ def read_image(path: Path, least: int | None = None) -> Image.Image:
 
 def as_pil(picture: Picture) -> Image.Image:
     if isinstance(picture, Frame):
-        return Image.fromarray(picture.pixels.take(picture.order, 2))
+        is_rgb = picture.order == (0, 1, 2) and picture.pixels.shape[2] == 3
+        return Image.fromarray(picture.pixels if is_rgb else picture.pixels.take(picture.order, 2))
     return picture
 
 

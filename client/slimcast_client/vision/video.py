@@ -47,7 +47,7 @@ class Video:
         except self._av.FFmpegError as error:
             advice = "check the address" if live else "it is damaged, or is not a video"
             raise VideoError(f"{name} cannot be opened ({error.strerror}); {advice}.") from None
-        self.stream = next(iter(self.container.streams.video), None)
+        self.stream: Any = next(iter(self.container.streams.video), None)
         if self.stream is None or self.stream.codec_context is None:
             self.close()
             raise VideoError(f"{name} holds no video that can be decoded.")
