@@ -54,3 +54,14 @@ def _yuv(picture, matrix, full):
         planes.append(128 + (255 if full else 224) * halved)
     flat = np.concatenate([plane.ravel() for plane in planes])
     return flat.round().clip(0, 255).astype("u1").reshape(-1, luma.shape[1])
+
+
+def footage(scenes, frames):
+    """Yield so many frames of each scene, which a square crosses."""
+    for scene in range(scenes):
+        coarse = np.random.default_rng(scene).integers(30, 226, (16, 24, 3), dtype=np.uint8)
+        ground = np.array(Image.fromarray(coarse).resize((96, 64), Image.Resampling.BICUBIC))
+        for frame in range(frames):
+            picture, left = ground.copy(), 80 * frame // frames
+            picture[24:36, left : left + 12] = 255 * (frame % 2)
+            yield picture

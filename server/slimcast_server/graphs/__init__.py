@@ -1,6 +1,8 @@
 """ONNX graphs: reading, indexing, rewriting, running and differentiating them."""
 
 from slimcast_server.graphs.choices import Choice, find_choices, hold_choices, selected_tensors
+from slimcast_server.graphs.costs.macs import count_macs, is_parameter, parameters
+from slimcast_server.graphs.costs.timing import timed_in_turns
 from slimcast_server.graphs.endings import Part, ends_as_classifier, observed_tensors, output_parts
 from slimcast_server.graphs.folding import fold
 from slimcast_server.graphs.gradients.backward import Backward
@@ -25,13 +27,13 @@ from slimcast_server.graphs.layers import (
     integer_sources,
     survey,
 )
-from slimcast_server.graphs.macs import count_macs, is_parameter, parameters
 from slimcast_server.graphs.metadata import (
     UNUSED,
     Notes,
     TrainedGrid,
     drop_training_notes,
     read_notes,
+    rf_detr_notes,
     write_notes,
 )
 from slimcast_server.graphs.onnx_file import (
@@ -52,23 +54,26 @@ from slimcast_server.graphs.overflow.pairs import pair_peaks
 from slimcast_server.graphs.runner import Runner, Tensors, open_session, run_alone
 from slimcast_server.graphs.serialising import TensorEdit, serialised
 from slimcast_server.graphs.sliding import Sliding
-from slimcast_server.graphs.timing import timed_in_turns
-from slimcast_server.graphs.traits import FLOAT_LAYERS, operator
+from slimcast_server.graphs.traits import FLOAT_LAYERS, LAYERS, SELECTING, operator
 from slimcast_server.graphs.walking import (
     array_of,
     attributes,
     input_of,
     names,
+    nested,
     only_reader,
     producer,
     reads,
     upstream,
+    walk,
 )
 
 __all__ = [
     "FLOAT_LAYERS",
     "FLOAT_TYPES",
+    "LAYERS",
     "MIN_WEIGHTS",
+    "SELECTING",
     "UNUSED",
     "Backward",
     "Choice",
@@ -114,6 +119,7 @@ __all__ = [
     "last_layers",
     "learned_layers",
     "names",
+    "nested",
     "observed_tensors",
     "only_reader",
     "open_session",
@@ -128,6 +134,7 @@ __all__ = [
     "read_onnx",
     "reads",
     "ready_for_int8",
+    "rf_detr_notes",
     "run_alone",
     "scale_groups",
     "selected_tensors",
@@ -138,6 +145,7 @@ __all__ = [
     "to_half",
     "to_int8",
     "upstream",
+    "walk",
     "weight_units",
     "write_notes",
 ]

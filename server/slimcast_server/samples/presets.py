@@ -153,10 +153,10 @@ def settle_preprocessing(
     how = checked_preprocessing(fields)
     filled = second_inputs(ports, how)
     for other in (each for each in ports if each is not port):
-        sides = filled[other.name].shape
-        if not other.fits(sides) and not other.fits((port.fixed_batch or 1, *sides[1:])):
+        usual = filled[other.name].shape
+        if not other.fits(usual) and not other.fits((port.fixed_batch or 1, *usual[1:])):
             raise OptionError(
-                f"Input {other.name!r} has the shape {other.shape}, where {sides} is usual, so it "
+                f"Input {other.name!r} has the shape {other.shape}, where {usual} is usual, so it "
                 "cannot be filled in; give .npz samples that hold every input."
             )
     return how

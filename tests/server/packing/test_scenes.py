@@ -16,8 +16,7 @@ from slimcast_server.packing.calibrated import Calibrated
 from slimcast_server.samples import choose_samples, find_samples, held_out_scenes
 from tests.support import detectors
 from tests.support.graphs import classifier, smooth_noise
-from tests.support.scenes import footage
-from tests.support.videos import view, write_video
+from tests.support.videos import footage, view, write_video
 
 OTHER_SCENES = np.stack([view(seed, (12, 12)) for seed in range(500, 700)])
 OTHER_SCENES = OTHER_SCENES.transpose(0, 3, 1, 2).astype("f4") / 255

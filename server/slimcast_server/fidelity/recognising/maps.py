@@ -93,7 +93,7 @@ def _proved(
             [_misfits(maps, seen, shifter, batch, axis, side) for axis, side in enumerate(size)]
             for maps in rivals
         ]
-        (following,) = (misfits[..., 0] < MOST_MISFIT * misfits[..., 1]).all(1).nonzero()
+        following = np.flatnonzero((misfits[..., 0] < MOST_MISFIT * misfits[..., 1]).all(1))
         if len(following) == 1:
             return rivals[int(following[0])]
     return None
@@ -112,7 +112,8 @@ def _misfits(
     def lines(output: Array) -> Array:
         planes = planes_of(maps, output).astype(np.float32).clip(-LARGEST_LOGIT, LARGEST_LOGIT)
         # A shift keeps each line's mean, but for the model's opinion of the whole scene.
-        return np.moveaxis(planes - planes.mean(3 - axis, keepdims=True), 3 - axis, 0)
+        centred: Array = planes - planes.mean(3 - axis, keepdims=True)
+        return np.moveaxis(centred, 3 - axis, 0)
 
     still = lines(seen.outputs[batch][maps.output])
     pixels = max(step_along(side), round(side / len(still)))

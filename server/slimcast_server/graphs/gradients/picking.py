@@ -41,7 +41,8 @@ def scatter_nd(call: NodeCall, g: Array, index: int) -> Array:
 
 def sliced(call: NodeCall, g: Array) -> Array:
     given = [call.settings.get(name, ()) for name in ("starts", "ends", "axes", "steps")]
-    starts, ends, axes, steps = (*call.inputs[1:], *given[len(call.inputs) - 1 :])
+    given[: len(call.inputs) - 1] = call.inputs[1:]  # since opset 10 they are inputs
+    starts, ends, axes, steps = given
     part, where = np.zeros_like(call.x), [slice(None)] * call.x.ndim
     for place, (start, end) in enumerate(zip(starts, ends, strict=True)):
         step = steps[place] if len(steps) else 1
@@ -79,7 +80,7 @@ def grid_sample(call: NodeCall, g: Array, index: int) -> Array:
 
 
 def _along(call: NodeCall, g: Array, indices: Array, axis: int) -> Array:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = indices
     return _returned(call, g, lambda x: x[tuple(places)])
 

@@ -47,7 +47,7 @@ class Outlines:
         points = np.ceil(np.concatenate(polygons)).clip(0, size).astype(int)
         start, sides = points.min(0), np.ptp(points, axis=0)
         pixels = np.any([_filled(each - start, *sides) for each in polygons], 0)
-        return Region(*start.tolist(), pixels)
+        return Region(int(start[0]), int(start[1]), pixels)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,7 @@ from PIL import Image
 
 from slimcast_server.training import DataError, Settings, load_splits, train
 from tests.support import detectors
-from tests.support.scenes import footage
-from tests.support.videos import write_video
+from tests.support.videos import footage, write_video
 
 
 def scenes_of(files):

@@ -10,7 +10,7 @@ from slimcast_codec.packages.description import Head
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.recognising.heads.evidence import Evidence
 from slimcast_server.fidelity.recognising.heads.stated import StatedHead, as_option
-from slimcast_server.graphs.metadata import UNUSED, rf_detr_notes
+from slimcast_server.graphs import UNUSED, rf_detr_notes
 from slimcast_server.samples import plain
 
 # COCO numbers its 80 classes from 1 to 90, and models that keep those numbers have 91 classes.

@@ -14,9 +14,18 @@ from slimcast_server.fidelity.measures.detection import Reader
 from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.fidelity.recognising.shifting import Shifter
 from slimcast_server.fidelity.recording import Recording
-from slimcast_server.graphs import Graph, Runner, Tensors, emulate_half, operator, reads
-from slimcast_server.graphs.traits import LAYERS, SELECTING
-from slimcast_server.graphs.walking import nested, walk
+from slimcast_server.graphs import (
+    LAYERS,
+    SELECTING,
+    Graph,
+    Runner,
+    Tensors,
+    emulate_half,
+    nested,
+    operator,
+    reads,
+    walk,
+)
 
 HEAD_BATCHES = 64  # enough to see a head's form, and whether it finds anything
 TABLE_VALUES = 2_000_000  # of a table, show what its columns hold

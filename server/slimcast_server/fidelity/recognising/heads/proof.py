@@ -18,7 +18,7 @@ from slimcast_server.fidelity.recognising.heads.readings import (
     values_of,
 )
 from slimcast_server.fidelity.recognising.shifting import step_along
-from slimcast_server.graphs.traits import SELECTING
+from slimcast_server.graphs import SELECTING
 
 NO_BOX = "finds no box in any sample"
 MOST_SHIFTED = 8  # batches, each of which is run once along each axis

@@ -1,0 +1,1 @@
+"""What a model costs to run: its parameters, its MACs and its time."""
