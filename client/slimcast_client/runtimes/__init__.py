@@ -10,16 +10,19 @@ from slimcast_client.runtimes.errors import (
     RuntimeUnavailableError,
 )
 from slimcast_client.runtimes.names import RUNTIME_NAMES
+from slimcast_client.runtimes.native.trial import Kernel, plan_on_trial
 
 __all__ = [
     "RUNTIME_NAMES",
     "InferenceError",
     "InputError",
+    "Kernel",
     "Prepared",
     "ReleaseRejectedError",
     "ResourcesError",
     "RuntimeUnavailableError",
     "Skipped",
     "in_child",
+    "plan_on_trial",
     "prepare",
 ]

@@ -1,11 +1,13 @@
 """Why a model does not run, sorted by whose fault it is and whether it will pass."""
 
+import re
 from typing import Type
 
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.memory import OUT_OF_MEMORY
 
 _DETAIL_CHARACTERS = 400  # the runtimes can write pages, and this ends up in a device's report
+_OUT_OF_WORKSPACE = re.compile("insufficient workspace|within workspace limit")
 
 
 class ReleaseRejectedError(SlimcastError):
@@ -41,7 +43,7 @@ def brief(detail: object) -> str:
 
 def explain(kind: Type[SlimcastError], what: str, detail: object, advice: str) -> SlimcastError:
     """Wrap a runtime's own words in an error of `kind`, or `ResourcesError` if memory ran out."""
-    if "insufficient workspace" in str(detail):
+    if _OUT_OF_WORKSPACE.search(str(detail)):
         kind, advice = ResourcesError, "free some memory or raise SLIMCAST_WORKSPACE_MIB"
     elif OUT_OF_MEMORY.search(str(detail)):
         kind, advice = ResourcesError, "free some memory and try again"

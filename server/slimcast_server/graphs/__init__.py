@@ -55,6 +55,7 @@ from slimcast_server.graphs.runner import Runner, Tensors, open_session, run_alo
 from slimcast_server.graphs.serialising import TensorEdit, serialised
 from slimcast_server.graphs.sliding import Sliding
 from slimcast_server.graphs.traits import FLOAT_LAYERS, LAYERS, SELECTING, operator
+from slimcast_server.graphs.trial_build import TrialBuild, trial_build
 from slimcast_server.graphs.walking import (
     array_of,
     attributes,
@@ -92,6 +93,7 @@ __all__ = [
     "TensorEdit",
     "Tensors",
     "TrainedGrid",
+    "TrialBuild",
     "activation_shapes",
     "all_tensors",
     "array_of",
@@ -144,6 +146,7 @@ __all__ = [
     "timed_in_turns",
     "to_half",
     "to_int8",
+    "trial_build",
     "upstream",
     "walk",
     "weight_units",

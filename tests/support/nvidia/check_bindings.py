@@ -94,13 +94,13 @@ def fits(function, declared):
 def exercise_the_client(trt):
     """Run what needs no GPU: the imports, the subclasses, their callbacks and the first calls."""
     from slimcast_client.runtimes import RuntimeUnavailableError
-    from slimcast_client.runtimes.native import compiler, memory, session
+    from slimcast_client.runtimes.native import building, memory, session
     from slimcast_client.runtimes.native.bindings import LOGGER
 
     trt.init_libnvinfer_plugins(LOGGER, "")
     trt.ILogger.log(LOGGER, trt.ILogger.Severity.ERROR, "a reason")  # by way of C++
     assert "a reason" in str(LOGGER.failure(RuntimeUnavailableError, "failed", "go on"))
-    assert compiler._network_flags() in (0, 1, 2)
+    assert building._network_flags() in (0, 1, 2)
     assert trt.DataType.HALF.name in session._DTYPES
 
     allocator = session._Allocator({})
@@ -119,7 +119,7 @@ def exercise_the_client(trt):
 
 def main():
     trt = sys.modules["tensorrt"] = import_without_gpu(Path(sys.argv[1]))
-    cudart = import_module("slimcast_client.runtimes.native.bindings").cudart
+    cudart = import_module("slimcast_client.runtimes.native.memory").cudart
     with TemporaryDirectory() as os.environ[VARIABLE]:
         Machine().set(tensorrt=trt.__version__)
         results = [

@@ -125,6 +125,9 @@ class ParserError:
     def desc(self):
         return self._text
 
+    def node(self):
+        return -1
+
 
 @_binding
 class OnnxParser:

@@ -1,1 +1,1 @@
-"""TensorRT 8.5 to 11 through its own Python package. Only `bindings` imports NVIDIA's modules."""
+"""TensorRT 8.5 to 11 through its own Python package. Only `memory` calls CUDA itself."""

@@ -1,4 +1,4 @@
-"""NVIDIA's two packages, and TensorRT's log. Importing this raises if either is unusable."""
+"""TensorRT's package and its log. Importing this raises if the package is unusable."""
 
 from __future__ import annotations
 
@@ -11,9 +11,15 @@ from slimcast_client.runtimes.errors import RuntimeUnavailableError, brief, expl
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.memory import OUT_OF_MEMORY
 
-__all__ = ["LOGGER", "VERSION", "cudart", "trt"]
+__all__ = ["FOR_RTX", "LOGGER", "NAME", "VERSION", "log", "plainly", "trt"]
 
 log = logging.getLogger(__name__)
+
+_NOISE = re.compile(
+    # TensorRT for RTX adds this to some errors where there is no GPU, whatever their cause.
+    r"\[checkMacros.*cudaError 35.*"
+    r"| In \w+ at /\S+:\d+|\[\w+\.cpp:[^]]*\] |\bI[A-Z]\w+::\w+: "  # places in NVIDIA's code
+)
 
 
 def _repair_for(error: Exception) -> str:
@@ -34,26 +40,21 @@ def _repair_for(error: Exception) -> str:
 try:
     import tensorrt as trt
 
-    VERSION = tuple(int(part) for part in trt.__version__.split(".")[:2])
+    FOR_RTX = trt.__name__ == "tensorrt_rtx"  # its version 1 has the API of TensorRT 11
+    NAME = f"TensorRT {'for RTX ' if FOR_RTX else ''}{trt.__version__}"
+    VERSION = (11, 0) if FOR_RTX else tuple(int(part) for part in trt.__version__.split(".")[:2])
 except (ImportError, AttributeError, OSError) as error:
     raise RuntimeUnavailableError(
         f"TensorRT cannot be imported ({brief(error)}); {_repair_for(error)}."
     ) from error
 
 if VERSION < (8, 5):
-    raise RuntimeUnavailableError(
-        f"TensorRT {trt.__version__} is too old; install 8.5 or later, as in JetPack 5.1."
-    )
+    raise RuntimeUnavailableError(f"{NAME} is too old; install 8.5 or later, as in JetPack 5.1.")
 
-try:
-    try:
-        from cuda.bindings import runtime as cudart
-    except ImportError:
-        from cuda import cudart  # its name in the releases that JetPack 5 and 6.0 can use
-except ImportError as error:
-    raise RuntimeUnavailableError(
-        f"cuda-python cannot be imported ({brief(error)}); install Slimcast's [tensorrt] extra."
-    ) from error
+
+def plainly(message: str) -> str:
+    """Return one of TensorRT's messages without what only its own developers can use."""
+    return " ".join(_NOISE.sub("", message).split())
 
 
 class _Logger(trt.ILogger):  # type: ignore[misc]
@@ -66,7 +67,7 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
 
     def log(self, severity: Any, msg: str) -> None:
         if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
-            self._errors.append(msg)
+            self._errors.append(plainly(msg))
         elif severity == trt.ILogger.Severity.WARNING and OUT_OF_MEMORY.search(msg):
             self._shortage = msg
         log.debug("TensorRT: %s", msg)
@@ -82,7 +83,7 @@ class _Logger(trt.ILogger):  # type: ignore[misc]
         if "could not find any implementation" in detail.lower():
             detail = f"{self._shortage} {detail}"
         self.forget()
-        return explain(kind, f"TensorRT {trt.__version__} {what}", detail, advice)
+        return explain(kind, f"{NAME} {what}", detail, advice)
 
 
 # TensorRT holds on to the first logger that it is given, so there is one, and it lives for ever.

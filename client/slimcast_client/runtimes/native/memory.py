@@ -15,7 +15,16 @@ from slimcast_client.runtimes.errors import (
     RuntimeUnavailableError,
     brief,
 )
-from slimcast_client.runtimes.native.bindings import cudart
+
+try:
+    try:
+        from cuda.bindings import runtime as cudart
+    except ImportError:
+        from cuda import cudart  # its name in the releases that JetPack 5 and 6.0 can use
+except ImportError as error:
+    raise RuntimeUnavailableError(
+        f"cuda-python cannot be imported ({brief(error)}); install Slimcast's [tensorrt] extra."
+    ) from error
 
 
 def describe_gpu() -> str:
