@@ -31,6 +31,12 @@ from slimcast_codec.packages.description import TaskName
 log = logging.getLogger(__name__)
 Self = TypeVar("Self", bound="Model")
 
+CALLS: dict[TaskName, str] = {
+    "classifier": "call classify",
+    "detector": "call detect, which gives each object's box and any mask",
+    "segmenter": "call segment",
+}
+
 
 class Model:
     """A release loaded in one runtime, after passing its self-test there.
@@ -91,10 +97,9 @@ class Model:
     def _see(
         self, image: AnyImage, channels: str | None, task: TaskName
     ) -> tuple[Tensors, tuple[int, int]]:
-        if self.description.task != task:
-            raise InputError(
-                f"This model is not a {task}; call it on arrays, or pack it with --task {task}."
-            )
+        if (own := self.description.task) != task:
+            advice = CALLS.get(own, f"call it on arrays, or pack it with --task {task}")
+            raise InputError(f"This model is not a {task}; {advice}.")
         picture = open_image(image, channels)
         return self.run(batch_of(self.description, picture)), picture.size
 

@@ -61,6 +61,7 @@ FAMILIES = {
     "Paddle's rows": ("boxes", lambda f: finished(f, f.join(f.label(), f.score, f.box("xyxy")))),
     "D-FINE": ("deim", lambda f: finished(f, f.label(), f.box("xyxy"), f.score)),
     "TensorFlow": ("tensorflow", lambda f: finished(f, f.box("yxyx", True), f.label(1), f.score)),
+    "torchvision": ("boxes", lambda f: finished(f, f.box("xyxy"), f.label(1), f.score)),
     "DETR": ("detr", lambda f: finished(f, no_object(f), f.box(shares=True))),
     "RT-DETR": ("rt-detr", lambda f: finished(f, f.join(f.box(shares=True), f.scores))),
     "RF-DETR": ("rf-detr", lambda f: finished(f, f.box(shares=True), f.join(f.logits, spare(f)))),
@@ -144,7 +145,7 @@ def test_a_family_is_read_unnamed_by_its_name_and_from_its_own_file(read, name):
     lines = re.findall("`(.*?)`", as_option(found.head))
     for each in (found, named, read(family(name), "\n".join(lines))):
         each.assert_right()
-    new = name in ("PP-YOLOE", "TensorFlow")
+    new = name in ("PP-YOLOE", "TensorFlow", "torchvision")
     assert found.head.format_version == named.head.format_version == (3 if new else 2)
 
 
@@ -256,6 +257,14 @@ def test_mask_coefficients_are_known_by_their_prototypes(read):
     assert (head.prototypes, head.prototype_layout, head.extra.count) == ("maps", "nhwc", 6)
 
 
+def test_maps_that_no_head_reads_are_named(read, caplog):
+    def ending(f):
+        return segmenting(f) | {"rows": f.join(f.box(), f.scores)}
+
+    assert not read(model_of(ending)).head.prototypes
+    assert "`detect` gives nothing from 'maps'" in caplog.text
+
+
 def test_a_detector_with_masks_is_no_segmenter(read):
     with pytest.raises(OptionError, match="leave out --task"):
         read(model_of(segmenting, **ULTRALYTICS | {"task": "segment"}), task="segmenter")
@@ -331,12 +340,17 @@ def test_a_file_as_notepad_saves_it_is_read(tmp_path):
     assert Spec.of_options(head=str(path)).head.words == ["box", "scores"]
 
 
-def test_classes_that_may_count_from_one_are_asked_about(read):
+@pytest.mark.parametrize("name", ["TensorFlow", "torchvision"])
+def test_classes_that_may_count_from_one_are_asked_about(read, name):
     four = (*NAMES, "fish")
     with pytest.raises(OptionError, match="from 0 or from 1") as error:
-        read(family("TensorFlow"), class_names=four)
+        read(family(name), class_names=four)
     text = advised(error)["toml"].replace("first_class = 0", "first_class = 1")
-    read(family("TensorFlow"), text, class_names=four).assert_right()
+    read(family(name), text, class_names=four).assert_right()
+    assert read(family(name), class_names=("background", *four)).head.first_class == 0
+
+
+def test_a_class_that_has_no_name_is_refused(read):
     with pytest.raises(OptionError, match="2 class names, but the model gives classes from 0 to 2"):
         read(family("YOLO26"), class_names=NAMES[:2])
 
@@ -352,12 +366,21 @@ def test_a_spare_score_is_asked_about_unless_the_samples_or_the_metadata_place_i
     noted = json.dumps({"class_id_to_name": dict(enumerate(four))})
     head = read(model_of(ending, rfdetr_inference=noted), class_names=None).head
     assert (head.scores.start, head.scores.stop) == (0, 4)
+    noted = json.dumps({"class_id_to_name": dict(enumerate(NAMES))})
+    many = model_of(FAMILIES["RF-DETR"][1], 90, rfdetr_inference=noted)
+    read(many, class_names=None).assert_right()
 
 
 def test_cocos_80_names_are_spread_over_its_91_numbers(read):
     model = model_of(lambda f: finished(f, f.box(shares=True), f.logits), classes=91)
     names = read(model, class_names=[f"c{n}" for n in range(80)]).described.class_names
     assert (names[0], names[1], names[13], names[90]) == ("N/A", "c0", "c11", "c79")
+
+
+@pytest.mark.parametrize("classes", [4, 9])
+def test_four_scores_are_not_taken_for_a_box(read, classes):
+    model = model_of(lambda f: [f.scores, f.box("xyxy")], classes)
+    read(model, class_names=None, task="detector").assert_right()
 
 
 def test_there_may_be_more_classes_than_places(read):

@@ -51,7 +51,7 @@ class _Reading:
     proof: Proof
 
     def __str__(self) -> str:
-        return f"{self.name or 'described'} ({_in_words(self.head)})"
+        return f"{self.name or 'described'} ({_in_words(self.head)}, in {self.head.boxes.output!r})"
 
 
 def read_head(evidence: Evidence, wanted: str | StatedHead | None, known: Head | None) -> Named:
@@ -214,6 +214,14 @@ def _announced(evidence: Evidence, reading: _Reading) -> Named:
     if not reading.proof.passed and reading.stated.prove:
         proved += ", as too few objects have room to move" if evidence.real else " with no --data"
     log.info("Head: %s, %s; %s.", reading.name or "as described", _in_words(head), proved)
+    read = evidence.reader(head).outputs
+    if unread := [
+        name for name, a in evidence.outputs[0].items() if name not in read and a.ndim == 4
+    ]:
+        log.warning(
+            "`detect` gives nothing from %s; call the model on `prepare`'s result to get that raw.",
+            ", ".join(map(repr, unread[:LISTED])),
+        )
     return head, names
 
 

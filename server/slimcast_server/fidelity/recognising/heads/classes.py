@@ -35,6 +35,8 @@ def with_class_names(evidence: Evidence, head: Head, stated: StatedHead | None) 
         return _with_first_class(evidence, head, stated)
     if (count, len(names)) == (COCO_NUMBERS, COCO_CLASSES):
         return head, _by_coco_numbers(names)
+    if count > len(names) and rf_detr_notes(evidence.seen.model).class_names == names:
+        return replace(head, scores=replace(head.scores, stop=len(names))), names  # by their places
     if count == len(names) + 1 and head.activation == "sigmoid":
         return _without_spare_score(evidence, head), names
     raise OptionError(
@@ -50,8 +52,6 @@ def _by_coco_numbers(names: tuple[str, ...]) -> tuple[str, ...]:
 def _without_spare_score(evidence: Evidence, head: Head) -> Head:
     """RF-DETR has one more score than classes. It never rises, and is the first or the last."""
     part, images = head.scores, evidence.images(head)
-    if rf_detr_notes(evidence.seen.model).class_names == evidence.described.class_names:
-        return replace(head, scores=replace(part, stop=part.stop - 1))  # it names each by its place
     first, last = np.max([each.class_scores().max(0)[[0, -1]] for each in images], 0)
     if not evidence.real or (first > THRESHOLD) == (last > THRESHOLD):
         raise OptionError(
@@ -65,17 +65,21 @@ def _without_spare_score(evidence: Evidence, head: Head) -> Head:
 
 
 def _with_first_class(evidence: Evidence, head: Head, stated: StatedHead | None) -> Named:
-    """TensorFlow and torchvision may count from 1, which shows only at the ends of the range."""
+    """See whether classes count from 1, which shows only at the ends of the range.
+
+    Those of TensorFlow and torchvision may, and both give boxes, scores and classes apart.
+    """
     assert head.labels
     names, images = evidence.described.class_names, evidence.images(head)
     labels = np.concatenate([each[head.labels][each.over(0), 0] for each in images]).astype(float)
     least, most = labels.min(initial=np.inf), labels.max(initial=-1)
     if len(names) == COCO_CLASSES < most < COCO_NUMBERS and not np.isin(labels, COCO_UNUSED).any():
         return replace(head, first_class=0), _by_coco_numbers(names)
-    if stated and stated.first_class is None and least > 0:
+    if stated and stated.first_class is None and 0 < least <= most:
+        apart = len({part.output for part in (head.boxes, head.scores, head.labels)}) == 3
         if most == len(names):
             head = replace(head, first_class=1)
-        elif head.y_first and plain(names[0]) not in map(plain, BACKGROUNDS):
+        elif apart and plain(names[0]) not in map(plain, BACKGROUNDS):
             raise OptionError(
                 "The samples do not show whether the model counts its classes from 0 or from 1. "
                 f"Give {as_option(head)} and `first_class = 0` or `1`."
