@@ -43,6 +43,11 @@ def choice(literal: Any) -> click.Choice[str]:
 
 
 _OPTIONS = [
+    click.option(
+        "--same-scenes",
+        is_flag=True,
+        help="Devices see only the scenes in --data, so the result may fail on others.",
+    ),
     click.option("--task", type=choice(TaskName), help="What the model is, if it does not show."),
     click.option(
         "--head",

@@ -78,11 +78,6 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         default=None,
         help="torch: learn labels that are not the model's classes, or keep its own classes.",
     ),
-    click.option(
-        "--same-scenes",
-        is_flag=True,
-        help="Devices see only the scenes in --data, so the result may fail on others.",
-    ),
     model_options,
     click.option(
         "--no-flip", is_flag=True, help="Never mirror an image: for text, digits or arrows."

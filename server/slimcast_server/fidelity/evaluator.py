@@ -11,6 +11,7 @@ import onnx
 
 from slimcast_server.fidelity.figures.fidelity import Changed, Fidelity
 from slimcast_server.fidelity.figures.intervals import Estimate, Z
+from slimcast_server.fidelity.figures.scenes import by_scenes
 from slimcast_server.fidelity.measures.measure import Errors, Measure
 from slimcast_server.fidelity.recording import Recording
 from slimcast_server.fidelity.tasks.task import Task
@@ -63,7 +64,8 @@ class Evaluator:
             return Fidelity(task.measure.name, feeds.samples, drift, ())
         changed = tuple(self._most_changed(np.array(errors), compared))
         fidelity = Fidelity(task.measure.name, feeds.samples, drift, changed)
-        return task.summarise(fidelity, [each for batch in compared for each in batch])
+        fidelity = task.summarise(fidelity, [each for batch in compared for each in batch])
+        return by_scenes(fidelity, feeds.scene_sizes)
 
     def _real_and_measured(
         self, model: onnx.ModelProto, aliases: Mapping[str, str] | None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, overload
 
 import numpy as np
@@ -57,7 +58,12 @@ class Feeds(Sequence[Tensors]):
 
     @property
     def scenes(self) -> int:
-        return len({self.origins[entry].scene for batch in self.batches for entry in batch})
+        return len(self.scene_sizes)
+
+    @property
+    def scene_sizes(self) -> list[int]:
+        """The number of samples of each scene."""
+        return [*Counter(self.origins[entry].scene for entry in chain(*self.batches)).values()]
 
     def origins_of(self, batch: int) -> list[Origin]:
         return [self.origins[entry] for entry in self.batches[batch]]

@@ -1,4 +1,4 @@
-"""Altered views of frames, which make a few scenes stand for more. docs/scenes.md has the gain."""
+"""Altered views of frames, which make a few scenes stand for more."""
 
 from __future__ import annotations
 

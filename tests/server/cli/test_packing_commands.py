@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from slimcast_server.cli import main
 from slimcast_server.cli.packing import byte_count
 from tests.support.graphs import classifier, smooth_noise
+from tests.support.videos import footage, write_video
 
 
 @pytest.fixture
@@ -100,3 +101,10 @@ def test_looking_inside_a_package_imports_no_onnx(tmp_path):
         command = [sys.executable, "-c", f"{script}; print(*sys.modules)", *arguments]
         imported = set(subprocess.check_output(command, text=True).split())
         assert "slimcast_codec" in imported and not imported & {"onnx", "onnxruntime"}
+
+
+def test_footage_of_one_scene_is_said_to_be_so(slimcast):
+    write_video("cam.mp4", footage(1, 12))
+    packed = slimcast("pack m.onnx -o m.slim --data cam.mp4 --preprocess unit --same-scenes")
+    assert "show 1 scene" in packed.stderr and "unknown on any other" in packed.stdout
+    assert "show only 1 scene" in slimcast("report m.onnx m.slim --data cam.mp4").stdout

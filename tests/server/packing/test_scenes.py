@@ -108,9 +108,9 @@ def test_tensors_that_are_all_alike_are_refused_with_advice_that_works(packed):
 
 def test_frames_of_a_scene_count_as_one_in_an_interval_and_excuse_no_loss():
     found = Fidelity("kl", 36, Estimate(0.5, 0.4, 0.6), (), agreement=Estimate(0.7, 0.6, 0.82))
-    assert by_scenes(found, range(36)) == found
+    assert by_scenes(found, [2] + [1] * 34) == found
 
-    widened = by_scenes(found, [0, 1, 2, 3] * 9)
+    widened = by_scenes(found, [9] * 4)
     assert widened.scenes == 4 and not Gate.of(widened).passed
     assert (widened.drift.low, widened.drift.high) == pytest.approx((0.2, 0.8))
     assert (widened.agreement.low, widened.agreement.high) == pytest.approx((0.4, 1.0))

@@ -1,6 +1,5 @@
 """Intervals for samples that share scenes, and so say less than their number suggests."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from math import inf, sqrt
@@ -11,17 +10,16 @@ from slimcast_server.fidelity.figures.intervals import Estimate
 
 # What an estimate can be, by its field's name. Any other is a share.
 RANGES = {"drift": (0.0, inf), "change": (-1.0, 1.0)}
+LEAST_FACTOR = 1.1  # below it, a few of many photos happen to be alike
 
 
-def by_scenes(fidelity: Fidelity, scenes: Sequence[int]) -> Fidelity:
-    """Widen every interval as if a scene's samples all said the same. `scenes` has each one's.
+def by_scenes(fidelity: Fidelity, sizes: Sequence[int]) -> Fidelity:
+    """Widen every interval as if a scene's samples all said the same. `sizes` counts them.
 
     That is Kish's design effect for clusters, at its largest.
     """
-    sizes = Counter(scenes).values()
-    if len(sizes) == len(scenes):
+    if (factor := sqrt(sum(size**2 for size in sizes) / sum(sizes))) < LEAST_FACTOR:
         return fidelity
-    factor = sqrt(sum(size**2 for size in sizes) / len(scenes))
     widened: Fidelity = _widened(fidelity, factor, "")
     return replace(widened, scenes=len(sizes))
 
