@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from slimcast_client.vision.images import ImageError, open_image, read_image
+from slimcast_client.vision.images import ImageError, as_pil, open_image, read_image
 from slimcast_client.vision.preprocessing import preprocess
 from slimcast_codec.packages.description import Preprocessing
 
@@ -73,3 +73,12 @@ def test_an_image_of_unclear_depth_is_refused(tmp_path, dtype, brightest):
 def test_junk_in_place_of_exif_is_passed_over(tmp_path):
     Image.new("RGB", (3, 2)).save(tmp_path / "a.png", exif=b"Exif\0\0junk and more junk")
     assert read_image(tmp_path / "a.png").size == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("depth", "channels"), [(1, None), (3, "rgb"), (3, "bgr"), (4, "rgb"), (4, "bgr")]
+)
+def test_a_frame_reaches_pillow_with_its_colours_in_order(depth, channels):
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 7, depth), dtype=np.uint8)
+    frame = open_image(pixels, channels)
+    assert np.array_equal(as_pil(frame).convert("RGB"), pixels[:, :, frame.order])
