@@ -35,9 +35,13 @@ log = logging.getLogger(__name__)
 
 def has_frames(inputs: Sequence[str], draw: Optional[Path]) -> bool:
     """Whether any input is a camera, a folder or a video, or a video is to be drawn."""
-    if draw and is_video(draw) and not draw.is_dir():
+    if draw and _names_video(draw):
         return True
     return any(live_address(each) or is_folder(each) or is_video(Path(each)) for each in inputs)
+
+
+def _names_video(draw: Path) -> bool:
+    return is_video(draw) and not is_folder(draw)
 
 
 def plan_frames(
@@ -46,12 +50,12 @@ def plan_frames(
     """Check all that will be drawn, and return where each file's or camera's frames go."""
     refuse_undrawable(model)
     files = [] if isinstance(source, Address) else source
-    if draw.suffix.lower() in CONTAINERS:
+    if _names_video(draw) and draw.suffix.lower() in CONTAINERS:
         names = [source.name] if isinstance(source, Address) else map(str, files)
         refuse_overwrites([draw], files, own)
         check_destination(draw, is_recording, force)
         return dict.fromkeys(names, draw)
-    if isinstance(source, Address) or is_video(draw):
+    if isinstance(source, Address) or _names_video(draw):
         raise OutputError(f"No video can be drawn as {draw}; end its name in .mp4, .mov or .mkv.")
     destinations = {
         str(path): drawing.with_suffix(".mp4") if is_video(path) else drawing
