@@ -23,7 +23,7 @@ _USER = re.compile(_SCHEME + r"(?:[^\s/@]*:\S*|[^\s/]*)@")
 _QUERY = re.compile(_SCHEME + r"([^\s?]*\?)[^\s'\")]+")
 # A camera's password may hold spaces and quotes, and may lie in the path. Nothing shows where such
 # an address ends, so the rest of the text goes with it. A host and a port alone may be shown.
-_CAMERA = re.compile(r"(rtsps?:/+)(?:.*@|[^\s/]+[/?]).*", re.IGNORECASE | re.DOTALL)
+_CAMERA = re.compile(r"(rtsp[sx]?:/+)(?:.*@|[^\s/]+[/?]).*", re.IGNORECASE | re.DOTALL)
 
 
 class MisplacedSecretError(SlimcastError):

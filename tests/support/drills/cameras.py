@@ -58,9 +58,12 @@ def played(path):
 
 
 class Camera:
-    """MediaMTX, with a thread that publishes to it. A reader needs `PASSWORD`."""
+    """MediaMTX, with a thread that publishes to it. A reader needs `PASSWORD`.
 
-    def __init__(self, folder):
+    Given a PEM file with a `certificate` and its key, it also listens with TLS at `tls_host`.
+    """
+
+    def __init__(self, folder, certificate=None):
         self.host, self.sent = f"127.0.0.1:{reserved_port()}", 0
         self.address = f"rtsp://me:{PASSWORD}@{self.host}/cam"
         self._settings, self._stopped = folder / "mediamtx.yml", threading.Event()
@@ -77,6 +80,10 @@ class Camera:
             ],
             "paths": {"cam": {}, "off": {}},
         }
+        if certificate:
+            self.tls_host = f"127.0.0.1:{reserved_port()}"
+            settings.update(rtspEncryption="optional", rtspsAddress=self.tls_host)
+            settings.update(rtspServerKey=str(certificate), rtspServerCert=str(certificate))
         self._settings.write_text(json.dumps(settings))
 
     def __enter__(self):

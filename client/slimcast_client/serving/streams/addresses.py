@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import ssl
 import string
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,15 +12,16 @@ from pathlib import Path
 from typing import Mapping, Optional
 from urllib.parse import quote, unquote_to_bytes
 
-from slimcast_client.vision.video import VideoError
+from slimcast_client.vision.video import VideoError, pyav
 from slimcast_codec.redaction import HIDDEN
 
 MOST_CREDENTIALS = 127  # characters, once escaped. FFmpeg would silently cut off the rest
+CHECKS_CERTIFICATES = (62, 12)  # libavformat in FFmpeg 8.1. An older one may ignore the option
 
-_SCHEME = re.compile(r"(rtsps?)://(.*)", re.IGNORECASE | re.DOTALL)
+_SCHEME = re.compile(r"(rtsp[sx]?)://(.*)", re.IGNORECASE | re.DOTALL)
 _HOST = re.compile(r"(\[[\w:.%]+\]|[\w.-]+)(?::(\d{1,5}))?(?=[/?]|\Z)", re.ASCII)
 _IP_ADDRESS = re.compile(r"\d+(\.\d+){3}|\[.*\]")
-_MEANT_AS_ADDRESS = re.compile(r"^\W*rtsps?[:/]|://|:.*@|[?&]\w+=|password=", re.I | re.DOTALL)
+_MEANT_AS_ADDRESS = re.compile(r"^\W*rtsp[sx]?[:/]|://|:.*@|[?&]\w+=|password=", re.I | re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,28 @@ def _rtsp(scheme: str, rest: str) -> Address:
             "escaped; give the camera a shorter password."
         )
     path = quote(os.fsencode(rest[host.end() :]), safe=string.punctuation)
-    url = f"{scheme}://{credentials}{'@' if credentials else ''}{host[0]}{path}"
+    protocol = "rtsp" if scheme == "rtsp" else "rtsps"
+    url = f"{protocol}://{credentials}{'@' if credentials else ''}{host[0]}{path}"
     # Cameras also take passwords in the path. After a /, ? or #, an @ may be in either kind, so
     # a name that was taken for the host's could be a piece of one.
     is_sure = _IP_ADDRESS.fullmatch(host[1]) or not re.search("[/?#].*@", rest, re.DOTALL)
     name = f"{scheme}://{host[0] if is_sure else HIDDEN}"
     # UDP loses packets, which smears frames. Measuring the frame rate would delay the start.
     options = {"rtsp_transport": "tcp", "allowed_media_types": "video", "fpsprobesize": "0"}
-    return Address(name, url, "rtsp", options)
+    return Address(name, url, "rtsp", {**options, **_tls_options(scheme)})
+
+
+def _tls_options(scheme: str) -> dict[str, str]:
+    """FFmpeg accepts any certificate unless told not to. Here only rtspx:// does, as in go2rtc."""
+    if scheme != "rtsps":
+        return {"tls_verify": "0"} if scheme == "rtspx" else {}
+    if pyav().library_versions["libavformat"] < CHECKS_CERTIFICATES:
+        raise VideoError(
+            "This PyAV cannot check a camera's certificate; install one with FFmpeg 8.1 or later, "
+            "or write rtspx:// to connect with no check."
+        )
+    authorities = ssl.get_default_verify_paths().cafile  # or the file that SSL_CERT_FILE names
+    return {"tls_verify": "1", **({"ca_file": authorities} if authorities else {})}
 
 
 def _host_in(rest: str) -> re.Match[str]:

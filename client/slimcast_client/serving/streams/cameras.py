@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import threading
 import time
@@ -100,7 +101,7 @@ class Camera:
                     timeout=(CONNECT_SECONDS, READ_SECONDS),
                 )
             except VideoError as error:
-                return _why_not_opened(error, address.name, time.monotonic() - began)
+                return _why_not_opened(error, address, time.monotonic() - began)
             if self._worked.is_set():
                 log.info("%s is back.", address.name)
             with video:
@@ -132,12 +133,18 @@ class Camera:
                 yield (last := _Frame(packet, seconds, data, time.perf_counter() - began))
 
 
-def _why_not_opened(error: VideoError, name: str, waited: float) -> str:
-    """Explain the two failures for which FFmpeg's own words would mislead."""
+def _why_not_opened(error: VideoError, address: Address, waited: float) -> str:
+    """Explain the failures for which FFmpeg's own words would mislead."""
+    name, cause = address.name, error.__context__
     if waited >= CONNECT_SECONDS:
         return f"{name} did not answer in {CONNECT_SECONDS:g} s; check the address and the network."
-    if isinstance(error.__context__, pyav().error.HTTPUnauthorizedError):
+    if isinstance(cause, pyav().error.HTTPUnauthorizedError):
         return f"{name} refused access (401 Unauthorized); check the user name and password."
+    if address.options.get("tls_verify") == "1" and getattr(cause, "errno", 0) == errno.EIO:
+        return (
+            f"{name} gave no certificate that is trusted for that host; name its authority's file "
+            "in SSL_CERT_FILE, or write rtspx:// to connect with no check."
+        )
     return str(error)
 
 

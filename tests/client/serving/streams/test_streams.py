@@ -16,7 +16,7 @@ from PIL import Image
 
 from slimcast_client import SlimcastError, stream
 from slimcast_client.serving.streams import cameras
-from slimcast_client.serving.streams.addresses import Address
+from slimcast_client.serving.streams.addresses import CHECKS_CERTIFICATES, Address
 from slimcast_client.serving.streams.pipeline import answered_frames
 from slimcast_client.vision.video import Video
 from slimcast_codec.packages.description import Preprocessing
@@ -32,6 +32,7 @@ from tests.support.drills.cameras import (
 )
 from tests.support.repository import Repository
 from tests.support.s3 import wait_for
+from tests.support.web import certificate
 
 
 def threads():
@@ -53,7 +54,8 @@ def video(tmp_path):
 def camera(tmp_path):
     if not shutil.which("mediamtx"):
         pytest.skip("needs mediamtx on PATH")
-    with Camera(tmp_path) as camera:
+    certificate(tmp_path)
+    with Camera(tmp_path, tmp_path / "tls.pem") as camera:
         yield camera
 
 
@@ -213,3 +215,25 @@ def test_a_wrong_start_is_an_error_and_nothing_shows_the_password(load, camera, 
     finally:
         av.logging.set_level(None)
     assert "hunter" not in "".join([*shown, caplog.text, *capfd.readouterr()])
+
+
+@pytest.mark.drill
+def test_a_certificate_is_checked_unless_the_address_says_not_to(
+    load, camera, tmp_path, monkeypatch
+):
+    def first(scheme, host=camera.tls_host):
+        with closing(stream(model, f"{scheme}://me:{PASSWORD}@{host}/cam")) as frames:
+            return next(frames).source
+
+    model = load()
+    assert first("rtspx") == f"rtspx://{camera.tls_host}"
+    if av.library_versions["libavformat"] >= CHECKS_CERTIFICATES:
+        with pytest.raises(SlimcastError, match="no certificate that is trusted"):
+            first("rtsps")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "tls.pem"))
+        assert first("rtsps") == f"rtsps://{camera.tls_host}"
+        with pytest.raises(SlimcastError, match="no certificate that is trusted"):
+            first("rtsps", camera.tls_host.replace("127.0.0.1", "localhost"))
+    monkeypatch.setitem(av.library_versions, "libavformat", (60, 16, 100))
+    with pytest.raises(SlimcastError, match="cannot check"):
+        first("rtsps")
