@@ -49,21 +49,31 @@ def bundle(members: tuple[str, ...], output: str, force: bool, as_json: bool) ->
 def echo_bundled(bundled: Bundled) -> None:
     click.echo(printable(f"Wrote {bundled.path}: {human_bytes(bundled.bytes)}."))
     echo_table(
-        (f"  {kind}", each.name, f"{human_bytes(each.bytes)} on a device")
+        (
+            f"  {kind}",
+            "/".join(filter(None, (each.name, each.target))),
+            f"{human_bytes(each.bytes)} on a device",
+        )
         for kind, listed in (("part", bundled.parts), ("file", bundled.files))
         for each in listed
     )
 
 
 def echo_bundle(found: BundleInspection, echo_part: Callable[[Inspection], None]) -> None:
+    is_bundle = found.parts or any("/" in name for name in found.variants)
     echo_table(
         [
-            ("bundle", f"format version {found.format_version}", human_bytes(found.bytes)),
+            (
+                "bundle" if is_bundle else "package",
+                f"format version {found.format_version}",
+                human_bytes(found.bytes),
+            ),
             *(("part", name, human_bytes(part.bytes)) for name, part in found.parts.items()),
+            *(("variant", name, human_bytes(each.bytes)) for name, each in found.variants.items()),
             *(("file", file.name, human_bytes(file.bytes)) for file in found.files),
         ]
     )
-    for name, part in found.parts.items():
+    for name, part in (found.parts | found.variants).items():
         click.echo(f"\n== {name} ==")
         echo_part(part)
 

@@ -24,13 +24,14 @@ from slimcast_codec.packages.description import (
     Int8Form,
     Port,
 )
+from slimcast_codec.releases.targets import TARGETS
 from slimcast_server.cli import bundles
 from slimcast_server.cli.model_options import PATH, choice, model_options, pop_image_options
 from slimcast_server.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from slimcast_server.fidelity import Fidelity
-    from slimcast_server.packing import Inspection, Packed
+    from slimcast_server.packing import Inspection, Packed, PackedVariants
 
 NOTABLE_SHARE = 0.005  # of the weights: left exact, they are a twentieth of a typical package
 UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -68,6 +69,13 @@ def byte_count(text: str) -> int:
 @click.option("--lossless", is_flag=True, help="Keep the model exactly. Needs no samples.")
 @click.option("--base", type=PATH, help="The previous release, to keep the patch from it small.")
 @click.option(
+    "--for",
+    "targets",
+    metavar="TARGETS",
+    help=f"Make a variant for each of these: {', '.join(TARGETS)}, with :int8, :fp16 or :fp32 "
+    "after any, as in cpu,jetpack7:int8.  [default: as the base]",
+)
+@click.option(
     "--fp16/--fp32",
     default=None,
     help="FP16 inside, with FP32 inputs and outputs.  [default: as the base, or else FP32]",
@@ -95,16 +103,19 @@ def pack(as_json: bool, **options: Any) -> None:
 @click.option(
     "-o", "--output", type=PATH, required=True, help="The ONNX file; for a bundle, a folder."
 )
+@click.option(
+    "--for", "target", metavar="TARGET", help="The variant to rebuild, if it has several."
+)
 @force_option
 @json_option
-def unpack(package: Path, output: Path, force: bool, as_json: bool) -> None:
+def unpack(package: Path, output: Path, target: str | None, force: bool, as_json: bool) -> None:
     """Rebuild a package's ONNX model, or all of a bundle, exactly as a device does."""
     from slimcast_server import packing
 
     if packing.is_bundle(package):
-        bundled = packing.unpack_bundle(package, output, force=force)
+        bundled = packing.unpack_bundle(package, output, target=target, force=force)
         return echo_json(bundled) if as_json else bundles.echo_bundled(bundled)
-    unpacked = packing.unpack(package, output, force=force)
+    unpacked = packing.unpack(package, output, target=target, force=force)
     if as_json:
         echo_json(unpacked)
     else:
@@ -119,16 +130,27 @@ def inspect(package: Path, as_json: bool) -> None:
     """Show what a package or a bundle holds and where its bytes go, without rebuilding it."""
     from slimcast_server import packing
 
-    if packing.is_bundle(package):
+    if packing.is_bundle(package) or packing.has_variants(package):
         found = packing.inspect_bundle(package)
         return echo_json(found) if as_json else bundles.echo_bundle(found, echo_inspection)
     inspection = packing.inspect(package)
     echo_json(inspection) if as_json else echo_inspection(inspection)
 
 
-def echo_packed(packed: Packed) -> None:
-    rows = [
-        ("package", packed.path),
+def echo_packed(packed: Packed | PackedVariants) -> None:
+    from slimcast_server.packing import PackedVariants
+
+    if not isinstance(packed, PackedVariants):
+        return echo_table([("package", packed.path), *_packed_rows(packed)])
+    size = f"{human_bytes(packed.bytes)}, of which a device fetches only its own variant"
+    echo_table([("package", packed.path), ("size", size)])
+    for target, variant in packed.variants.items():
+        click.echo()
+        echo_table([("variant", target), *_packed_rows(variant)])
+
+
+def _packed_rows(packed: Packed) -> list[tuple[str, object]]:
+    rows: list[tuple[str, object]] = [
         ("size", _savings(packed)),
         ("task", packed.task),
         *change_rows(packed.changes),
@@ -146,7 +168,7 @@ def echo_packed(packed: Packed) -> None:
     if packed.patch_bytes is not None:
         share = packed.patch_bytes / packed.bytes
         rows.append(("patch", f"{human_bytes(packed.patch_bytes)}, {share:.1%} of the package"))
-    echo_table(rows)
+    return rows
 
 
 def _figure_rows(found: Fidelity, task: str) -> Iterator[tuple[str, str]]:

@@ -73,6 +73,7 @@ def demo(
             progress=progress.part(stage),
             **goal,
         )
+        assert isinstance(packed, Packed)
         publish(packed.path, store, NAME, key=key)
         return packed
 

@@ -8,17 +8,23 @@ from slimcast_server.packing.bundles import (
     Bundled,
     BundleInspection,
     bundle,
+    has_variants,
+    inspect,
     inspect_bundle,
     is_bundle,
+    named_target,
+    packages_of,
+    unpack,
     unpack_bundle,
+    variant_for,
 )
-from slimcast_server.packing.inspection import Inspection, LayerSummary, Unpacked, inspect, unpack
+from slimcast_server.packing.inspection import Inspection, LayerSummary, Unpacked
 
 if TYPE_CHECKING:
     from slimcast_server.packing.calibrated import Calibrated, calibrate
     from slimcast_server.packing.exact import LeftExact
     from slimcast_server.packing.options import Goal, Precision
-    from slimcast_server.packing.pipeline import Packed, pack
+    from slimcast_server.packing.pipeline import Packed, PackedVariants, pack
     from slimcast_server.packing.stages import planned_stages
     from slimcast_server.packing.verification import Verified
     from slimcast_server.samples import ImageOptions
@@ -35,6 +41,7 @@ __all__ = [
     "ModelError",
     "OptionError",
     "Packed",
+    "PackedVariants",
     "Precision",
     "SamplesError",
     "TargetError",
@@ -43,13 +50,17 @@ __all__ = [
     "Verified",
     "bundle",
     "calibrate",
+    "has_variants",
     "inspect",
     "inspect_bundle",
     "is_bundle",
+    "named_target",
     "pack",
+    "packages_of",
     "planned_stages",
     "unpack",
     "unpack_bundle",
+    "variant_for",
 ]
 
 # These import onnx, which takes far longer than inspecting or unpacking does.

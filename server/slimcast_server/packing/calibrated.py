@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -62,7 +62,7 @@ class Calibrated:
     scenes: Scenes
     roles: SampleRoles
     widening: Widening | None  # if the scenes are too few
-    base: Package | None
+    bases: Sequence[Package]  # any of which a rounding may stay on
     grids: Grids
     _allocation: Allocation | None = field(default=None, init=False)
 
@@ -116,7 +116,12 @@ class Calibrated:
         return Shipped(model, quantised_weights(model, feeds[0]))
 
     def round(
-        self, shipped: Shipped, goal: Goal, progress: Progress = silent, trellis: bool = True
+        self,
+        shipped: Shipped,
+        goal: Goal,
+        progress: Progress = silent,
+        trellis: bool = True,
+        base: Package | None = None,
     ) -> Verified:
         """Search for the goal, and measure the result on samples that steered nothing.
 
@@ -124,10 +129,11 @@ class Calibrated:
         """
         steering, refused = self.judge("search"), self.roles.turn > 0
         allocation, verifier = partial(self.allocation, progress), self.verifier(shipped, progress)
-        searcher = Searcher(shipped, self.grids, allocation, steering, progress, refused, trellis)
+        grids = self.grids.on(base)
+        searcher = Searcher(shipped, grids, allocation, steering, progress, refused, trellis)
         if not (most := goal.most_bytes(self.described.original_bytes)):
             return verifier.verify(searcher.within_drift(self.budget(goal)))
-        base_drift = self.base.description.drift if self.base else None
+        base_drift = base.description.drift if base else None
         verified = verifier.verify(searcher.within_size(most, verifier.size_of, base_drift))
         if verified.size > most:
             raise TargetError(
@@ -153,7 +159,7 @@ class Calibrated:
             read_notes(self.original.model).grids,
             self.original.progress,
         )
-        grids = fit_grids(model, self.base, trained, self.calibration, self.task.focus, progress)
+        grids = fit_grids(model, self.bases, trained, self.calibration, self.task.focus, progress)
         return replace(self, grids=grids)
 
 
@@ -161,7 +167,7 @@ def calibrate(
     original: Original,
     goal: Goal,
     precision: Precision = FP32,
-    base: Package | None = None,
+    bases: Sequence[Package] = (),
     measure: UserMeasure | None = None,
     same_scenes: bool = False,
     tested: Collection[str] = (),
@@ -176,7 +182,7 @@ def calibrate(
     drop_training_notes(folded)  # no device needs them
     if precision.int8:
         folded = ready_for_int8(folded)
-    searching = bool(not goal.has_size or base or precision.int8)
+    searching = bool(not goal.has_size or bases or precision.int8)
     scenes = count_scenes(original, same_scenes)
     original, quarters = divide(original, scenes, tested)
     roles, seen = split(original, quarters, searching)
@@ -191,7 +197,7 @@ def calibrate(
         _require_objects(task, seen)
     described = structs.replace(described, shape_ranges=shape_ranges(original.feeds))
     found = Calibrated(
-        original, folded, described, task, scenes, roles, widening, base, Grids((), {}, {})
+        original, folded, described, task, scenes, roles, widening, bases, Grids((), {}, {})
     )
     return found if goal == Goal() and _has_few_floats(folded) else found.fitted()
 

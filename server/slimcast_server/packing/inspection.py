@@ -1,4 +1,4 @@
-"""`unpack` and `inspect`."""
+"""`unpack` and `inspect`, for one package."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ from pathlib import Path
 from slimcast_client.system import (
     check_destination,
     layer_precision,
-    local_path,
     precision_name,
-    refuse_inputs,
 )
 from slimcast_codec.files import atomic_write, has_contents
 from slimcast_codec.packages.description import (
@@ -77,13 +75,7 @@ class Inspection:
     other_bytes: int  # the graph, vectors such as biases, and the description
 
 
-def unpack(package: str | Path, output: str | Path, *, force: bool = False) -> Unpacked:
-    """Rebuild the ONNX file, exactly as a device does.
-
-    Nothing shows whether another ONNX file is an original, so replacing one takes `force`.
-    """
-    package, output = local_path(package), local_path(output)
-    refuse_inputs(output, [package])
+def unpack(package: Path, output: Path, force: bool) -> Unpacked:
     with Package(package) as opened:
         contents = opened.model_sha256, opened.model_bytes
         check_destination(output, lambda path: has_contents(path, *contents), force)
@@ -92,9 +84,9 @@ def unpack(package: str | Path, output: str | Path, *, force: bool = False) -> U
     return Unpacked(output, opened.model_bytes, opened.model_sha256)
 
 
-def inspect(package: str | Path) -> Inspection:
+def inspect(package: Path) -> Inspection:
     """Say what a package holds, from its manifest alone."""
-    with Package(local_path(package)) as opened:
+    with Package(package) as opened:
         layers = tuple(
             _summarise(tensor, opened.stored_bytes(part), opened)
             for part, tensor in enumerate(opened.manifest.tensors, 1)

@@ -6,8 +6,7 @@ import io
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -15,12 +14,10 @@ from pathlib import Path
 from slimcast_client.system import (
     check_destination,
     local_path,
-    opening,
     precision_name,
     refuse_inputs,
 )
 from slimcast_codec.files import atomic_write
-from slimcast_codec.packages.container import MAGIC
 from slimcast_codec.packages.description import (
     Change,
     Drift,
@@ -42,12 +39,14 @@ from slimcast_server.fidelity import (
     load_original,
 )
 from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
+from slimcast_server.packing.bundles import is_one_model, write_variants
 from slimcast_server.packing.calibrated import Calibrated, calibrate
 from slimcast_server.packing.exact import LeftExact, left_exact
-from slimcast_server.packing.options import Goal, Int8Choice, Precision, check_options
+from slimcast_server.packing.options import Goal, Int8Choice, check_options
 from slimcast_server.packing.search.goals import SIZE_TOLERANCE
 from slimcast_server.packing.splits import CHECKING_QUARTERS
 from slimcast_server.packing.stages import planned_stages
+from slimcast_server.packing.variants import Variant, open_bases, plan_variants, read_targets
 from slimcast_server.packing.verification import Verified, lossless_package
 from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import MAX_SAMPLES, ImageOptions, find_samples, with_tested
@@ -80,6 +79,21 @@ class Packed:
     exact: tuple[LeftExact, ...] = ()  # the weights that a lossy package did not round
 
 
+@dataclass(frozen=True)
+class PackedVariants:
+    path: Path
+    bytes: int  # of the whole file, of which a device fetches only its own variant
+    variants: dict[str, Packed]  # by target, such as "cpu" or "jetpack7:int8"
+
+
+@dataclass(frozen=True)
+class _Made:
+    variant: Variant
+    verified: Verified
+    scenes: int | None = None
+    exact: tuple[LeftExact, ...] = ()
+
+
 def pack(
     model: str | Path,
     output: str | Path,
@@ -91,6 +105,7 @@ def pack(
     size: int | None = None,
     lossless: bool = False,
     base: str | Path | None = None,
+    targets: str | Iterable[str] | None = None,
     fp16: bool | None = None,
     int8: Int8Choice | None = None,
     task: TaskName | None = None,
@@ -102,9 +117,10 @@ def pack(
     trellis: bool = True,
     force: bool = False,
     progress: Progress = silent,
-) -> Packed:
+) -> Packed | PackedVariants:
     """Write the smallest package within a drift, or the most faithful one within a size.
 
+    With `targets`, or a `base` that has some, the file holds a variant for each.
     A size that ruins the model is refused, unless `max_drift` sets another limit, or is infinite.
     Images of a few scenes are widened to stand for others, unless devices see the `same_scenes`.
     `output` is written only once the package has been rebuilt and found to be the very model that
@@ -114,32 +130,39 @@ def pack(
     goal = Goal.of(max_drift, ratio, size, lossless)
     spec = Spec.of_options(task, head, preprocess, class_names)
     check_options(goal, data, fp16, int8, measure)
+    wanted = read_targets(targets, goal)
     model, output = local_path(model), local_path(output)
     base, data, labels = (None if p is None else local_path(p) for p in (base, data, labels))
-    with tempfile.TemporaryFile() as scratch, Package(base) if base else nullcontext() as previous:
+    with tempfile.TemporaryFile() as scratch, open_bases(base) as bases:
         source, files = read_onnx(model), find_samples(data, labels) if data else None
         inputs = [model, *source.data_files, base, spec.names_file]
         refuse_inputs(output, chain(inputs, files.paths() if files else ()))
-        check_destination(output, lambda path: opening(path).startswith(MAGIC["package"]), force)
+        check_destination(output, is_one_model, force)
 
-        precision = Precision.of(fp16, int8, source.model, previous)
-        progress.plan(*planned_stages(goal, precision))
+        variants = plan_variants(source.model, wanted, goal, fp16, int8, bases)
+        precisions = [variant.precision for variant in variants]
+        progress.plan(*planned_stages(goal, *precisions))
         tested = set[str]()
         if files and files.are_images and not (lossless or same_scenes) and _is_from_a_run(source):
             files, tested = with_tested(files, MAX_SAMPLES, progress)
+        previous = next(iter(bases.values()), None)
         original = load_original(source, spec, files, scratch, progress, previous)
         if lossless:
-            return _write(lossless_package(original), output, previous)
-        calibrated = calibrate(original, goal, precision, previous, measure, same_scenes, tested)
-        if goal.has_size:
-            shipped = calibrated.in_precision(precision, goal, progress)
-            verified = calibrated.round(shipped, goal, progress, trellis)
-            _check_sized(verified, calibrated, goal)
-        else:
-            calibrated, verified = _within_drift(calibrated, goal, precision, progress, trellis)
-        allocation = calibrated.allocation
-        exact = left_exact(calibrated.folded, verified.shipped, verified.rounding, allocation)
-        return _write(verified, output, previous, calibrated.scenes.count, exact)
+            return _write([_Made(each, lossless_package(original)) for each in variants], output)
+        widest = max(precisions, key=lambda each: bool(each.int8))
+        kept = [*dict.fromkeys(each.base for each in variants if each.base)]
+        calibrated, made = calibrate(original, goal, widest, kept, measure, same_scenes, tested), []
+        for variant in variants:
+            if goal.has_size:
+                shipped = calibrated.in_precision(variant.precision, goal, progress)
+                verified = calibrated.round(shipped, goal, progress, trellis, variant.base)
+                _check_sized(verified, calibrated, goal)
+            else:
+                calibrated, verified = _within_drift(calibrated, goal, variant, progress, trellis)
+            allocation = calibrated.allocation
+            exact = left_exact(calibrated.folded, verified.shipped, verified.rounding, allocation)
+            made.append(_Made(variant, verified, calibrated.scenes.count, exact))
+        return _write(made, output)
 
 
 def _is_from_a_run(source: OnnxFile) -> bool:
@@ -149,16 +172,18 @@ def _is_from_a_run(source: OnnxFile) -> bool:
 
 
 def _within_drift(
-    calibrated: Calibrated, goal: Goal, precision: Precision, progress: Progress, trellis: bool
+    calibrated: Calibrated, goal: Goal, variant: Variant, progress: Progress, trellis: bool
 ) -> tuple[Calibrated, Verified]:
     """Round until the held-out samples agree. Those that refuse steer the next attempt."""
     aim = budget = calibrated.budget(goal)
     if not goal.max_drift and budget != calibrated.task.measure.default_budget:
         log.info("The model asks for a drift of at most %g.", budget)
     for attempt in range(1, ATTEMPTS + 1):
-        shipped = calibrated.in_precision(precision, Goal(max_drift=aim), progress)
+        shipped = calibrated.in_precision(variant.precision, Goal(max_drift=aim), progress)
         if attempt < ATTEMPTS:
-            verified = calibrated.round(shipped, Goal(max_drift=aim), progress, trellis)
+            verified = calibrated.round(
+                shipped, Goal(max_drift=aim), progress, trellis, variant.base
+            )
         else:
             verified = calibrated.verifier(shipped, progress).verify({})
         if verified.drift <= budget:
@@ -166,11 +191,11 @@ def _within_drift(
         if not verified.rounding and not shipped.int8:
             break
         log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
-        if attempt < len(CHECKING_QUARTERS):
-            progress.plan(*planned_stages(goal, precision))
-            calibrated = calibrated.on_next_turn()
-        if attempt > 1:
+        if calibrated.roles.turn:
             aim *= min(max(budget / verified.drift, LOWERING[0]), LOWERING[1])
+        if calibrated.roles.turn + 1 < len(CHECKING_QUARTERS):
+            progress.plan(*planned_stages(goal, variant.precision))
+            calibrated = calibrated.on_next_turn()
     raise TargetError(
         f"Even with its weights unrounded the model drifts by {verified.drift:.3g}, over the "
         f"budget of {budget:g}; raise --max-drift, or use --lossless."
@@ -212,20 +237,25 @@ def _check_sized(verified: Verified, calibrated: Calibrated, goal: Goal) -> None
         )
 
 
-def _write(
-    verified: Verified,
-    output: Path,
-    previous: Package | None,
-    scenes: int | None = None,
-    exact: tuple[LeftExact, ...] = (),
-) -> Packed:
-    if verified.weak_self_test:
+def _write(made: Sequence[_Made], output: Path) -> Packed | PackedVariants:
+    if any(each.verified.weak_self_test for each in made):
         log.warning(
             "The model's outputs on synthetic input hardly depend on its weights, so the self-test "
             "shows little more than that it runs; its hash still guards the weights."
         )
-    patch = io.BytesIO()
-    with atomic_write(output) as out:
+    targeted = {each.variant.target: each for each in made if each.variant.target}
+    if not targeted:
+        return _write_package(made[0], output, output)
+    with tempfile.TemporaryDirectory(prefix="slimcast-") as folder:
+        paths = {target: Path(folder, f"{place}.slim") for place, target in enumerate(targeted)}
+        packed = {str(t): _write_package(targeted[t], path, output) for t, path in paths.items()}
+        write_variants(paths, output)
+    return PackedVariants(output, output.stat().st_size, packed)
+
+
+def _write_package(made: _Made, path: Path, output: Path) -> Packed:
+    verified, previous, patch = made.verified, made.variant.base, io.BytesIO()
+    with atomic_write(path) as out:
         out.writelines(verified.pieces)
         out.flush()
         with Package(out.name) as package, Path(os.devnull).open("wb") as nowhere:
@@ -240,7 +270,7 @@ def _write(
         ratio=described.original_bytes / verified.size,
         model_sha256=package.model_sha256,
         task=described.task,
-        scenes=scenes,
+        scenes=made.scenes,
         runs_in=precision_name(package.manifest),
         int8=described.int8,
         int8_layers=described.int8_layers,
@@ -249,5 +279,5 @@ def _write(
         fidelity=verified.fidelity,
         patch_bytes=patch.tell() if previous else None,
         changes=described.changes,
-        exact=exact,
+        exact=made.exact,
     )

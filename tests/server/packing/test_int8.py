@@ -133,7 +133,7 @@ def test_a_small_kernel_gets_the_step_that_suits_it(monkeypatch):
     b.Conv("x", b.weight(64, 32, 3, 3, name="w"), out="y")
     model = b.model({"x": ["n", 32, 6, 6]}, {"y": None})
     x = smooth_noise(96, 1, 1, 1) + 0.05 * smooth_noise(96, 32, 6, 6)
-    (quantiser,) = fit_grids(model, None, (), [{"x": each[None]} for each in x], None, silent).new
+    (quantiser,) = fit_grids(model, (), (), [{"x": each[None]} for each in x], None, silent).new
     chosen = IntegerLayer(quantiser, 1).error({})
     monkeypatch.setattr("slimcast_server.packing.int8.weights.STEPS_TRIED", 1)
     assert chosen < 0.7 * IntegerLayer(quantiser, 1).error({})

@@ -157,7 +157,7 @@ def test_an_outlier_coarsens_only_its_own_input():
     weights = np.random.default_rng(0).normal(size=(8, 1024))
     weights[0, 0] = 1000
     model = model_of(lambda b: b.Einsum("x", b.constant(weights), equation="bi,oi->bo"))
-    (quantiser,) = fit_grids(model, None, (), [{}], None, silent).new
+    (quantiser,) = fit_grids(model, (), (), [{}], None, silent).new
     step = 4 * quantiser.step_range[0]
     quantised = quantiser.round(step, trellis=False).quantised
     assert np.flatnonzero(quantised.column_factors > quantiser.input_scales[0]).tolist() == [0]
