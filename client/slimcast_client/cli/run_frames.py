@@ -18,12 +18,13 @@ from slimcast_client.serving import answers
 from slimcast_client.serving.live import LiveModel
 from slimcast_client.serving.run_files import listed
 from slimcast_client.serving.streams.addresses import Address, live_address
-from slimcast_client.serving.streams.files import UnreadableError, is_folder, is_video
+from slimcast_client.serving.streams.files import UnreadableError, is_folder
 from slimcast_client.serving.streams.pipeline import AnsweredFrame, answered_frames
 from slimcast_client.serving.streams.recording import CONTAINERS, is_recording, recording
 from slimcast_client.system.output_files import OutputError, check_destination
 from slimcast_client.system.terminal import printable
 from slimcast_client.vision.drawing import is_drawing, save_drawing
+from slimcast_client.vision.video import is_video
 from slimcast_codec.errors import SlimcastError
 
 REFRESH_SECONDS = 1.0  # between looks for a new release, on a camera
@@ -37,7 +38,7 @@ def has_frames(inputs: Sequence[str], draw: Optional[Path]) -> bool:
     """Whether any input is a camera, a folder or a video, or a video is to be drawn."""
     if draw and _names_video(draw):
         return True
-    return any(live_address(each) or is_folder(each) or is_video(Path(each)) for each in inputs)
+    return any(live_address(each) or is_folder(each) or is_video(each) for each in inputs)
 
 
 def _names_video(draw: Path) -> bool:

@@ -16,7 +16,7 @@ from slimcast_client.vision.instances import InstanceMask, instance_masks
 from slimcast_client.vision.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
 from slimcast_client.vision.preprocessing import Placement, preprocess
 from slimcast_client.vision.rotated import quad_areas, quad_overlaps, quads_of, upright_around
-from slimcast_client.vision.video import VIDEO_SUFFIXES, Video, VideoError
+from slimcast_client.vision.video import VIDEO_SUFFIXES, Video, VideoError, is_video
 
 __all__ = [
     "MOST_BOXES",
@@ -40,6 +40,7 @@ __all__ = [
     "image_port",
     "instance_masks",
     "intersections",
+    "is_video",
     "mask_in_image",
     "masks_of",
     "overlaps",

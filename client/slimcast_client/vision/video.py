@@ -26,6 +26,10 @@ class VideoError(ImageError):
     """A video cannot be opened, has no frames, or broke off."""
 
 
+def is_video(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in VIDEO_SUFFIXES
+
+
 def pyav() -> Any:
     try:
         import av

@@ -8,7 +8,8 @@ def planned_stages(goal: Goal, *precisions: Precision) -> list[tuple[str, float]
 
     Those of INT8 and FP16 are guesses.
     """
-    stages: list[tuple[str, float]] = [("Reading samples", 4), ("Running the original", 14)]
+    stages: list[tuple[str, float]] = [("Choosing samples", 2), ("Reading samples", 4)]
+    stages += [("Running the original", 14)]
     if goal.lossless:
         return stages
     stages += [("Calibrating", 42), ("Fitting the grids", 2)]

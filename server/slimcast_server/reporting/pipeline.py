@@ -47,6 +47,7 @@ FEWEST_BATCHES = 8  # an interval from fewer says nothing
 FLEET = 1000
 # Each stage's time, in runs over the samples.
 STAGES = {
+    "Choosing samples": 0.2,
     "Reading samples": 0.3,
     "Running the original": 1,
     "Checking": 1,

@@ -12,12 +12,11 @@ import numpy as np
 
 from slimcast_client.runtimes import InputError
 from slimcast_client.serving import TENSOR_SUFFIXES, Inference, convert, read_arrays, samples_in
-from slimcast_client.vision import SUFFIXES, VIDEO_SUFFIXES, feed_of
+from slimcast_client.vision import SUFFIXES, VIDEO_SUFFIXES, feed_of, is_video
 from slimcast_codec.packages.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
 from slimcast_server.graphs import Tensors
 from slimcast_server.samples.folders import list_files, plain
-from slimcast_server.samples.footage import is_video
 from slimcast_server.samples.label_places import TEXT_SUFFIXES, possible_labels, without_masks
 from slimcast_server.samples.unreadable import ImageReader
 
@@ -89,7 +88,7 @@ def find_samples(path: Path, labels: Path | None = None) -> SampleFiles:
         labels.stat()
     if not path.is_dir():
         path.stat()
-        if is_video(path.name):
+        if is_video(path):
             return SampleFiles(path.parent, (), True, labels=labels, videos=(path.name,))
         if path.suffix.lower() not in TENSOR_SUFFIXES:
             raise SamplesError(

@@ -19,16 +19,12 @@ from typing import Any
 
 from PIL import Image
 
-from slimcast_client.vision import VIDEO_SUFFIXES, Video, VideoError
+from slimcast_client.vision import Video, VideoError
 
 # What may be decoded on the way to each frame that is taken: three frames of 1080p.
 DECODED_PIXELS = 3 * 1920 * 1080
 _SEARCHED_BY_BYTE = ("mpegts", "mpeg", "h264", "hevc")  # these have no index
 _FRAME = re.compile(r"(.+)@(-?\d+\.\d{3})s(?:\+(\d+))?(?:#(\d+))?", re.DOTALL)
-
-
-def is_video(name: str) -> bool:
-    return Path(name).suffix.lower() in VIDEO_SUFFIXES
 
 
 def is_frame(name: str) -> bool:

@@ -23,6 +23,7 @@ HELD_OUT_SHARE = 0.1
 FEWEST_HELD_OUT, MOST_HELD_OUT = 8, 1024
 FEWEST_SCENES = 2 * FEWEST_HELD_OUT  # with fewer, whole ones cannot be held out
 LARGE_SCENE = 0.25  # of all the samples: too many to give up
+MOST_SURVEYED = 10_000  # images, at a few milliseconds each
 KEYED_BYTES = 1 << 16  # of each file stand for its contents
 
 
@@ -84,14 +85,16 @@ def held_out_moments(files: SampleFiles) -> list[str]:
 def with_tested(files: SampleFiles, most: int, progress: Progress) -> tuple[SampleFiles, set[str]]:
     """Choose `most` samples, up to a quarter of them from those that a run is tested on.
 
-    Also return all of those, which are none where no whole scenes could be held out.
+    Also return all of those, which are none where no whole scenes could be held out, or where
+    finding them would take longer than packing does.
     """
-    if files.videos or not in_test_folder(files.names):
+    divided = in_test_folder(files.names)
+    if not divided and len(files.names) > MOST_SURVEYED:
+        return files, set()
+    if files.videos or not divided:
         files = choose_samples(files, progress=progress)
-    if (
-        not (tested := in_test_folder(files.names))
-        and len({*files.scenes.values()}) >= FEWEST_SCENES
-    ):
+    tested = in_test_folder(files.names)
+    if not tested and len({*files.scenes.values()}) >= FEWEST_SCENES:
         tested = held_out_scenes(files)
     held, taken = set(tested), shuffled(tested)[: most // 4]
     kept = {*taken, *shuffled([n for n in files.names if n not in held])[: most - len(taken)]}

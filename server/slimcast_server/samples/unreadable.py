@@ -11,9 +11,9 @@ from pathlib import Path
 
 from PIL.Image import Image
 
-from slimcast_client.vision import ImageError, read_image
+from slimcast_client.vision import ImageError, is_video, read_image
 from slimcast_server.errors import SamplesError
-from slimcast_server.samples.footage import Footage, FrameName, is_video
+from slimcast_server.samples.footage import Footage, FrameName
 
 log = logging.getLogger(__name__)
 

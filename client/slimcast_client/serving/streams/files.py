@@ -12,7 +12,7 @@ from typing import Generator, Iterable, Iterator, Optional, Union
 from slimcast_client.runtimes.errors import InputError
 from slimcast_client.system.folders import list_files
 from slimcast_client.vision.images import SUFFIXES, Picture, read_image
-from slimcast_client.vision.video import VIDEO_SUFFIXES, Video
+from slimcast_client.vision.video import VIDEO_SUFFIXES, Video, is_video
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.packages.parallel import cores
 
@@ -32,10 +32,6 @@ class UnreadableError(InputError):
     def __init__(self, path: Path, cause: Exception) -> None:
         super().__init__(f"{path}: {cause.strerror}." if isinstance(cause, OSError) else str(cause))
         self.path = path
-
-
-def is_video(path: Path) -> bool:
-    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def is_folder(path: str | Path) -> bool:

@@ -115,7 +115,11 @@ def load_splits(
     files, scenes = find_samples(folder, labels), None
     if not files.are_images:
         raise DataError(f"{folder} holds tensors; training alters its samples, so give images.")
-    if hold_out in ("contents", "names") and files.names:
+    if hold_out in ("contents", "names") and not files.names:  # no such run has seen a video
+        hold_out = "scenes"
+    if hold_out in ("contents", "names"):
+        if files.videos:
+            log.warning("Passing over the videos, to keep the test images of a run from 0.2.0.")
         files = replace(files, videos=())
     elif files.videos or not in_test_folder(files.names):
         files = choose_samples(files, progress=progress)

@@ -39,3 +39,14 @@ def test_a_trained_model_needs_many_scenes_or_the_option_and_its_cost_says_which
     result = train(model, video, tmp_path / "run", Settings(**options, same_scenes=True))
     assert (result.scenes, result.same_scenes) == (2, True)
     assert "on 8 images of the 2 scenes that it was trained on" in str(result.change)
+
+
+def test_a_run_from_before_scenes_keeps_its_images_but_holds_out_a_video_s_scenes(tmp_path, caplog):
+    for number, picture in enumerate(footage(1, 20)):
+        Image.fromarray(picture).save(tmp_path / f"{number}.png")
+    before = load_splits(tmp_path, hold_out="contents")
+    video = write_video(tmp_path / "cam.mp4", footage(1, 20))
+    after = load_splits(tmp_path, hold_out="contents")
+    assert (after.train.names, after.test.names) == (before.train.names, before.test.names)
+    assert not after.shares_scenes and "Passing over the videos" in caplog.text
+    assert load_splits(video, hold_out="contents").shares_scenes
