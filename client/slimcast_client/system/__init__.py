@@ -15,7 +15,13 @@ from slimcast_client.system.output_files import (
 from slimcast_client.system.paths import local_path
 
 if TYPE_CHECKING:
-    from slimcast_client.system.keyfiles import KeyFiles, read_pem, read_public_keys, read_secrets
+    from slimcast_client.system.keyfiles import (
+        FROM_ENVIRONMENT,
+        KeyFiles,
+        read_pem,
+        read_public_keys,
+        read_secrets,
+    )
     from slimcast_client.system.precisions import layer_precision, precision_name
     from slimcast_client.system.terminal import (
         Commands,
@@ -29,6 +35,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "FROM_ENVIRONMENT",
     "Commands",
     "KeyFiles",
     "OutputError",

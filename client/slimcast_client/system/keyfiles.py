@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import FrozenSet, Iterable, Tuple, Union
 
@@ -13,12 +14,18 @@ from slimcast_codec.releases.signing import MAX_KEY_BYTES, public_key_from_pem
 
 KeyFiles = Union[str, Path, Iterable[Union[str, Path]]]
 
+FROM_ENVIRONMENT = "env:"  # and the name of a variable that holds the text, in place of a path
 _KEY_SUFFIXES = (".key", ".pub", ".pem", ".secret")
 
 
 def read_pem(given: Union[str, Path]) -> bytes:
     """Read a key's file. What may be a key itself, in any encoding, is never quoted."""
     path = local_path(given)
+    if isinstance(given, str) and given.startswith(FROM_ENVIRONMENT):
+        if text := os.environ.get(given[len(FROM_ENVIRONMENT) :]):
+            return os.fsencode(text)
+        shown = given if re.fullmatch(r"env:[A-Z0-9_]+", given) else "A key"
+        raise BadKeyError(f"{shown} names a variable that is unset or empty; put the key in it.")
     try:
         with path.open("rb") as file:
             return file.read(MAX_KEY_BYTES)

@@ -12,6 +12,7 @@ from slimcast_server.cli import (
     packing,
     pruning,
     publishing,
+    releasing,
     reporting,
     training,
 )
@@ -58,6 +59,7 @@ class ServerCommands(Commands):
         *packing.COMMANDS,
         *bundles.COMMANDS,
         *publishing.COMMANDS,
+        *releasing.COMMANDS,
         *fleet.COMMANDS,
         *training.COMMANDS,
         *pruning.COMMANDS,

@@ -70,7 +70,7 @@ def release_options(command: Command) -> Command:
 
 
 @contextmanager
-def _tidy_if_stopped() -> Iterator[None]:
+def tidy_if_stopped() -> Iterator[None]:
     """Unwind on SIGTERM, which cancels a CI job, so that no lease or decrypted copy is left."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -133,12 +133,12 @@ def keys(as_json: bool, **options: Any) -> None:
 @click.option("--label", help="Your own version for it, such as 1.4.2. It never names another.")
 @click.option("--note", metavar="TEXT", help="Signed with it, and never encrypted.")
 @release_options
-@_tidy_if_stopped()
+@tidy_if_stopped()
 def publish(as_json: bool, **options: Any) -> None:
     """Sign PACKAGE, or a bundle, and release it as model NAME, to a folder or to s3://bucket/prefix."""
     from slimcast_server import publishing
 
-    _echo_channel(publishing.publish(**options), as_json)
+    echo_channel(publishing.publish(**options), as_json)
 
 
 @click.command()
@@ -147,14 +147,14 @@ def publish(as_json: bool, **options: Any) -> None:
 @click.option("--label", help="The release with this label or id, in any channel or in --from.")
 @click.option("--to", "channel", default=DEFAULT_CHANNEL, show_default=True, metavar="CHANNEL")
 @release_options
-@_tidy_if_stopped()
+@tidy_if_stopped()
 def promote(as_json: bool, **options: Any) -> None:
     """Publish one channel's release to another."""
     from slimcast_server import publishing
 
     if options["source"] is None and options["label"] is None:
         raise click.UsageError("Say which release, with --from CHANNEL or --label LABEL.")
-    _echo_channel(publishing.promote(**options), as_json)
+    echo_channel(publishing.promote(**options), as_json)
 
 
 def percentages(text: str) -> tuple[float, ...]:
@@ -198,14 +198,14 @@ def rollout(percent: float | None, watch: bool, as_json: bool, **options: Any) -
     if watch == (percent is not None) or (not watch and (policy or pace)):
         raise click.UsageError("Give either PERCENT, or --watch with its options.")
     if percent is not None:
-        return _echo_channel(publishing.rollout(percent=percent, **options), as_json)
+        return echo_channel(publishing.rollout(percent=percent, **options), as_json)
     watched = publishing.watch(policy=publishing.Policy(**policy), **pace, **options)
-    echo_json(watched) if as_json else _echo_watched(watched)
+    echo_json(watched) if as_json else echo_watched(watched)
     if watched.outcome in ("withdrawn", "waiting"):
         raise click.exceptions.Exit(1)
 
 
-def _echo_watched(watched: Watched) -> None:
+def echo_watched(watched: Watched) -> None:
     ending = {
         "complete": "is on offer to every device",
         "withdrawn": "has been withdrawn",
@@ -231,10 +231,10 @@ def rollback(as_json: bool, **options: Any) -> None:
     """Withdraw a channel's newest release, so that its devices return to the one before."""
     from slimcast_server import publishing
 
-    _echo_channel(publishing.rollback(**options), as_json)
+    echo_channel(publishing.rollback(**options), as_json)
 
 
-def _echo_channel(channel: Published, as_json: bool) -> None:
+def echo_channel(channel: Published, as_json: bool) -> None:
     if as_json:
         return echo_json(channel)
     unchanged = "" if channel.changed else " (no change)"

@@ -25,6 +25,7 @@ from slimcast_server.publishing.releasing import promote, publish, rollback, rol
 from slimcast_server.publishing.shipping.exporting import Exported, export
 from slimcast_server.publishing.shipping.garbage import Collected, gc
 from slimcast_server.publishing.shipping.interfaces import lost_classes
+from slimcast_server.publishing.shipping.pulling import Pulled, Standing, pull, standing
 from slimcast_server.publishing.shipping.uploading import PATCH_PAYS
 
 __all__ = [
@@ -41,9 +42,11 @@ __all__ = [
     "Policy",
     "PublishError",
     "Published",
+    "Pulled",
     "SecretError",
     "SecretFile",
     "Sighting",
+    "Standing",
     "Tally",
     "UnverifiedError",
     "Watched",
@@ -56,9 +59,11 @@ __all__ = [
     "make_secret",
     "promote",
     "publish",
+    "pull",
     "releases",
     "rollback",
     "rollout",
     "set_keys",
+    "standing",
     "watch",
 ]

@@ -7,7 +7,7 @@ records it may build on. If one raises or is killed, the channel is as it was.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +52,8 @@ class _Terms:
     allow_interface_change: bool
     allow_plain: bool
     allow_retired_secret: bool
+    over: Collection[str] | None = None
+    recipe: str | None = None
 
     def __post_init__(self) -> None:
         _require_percent(self.percent)
@@ -73,15 +75,19 @@ def publish(
     secrets: KeyFiles = (),
     allow_plain: bool = False,
     allow_retired_secret: bool = False,
+    over: Collection[str] | None = None,
+    recipe: str | None = None,
 ) -> Published:
     """Give a package or a bundle to `rollout` percent of a channel's devices, with patches.
 
     `encrypt` is the `.secret` file to encrypt it with. `secrets` open earlier releases that have
-    another one, to patch from them.
+    another one, to patch from them. With `over`, the ids of the releases that it was judged
+    against, it is refused if the channel offers any others. The history keeps the `recipe`.
     """
     package, signer = local_path(package), Signer.load(key, trust)
     channel_key(name, channel)  # bad input is refused before anything is made
-    terms = _Terms(channel, rollout, allow_interface_change, allow_plain, allow_retired_secret)
+    allowed = allow_interface_change, allow_plain, allow_retired_secret
+    terms = _Terms(channel, rollout, *allowed, over, recipe)
     label, note = labels.checked_label(label), labels.checked_note(note)
     secret, keyring = _read_keyring(encrypt, secrets)
     if keyring and not secret and not allow_plain:
@@ -292,6 +298,11 @@ def _offer(
         secrecy = Secrecy(editor, library, terms.channel)
         release, shipper = prepare(history, secrecy)
         stable, secret = history.stable, shipper.secret if shipper else release.secret
+        if terms.over is not None and {each.id for each in history.offered} != {*terms.over}:
+            raise PublishError(
+                f"Someone has changed {name}/{terms.channel} since release {release.title} was "
+                "judged against it, so nothing was published; run the command again."
+            )
         if terms.percent < 100 and (stable is None or stable.id == release.id):
             raise PublishError(
                 f"A rollout of {release.title} needs another release on channel {terms.channel} "
@@ -313,7 +324,7 @@ def _offer(
         ousted = history.rollout and history.rollout.release
         if ousted and ousted.id != release.id:
             notices.append(f"The rollout of {ousted.title} has ended, and it is withdrawn.")
-        history = history.offering(shipped, terms.percent)
+        history = history.offering(shipped, terms.percent, terms.recipe)
         if not secret:
             return history
         for channel in secrecy.plain_copies(release):

@@ -25,6 +25,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     percent: float = field(default_factory=float)
     salt: str = field(default_factory=str)
     former_labels: tuple[str, ...] = ()
+    recipe: str | None = None  # the hash of all that `slimcast release` made it from
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -98,7 +99,9 @@ class ChannelHistory(Struct, frozen=True):
         own = (item.release.id for item in self.items if item.role == "withdrawn")
         return (*own, *(each for each in earlier if not self.find(each)))[:MAX_WITHDRAWN]
 
-    def offering(self, release: Release, percent: float) -> ChannelHistory:
+    def offering(
+        self, release: Release, percent: float, recipe: str | None = None
+    ) -> ChannelHistory:
         """Give `release` to that share of the devices. Any other candidate is withdrawn.
 
         A release that the channel has had keeps its label and its note, unless it brings others.
@@ -110,13 +113,14 @@ class ChannelHistory(Struct, frozen=True):
         former = tuple(each for each in (before.labels if before else ()) if each != release.label)
         on_offer = before is not None and before.role in ("stable", "candidate")
         published = before.published if before and on_offer else _now()
+        recipe = recipe or (before.recipe if before else None)
         changes: dict[Role, Role] = {"candidate": "withdrawn"}
         if percent == 100:
-            item = Item(release, "stable", published, former_labels=former)
+            item = Item(release, "stable", published, former_labels=former, recipe=recipe)
             changes["stable"] = "superseded"
         else:
             salt = before.salt if before and before.salt else secrets.token_hex(8)
-            item = Item(release, "candidate", published, percent, salt, former)
+            item = Item(release, "candidate", published, percent, salt, former, recipe)
         others = (
             replace(other, role=changes.get(other.role, other.role))
             for other in self.items
