@@ -144,12 +144,31 @@ def test_an_fp16_graph_is_left_alone_and_a_quantised_one_is_refused():
         to_half(quantised, [{"x": X}])
 
 
-def test_instance_normalisation_stays_in_fp32():
-    body = "a = MatMul(x, w) y = InstanceNormalization(a, scale, shift)"
-    model = model_of(
-        body, "(float[1,3,4] x) => (float[1,3,4] y)", w=W, scale=X[:, 0], shift=X[:, 1]
-    )
-    assert half_weights(converted(model, x=X[None])) == {"w"}
+VARIANCE = "v = ReduceMean<axes = [-1]>(s) e = Add(v, epsilon) r = Sqrt(e)"
+CENTRED = "m = ReduceMean<axes = [-1]>(a) d = Sub(a, m)"
+NORMALISATIONS = {
+    "instance": "n = InstanceNormalization(a, scale, shift)",
+    "layer": "n = LayerNormalization(a, gain)",
+    "softmax": "n = Softmax(a)",
+    "torch's layer": f"{CENTRED} s = Pow(d, two) {VARIANCE} u = Div(d, r) n = Mul(u, gain)",
+    "JAX's layer": f"{CENTRED} s = Mul(d, d) {VARIANCE} i = Reciprocal(r) n = Mul(d, i)",
+    "RMS": f"s = Pow(a, two) {VARIANCE} i = Div(two, r) u = Mul(a, i) n = Mul(gain, u)",
+    "JAX's softmax": """m = ReduceMax<axes = [-1]>(a) d = Sub(a, m) e = Exp(d)
+        last = Constant<value = int64[1] {-1}>() t = ReduceSum(e, last) n = Div(e, t)""",
+}
+
+
+@pytest.mark.parametrize("kind", NORMALISATIONS)
+def test_normalisations_stay_in_fp32_between_fp16_layers(kind):
+    body = f"a = MatMul(x, w) {NORMALISATIONS[kind]} b = MatMul(n, w) y = Add(b, a)"
+    constants = {"scale": X[:, 0], "shift": X[:, 1], "gain": X[0], "two": 2, "epsilon": 1e-3}
+    model = model_of(body, "(float[1,3,4] x) => (float[1,3,4] y)", w=W, **constants)
+    half = onnx.shape_inference.infer_shapes(converted(model, x=X[None])).graph
+    halves = {
+        v.name for v in half.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT16
+    }
+    in_half = [n.op_type for n in half.node if n.output[0] in halves and n.op_type != "Cast"]
+    assert in_half == ["MatMul", "MatMul", "Add"]
 
 
 def test_no_samples():

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from slimcast_server.graphs.traits import FLOAT_LINEAR, MOVING, REARRANGING, operator, operators
-from slimcast_server.graphs.walking import array_of
+from slimcast_server.graphs.walking import array_of, producer, walk
 
 # Eight times below FP16's largest value, for inputs louder than any sample.
 LARGEST = float(np.finfo(np.float16).max) / 8
@@ -17,13 +17,16 @@ SMALLEST = float(np.finfo(np.float16).tiny)
 HEAVY = FLOAT_LINEAR | {"Einsum"}
 # These follow their inputs, which spares casts and keeps arithmetic on sizes out of FP16. All else
 # stays FP32: long sums, powers, exponentials, sorting, recurrences, control flow and the unknown.
-# So does InstanceNormalization, whose scale and bias TensorRT 8 reads as FP32 whatever they are.
+# So do Softmax and the normalisations that sum over their input: a GPU may keep those sums in FP16,
+# where they overflow although no tensor does.
 LIGHT = (MOVING - {"Dropout"}) | operators(
     """Abs Add AveragePool BatchNormalization Clip Concat Div Elu Erf GatherElements GatherND Gelu
-    GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish LayerNormalization LeakyRelu Max MaxPool
-    Min Mul Neg PRelu Pad ReduceMax ReduceMean Relu Resize Selu Sigmoid Softmax Sub Sum Tanh
-    Where"""
+    GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish LeakyRelu Max MaxPool Min Mul Neg PRelu
+    Pad ReduceMax ReduceMean Relu Resize Selu Sigmoid Sub Sum Tanh Where"""
 )
+_STATISTICS = operators("GlobalAveragePool ReduceMax ReduceMean ReduceSum")
+# What may lie between a normalisation's sum and the step that scales its input by that.
+_ON_STATISTICS = _STATISTICS | REARRANGING | operators("Add Clip Div Max Mul Pow Reciprocal Sqrt")
 
 
 def operands(node: ir.Node, peaks: Mapping[str | None, float]) -> dict[int, ir.Value]:
@@ -34,7 +37,9 @@ def operands(node: ir.Node, peaks: Mapping[str | None, float]) -> dict[int, ir.V
 
 def select(graph: ir.Graph, peaks: Mapping[str | None, float], kept: Set[str]) -> set[ir.Node]:
     """Choose the nodes that compute in FP16. `peaks` has every FP32 tensor of the main graph."""
-    able = [node for node in graph if _is_able(node, peaks) and node.outputs[0].name not in kept]
+    normalising = {step for node in graph for step in _normalisation(node)}
+    able = [node for node in graph if _is_able(node, peaks) and node not in normalising]
+    able = [node for node in able if node.outputs[0].name not in kept]
     chosen: set[ir.Node] = set()
     for node in able:
         if node.op_type in HEAVY or _embeds(node) or not chosen.isdisjoint(node.predecessors()):
@@ -63,6 +68,24 @@ def _is_able(node: ir.Node, peaks: Mapping[str | None, float]) -> bool:
         return False
     sizes = (peaks[value.name] for value in (*outputs, *operands(node, peaks).values()))
     return all(size == 0 or SMALLEST <= size <= LARGEST for size in sizes)
+
+
+def _normalisation(total: ir.Node) -> list[ir.Node | None]:
+    """If this is the sum in a normalisation or a softmax that is spelled out, list its steps."""
+    if operator(total) not in _STATISTICS or (raised := producer(total)) is None:
+        return []
+    is_square = operator(raised) == "Mul" and len(set(raised.inputs)) == 1
+    if not is_square and operator(raised) not in ("Exp", "Pow"):
+        return []
+
+    def later(node: ir.Node) -> list[ir.Node]:
+        meets_the_input = sum(not _is_constant(value) for value in node.inputs if value) > 1
+        readers = () if meets_the_input else node.successors()
+        return [each for each in readers if operator(each) in _ON_STATISTICS]
+
+    centred, centre = producer(raised), producer(producer(raised), 1)
+    is_centred = operator(centred) == "Sub" and operator(centre) in _STATISTICS
+    return [*([centre, centred] if is_centred else []), raised, *walk([total], later)]
 
 
 def _embeds(node: ir.Node) -> bool:
