@@ -9,7 +9,12 @@ from slimcast_server.graphs.gradients.backward import Backward
 from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.half.conversion import to_half
 from slimcast_server.graphs.half.emulation import computes_in_half, emulate_half
-from slimcast_server.graphs.int8.conversion import Scale, ready_for_int8, to_int8
+from slimcast_server.graphs.int8.conversion import (
+    Scale,
+    ready_for_half_scales,
+    ready_for_int8,
+    to_int8,
+)
 from slimcast_server.graphs.int8.equalising import channel_gains, weight_units
 from slimcast_server.graphs.int8.operations import (
     Operation,
@@ -135,6 +140,7 @@ __all__ = [
     "read_notes",
     "read_onnx",
     "reads",
+    "ready_for_half_scales",
     "ready_for_int8",
     "rf_detr_notes",
     "run_alone",

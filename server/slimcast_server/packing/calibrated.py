@@ -107,9 +107,8 @@ class Calibrated:
             if goal.max_drift or not goal.has_size:
                 budget *= HEADROOM * INT8_SHARE ** (1 / self.task.measure.power)
             allocation = self.allocation(progress)
-            options = Int8Options.of(model, precision.int8, allocation, feeds, judge, progress)
-            half_feeds = every_feed if precision.fp16 else None
-            if found := in_int8(options, budget, judge, half_feeds, progress):
+            options = Int8Options.of(model, precision, allocation, feeds, judge, progress)
+            if found := in_int8(options, precision, budget, judge, every_feed, progress):
                 return found
         if precision.fp16:
             model = to_half(model, progress(every_feed, "Finding FP16's limits"))

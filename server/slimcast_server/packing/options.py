@@ -57,6 +57,7 @@ class Goal:
 class Precision:
     fp16: bool = False
     int8: Int8Form | None = None  # with `fp16` for the layers that it leaves
+    half_scales: bool = False  # for both: Q and DQ are FP16 too, which TensorRT 8 cannot read
 
     @staticmethod
     def of(

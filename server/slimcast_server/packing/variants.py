@@ -82,4 +82,7 @@ def _precision(target: Target) -> Precision:
         return Precision(fp16=target.precision == "fp16")
     if target.runtime == "cuda":
         log.warning("ONNX Runtime's CUDA provider is no faster in INT8; only TensorRT is.")
-    return Precision(int8="cpu") if target.runtime == "cpu" else Precision(True, "tensorrt")
+    if target.runtime == "cpu":
+        return Precision(int8="cpu")
+    is_strongly_typed = target.runtime == "tensorrt" and target.oldest >= (10, 0)
+    return Precision(True, "tensorrt", half_scales=is_strongly_typed)

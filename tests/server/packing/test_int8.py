@@ -107,17 +107,16 @@ def with_fp16(packed_once):
     return packed_once(residual(ending=float_ending), SAMPLES, **options).result.path
 
 
-@pytest.mark.parametrize("version", ["8.5.2", "10.3.0", "11.4.0"])
-def test_each_tensorrt_builds_it_with_fp16(with_fp16, tmp_path, monkeypatch, version):
+def test_tensorrt_8_is_allowed_both_precisions(with_fp16, tmp_path, monkeypatch):
     (release := tmp_path / "release").mkdir()
     shutil.copy(with_fp16, release / "package.slim")
     packing.unpack(release / "package.slim", release / "model.onnx")
-    machine = nvidia.pretend_gpu(monkeypatch, tmp_path / "machine", tensorrt=version)
+    machine = nvidia.pretend_gpu(monkeypatch, tmp_path / "machine", tensorrt="8.5.2")
     try:
         Model(release, runtime="tensorrt", cache=tmp_path / "cache").close()
     finally:
         nvidia.forget()
-    assert ({"INT8", "FP16"} <= set(machine.builds[0]["flags"])) == version.startswith("8")
+    assert {"INT8", "FP16"} <= set(machine.builds[0]["flags"])
 
 
 @pytest.mark.parametrize("form", ["cpu", "tensorrt"])

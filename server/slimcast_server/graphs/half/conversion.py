@@ -22,7 +22,10 @@ _READ_ANY_TYPE = SHAPE_ONLY | {"Cast"}
 
 
 def to_half(
-    model: onnx.ModelProto, feeds: Iterable[Tensors], in_integers: Set[str] = frozenset()
+    model: onnx.ModelProto,
+    feeds: Iterable[Tensors],
+    in_integers: Set[str] = frozenset(),
+    half_scales: bool = False,
 ) -> onnx.ModelProto:
     """Return a copy that computes in FP16 wherever the `feeds` show that to be safe.
 
@@ -32,12 +35,13 @@ def to_half(
 
     A cast would part a Q or a DQ from the node that TensorRT fuses it with. So a quantised graph
     is converted only if `in_integers` names those nodes' results, and they stay as they are.
+    With `half_scales`, which need opset 19, they become FP16 together with their Qs and DQs.
     """
     if is_quantised(model) and not in_integers:
         raise OptionError("The model already quantises its activations; leave out --fp16.")
     peaks, graph = measure_peaks(model, feeds), Graph(model)
-    chosen = select(graph.main, peaks, in_integers)
-    heavy = {node for node in graph.main if node.op_type in HEAVY}
+    chosen = select(graph.main, peaks, frozenset() if half_scales else in_integers, half_scales)
+    heavy = {n for n in graph.main if n.op_type in HEAVY and n.outputs[0].name not in in_integers}
     log.info("FP16 for %d of %d convolutions and products.", len(heavy & chosen), len(heavy))
     halves = {
         value

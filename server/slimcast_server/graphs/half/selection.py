@@ -1,6 +1,6 @@
 """Which nodes compute in FP16."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 
 import numpy as np
 import onnx_ir as ir
@@ -27,6 +27,7 @@ LIGHT = (MOVING - {"Dropout"}) | operators(
 _STATISTICS = operators("GlobalAveragePool ReduceMax ReduceMean ReduceSum")
 # What may lie between a normalisation's sum and the step that scales its input by that.
 _ON_STATISTICS = _STATISTICS | REARRANGING | operators("Add Clip Div Max Mul Pow Reciprocal Sqrt")
+_Q_AND_DQ = operators("DequantizeLinear QuantizeLinear")
 
 
 def operands(node: ir.Node, peaks: Mapping[str | None, float]) -> dict[int, ir.Value]:
@@ -35,12 +36,16 @@ def operands(node: ir.Node, peaks: Mapping[str | None, float]) -> dict[int, ir.V
     return {i: value for i, value in enumerate(inputs) if value is not None and value.name in peaks}
 
 
-def select(graph: ir.Graph, peaks: Mapping[str | None, float], kept: Set[str]) -> set[ir.Node]:
+def select(
+    graph: ir.Graph, peaks: Mapping[str | None, float], kept: Set[str], half_scales: bool
+) -> set[ir.Node]:
     """Choose the nodes that compute in FP16. `peaks` has every FP32 tensor of the main graph."""
-    normalising = {step for node in graph for step in _normalisation(node)}
-    able = [node for node in graph if _is_able(node, peaks) and node not in normalising]
-    able = [node for node in able if node.outputs[0].name not in kept]
-    chosen: set[ir.Node] = set()
+    chosen, floats = set[ir.Node](), {step for node in graph for step in _normalisation(node)}
+    floats.update(node for node in graph if node.outputs[0].name in kept)
+    for group in _quantised_groups(graph):
+        is_half = half_scales and all(_is_able(node, peaks) for node in group)
+        (chosen if is_half else floats).update(group)
+    able = [node for node in graph if _is_able(node, peaks) and node not in floats]
     for node in able:
         if node.op_type in HEAVY or _embeds(node) or not chosen.isdisjoint(node.predecessors()):
             chosen.add(node)
@@ -60,12 +65,28 @@ def only_read_as_half(
     )
 
 
+def _quantised_groups(graph: ir.Graph) -> Iterator[list[ir.Node]]:
+    """Yield the sets of Qs, DQs and readers of DQs that must share a type, for TensorRT to fuse."""
+
+    def bound(node: ir.Node) -> Iterator[ir.Node]:
+        yield from (each for each in node.predecessors() if operator(each) in _Q_AND_DQ)
+        if operator(node) in _Q_AND_DQ:
+            yield from node.successors()
+
+    seen = set[ir.Node]()
+    for node in graph:
+        if operator(node) in _Q_AND_DQ and node not in seen:
+            seen.update(group := list(walk([node], bound)))
+            yield group
+
+
 def _is_able(node: ir.Node, peaks: Mapping[str | None, float]) -> bool:
-    if operator(node) not in HEAVY and operator(node) not in LIGHT:
-        return False
     outputs = [value for value in node.outputs if value.name in peaks]
-    if not outputs or (len(outputs) > 1 and node.op_type != "Split"):  # statistics are FP32
-        return False
+    if operator(node) not in _Q_AND_DQ:
+        if operator(node) not in HEAVY and operator(node) not in LIGHT:
+            return False
+        if not outputs or (len(outputs) > 1 and node.op_type != "Split"):  # statistics are FP32
+            return False
     sizes = (peaks[value.name] for value in (*outputs, *operands(node, peaks).values()))
     return all(size == 0 or SMALLEST <= size <= LARGEST for size in sizes)
 

@@ -21,6 +21,7 @@ from slimcast_server.graphs.onnx_file import is_quantised, opset_of
 from slimcast_server.graphs.overflow.floats import shield
 
 OPSET, IR_VERSION = 13, 7  # the first with a scale for each channel
+HALF_OPSET, HALF_IR_VERSION = 19, 9  # the first with FP16 scales
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,28 @@ def ready_for_int8(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return a folded FP32 model in an opset that has what INT8 needs."""
     if is_quantised(model) or computes_in_half(model):
         raise OptionError("--int8 needs a model that computes in FP32; give that, or leave it out.")
-    if opset_of(model) < OPSET:
-        try:
-            model = onnx.version_converter.convert_version(model, OPSET)
-        except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            raise ModelError(
-                f"INT8 needs opset {OPSET}, and onnx cannot convert the model ({gist(error)}); "
-                "export it with that opset or a later one."
-            ) from error
-        model.ir_version = max(model.ir_version, IR_VERSION)
+    model = _with_opset(model, OPSET, IR_VERSION)
     graph = Graph(model)
     RemoveInitializersFromInputsPass()(graph.model)  # a runtime fuses no replaceable weight
     return fold(graph.result())
+
+
+def ready_for_half_scales(model: onnx.ModelProto) -> onnx.ModelProto:
+    return _with_opset(model, HALF_OPSET, HALF_IR_VERSION)
+
+
+def _with_opset(model: onnx.ModelProto, opset: int, ir_version: int) -> onnx.ModelProto:
+    if opset_of(model) >= opset:
+        return model
+    try:
+        model = onnx.version_converter.convert_version(model, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ModelError(
+            f"INT8 needs opset {opset}, and onnx cannot convert the model ({gist(error)}); "
+            "export it with that opset or a later one."
+        ) from error
+    model.ir_version = max(model.ir_version, ir_version)
+    return model
 
 
 def to_int8(

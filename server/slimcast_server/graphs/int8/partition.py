@@ -16,6 +16,7 @@ import onnx
 from slimcast_codec.packages.description import Int8Form
 from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.int8.operations import Operation, Shapes
+from slimcast_server.graphs.int8.transformers import transformer_ties
 from slimcast_server.graphs.traits import KEEPING_SCALE
 
 # Nanoseconds for a unit of work in floats and in integers. They were set from ONNX Runtime's
@@ -33,6 +34,7 @@ COSTS = {
 }
 # TensorRT fuses these into the layers around them. Its costs are otherwise taken to be the CPU's.
 FUSED_BY_TENSORRT = ("result", "arithmetic", "function", "movement")
+FP16_TIME = 0.5  # of FP32's, as in the figures that are published for Orins
 NARROW = 8
 RESOLUTION = 1e9  # a cut is exact only in whole numbers
 
@@ -45,6 +47,7 @@ class Partition:
     form: Int8Form
     operations: Sequence[Operation]
     shapes: Shapes
+    fp16: bool = False  # the floats are FP16, so integers have less to gain
 
     def cheapest(self, losses: Mapping[str, float], price: float) -> list[Operation]:
         """Minimise the time, as a share of the floats', plus `price` times the losses.
@@ -76,7 +79,7 @@ class Partition:
             cost = COSTS["conversion"][True] * math.prod(self.shapes[name]) / whole
             for integers in (True,) if has_floats else (True, False):
                 if_any(("conversion", name, integers), members, cost, integers)
-        network.add_edges_from(self._pooling_ties())
+        network.add_edges_from((*self._pooling_ties(), *self._transformer_ties))
         _, (side, _) = networkx.minimum_cut(network, "integers", "floats")
         return [each for index, each in enumerate(self.operations) if index in side]
 
@@ -125,6 +128,14 @@ class Partition:
                     (reader, index) for reader in self._users[each.outputs[0]][0] if reader != index
                 )
 
+    @cached_property
+    def _transformer_ties(self) -> list[tuple[int, int | str]]:
+        if self.form != "tensorrt":
+            return []
+        places = {each: index for index, each in enumerate(self.operations)}
+        ties = transformer_ties(Graph(self.model), self.operations)
+        return [(places[first], places[second] if second else "floats") for first, second in ties]
+
     def _work(self, operation: Operation) -> Iterator[tuple[str, int]]:
         results = sum(math.prod(self.shapes[name]) for name in operation.outputs)
         if layer := operation.layer:
@@ -143,5 +154,6 @@ class Partition:
 
     def _time(self, work: Work) -> float:
         free = FUSED_BY_TENSORRT if self.form == "tensorrt" else ()
-        paid = (term for term in work if not (term[1] and term[0] in free))
-        return sum(COSTS[kind][integers] * work[kind, integers] for kind, integers in paid)
+        floats = sum(COSTS[kind][False] * work[kind, False] for kind in COSTS)
+        integers = sum(COSTS[kind][True] * work[kind, True] for kind in COSTS if kind not in free)
+        return integers + floats * (FP16_TIME if self.fp16 else 1)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from slimcast_codec.packages.description import Int8Form
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import (
     Floats,
@@ -21,12 +20,14 @@ from slimcast_server.graphs import (
     activation_shapes,
     channel_gains,
     find_operations,
+    ready_for_half_scales,
     scale_groups,
     to_half,
     to_int8,
 )
 from slimcast_server.packing.int8.ranges import Ranges, choose_ranges, measure_extremes
 from slimcast_server.packing.int8.weights import Int8Shipped, IntegerLayer
+from slimcast_server.packing.options import Precision
 from slimcast_server.packing.quantiser.rounding import Quantiser
 from slimcast_server.packing.search.allocation import Allocation
 from slimcast_server.packing.search.goals import MARGIN
@@ -54,13 +55,15 @@ class Int8Options:
     @staticmethod
     def of(
         model: onnx.ModelProto,
-        form: Int8Form,
+        precision: Precision,
         allocation: Allocation,
         feeds: Sequence[Tensors],
         judge: Evaluator,
         progress: Progress,
     ) -> Int8Options | None:
         """Return None if no layer can compute in integers."""
+        form = precision.int8
+        assert form
         quantisers = {each.layer: each for each in allocation.sensitivities if each.layer.nodes}
         feeds, shapes = feeds[:RANGE_BATCHES], activation_shapes(model, feeds[0])
         if not (operations := find_operations(model, quantisers, shapes, form)):
@@ -77,9 +80,8 @@ class Int8Options:
         for quantiser in (quantisers[each.layer] for each in operations if each.layer):
             error = IntegerLayer(quantiser, 1).error(gains)
             losses[quantiser.layer.name] = allocation.sensitivities[quantiser] * error
-        return Int8Options(
-            Partition(model, form, operations, shapes), quantisers, gains, ranges, losses
-        )
+        partition = Partition(model, form, operations, shapes, precision.fp16)
+        return Int8Options(partition, quantisers, gains, ranges, losses)
 
     def fastest_within(
         self, budget: float, judge: Evaluator, progress: Progress
@@ -125,12 +127,13 @@ class Int8Options:
 
 def in_int8(
     options: Int8Options | None,
+    precision: Precision,
     budget: float,
     judge: Evaluator,
-    half_feeds: Sequence[Tensors] | None,
+    every_feed: Sequence[Tensors],
     progress: Progress,
 ) -> Int8Shipped | None:
-    """Return the INT8 graph, with the rest in FP16 if there are `half_feeds`, or say why not."""
+    """Return the INT8 graph, with the rest in FP16 if that is asked for, or say why not."""
     if options is None:
         log.warning("None of the model's layers is of a kind that INT8 suits. %s", IN_FLOATS)
         return None
@@ -147,12 +150,15 @@ def in_int8(
         return None
     shipped = options.shipped(chosen)
     log.info("INT8 for %d of %d layers.", len(shipped.layers), len(options.quantisers))
-    if half_feeds is None:
+    if not precision.fp16:
+        partition = options.partition
+        in_half = replace(partition, fp16=True).time(())
+        if partition.form == "tensorrt" and in_half < partition.time(chosen):
+            log.warning("FP16 alone is likely to be faster than INT8 with FP32; add --fp16.")
         return shipped
-    kept = {name for each in chosen for name in each.results}
-    return replace(
-        shipped,
-        graph=to_half(
-            shipped.assemble({}).model, progress(half_feeds, "Finding FP16's limits"), kept
-        ),
-    )
+    model = shipped.assemble({}).model
+    if precision.half_scales:
+        model = ready_for_half_scales(model)
+    feeds = progress(every_feed, "Finding FP16's limits")
+    results = {name for each in chosen for name in each.results}
+    return shipped.in_half(to_half(model, feeds, results, precision.half_scales))

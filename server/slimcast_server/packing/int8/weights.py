@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from slimcast_codec.packages.description import Int8Form
@@ -18,6 +19,7 @@ from slimcast_server.packing.quantiser.rounding import Quantiser, coarsened, kee
 STEP_BITS = 4  # of mantissa: a step is stored in under a byte, and is 3% too large on average
 LARGEST_BIAS = 2**30  # in steps, which leaves int32 room for the products
 SMALLEST_STEP = 2.0**-30
+SMALLEST_HALF_STEP = 2.0**-14  # below it FP16 loses digits, and TensorRT refuses a scale of 0
 # An output with more weights than this has much the same error at any step.
 SMALL_KERNEL, STEPS_TRIED = 600, 4
 
@@ -27,6 +29,7 @@ class IntegerLayer:
     quantiser: Quantiser
     input_step: float
     steps_name: str = ""  # of the graph's tensor that holds each output's step
+    smallest_step: float = SMALLEST_STEP
 
     def steps(self, weights: Floats, units: tuple[Floats, Floats], bias: Floats | None) -> Floats:
         """Return each output's step, for weights as (rows, columns, taps) and their bias.
@@ -56,7 +59,7 @@ class IntegerLayer:
         kernels = kernels.T if layer.role.inputs_first else kernels
         largest = np.abs(kernels).reshape(len(kernels), -1).max(1)
         largest = np.maximum(largest, pair_peaks(kernels, layer.role.groups))
-        steps = np.maximum(largest / LARGEST_INT8, SMALLEST_STEP)
+        steps = np.maximum(largest / LARGEST_INT8, self.smallest_step)
         if bias is not None:
             steps = np.maximum(steps, np.abs(bias) / (self.input_step * LARGEST_BIAS))
         return keep_bits(steps * (1 + 2.0 ** -(STEP_BITS + 1)), STEP_BITS)
@@ -92,6 +95,16 @@ class Int8Shipped(Shipped):
     @property
     def int8_layers(self) -> tuple[str, ...]:
         return tuple(layer.name for layer in self.layers)
+
+    def in_half(self, graph: onnx.ModelProto) -> Int8Shipped:
+        """Return this with its graph's FP16 form, in which some layers' steps may be FP16 too."""
+        halves = {t.name for t in graph.graph.initializer if t.data_type == t.FLOAT16}
+        floored = {
+            layer: replace(each, smallest_step=SMALLEST_HALF_STEP)
+            for layer, each in self.layers.items()
+            if each.steps_name in halves
+        }
+        return replace(self, graph=graph, layers={**self.layers, **floored})
 
     def assemble(self, rounding: Rounding) -> Assembled:
         forms = {layer.name: each.quantised for layer, each in rounding.items()}
