@@ -1,12 +1,16 @@
 """What a real TensorRT builder says, and what the client makes of it."""
 
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
 
 from slimcast_client.runtimes import ReleaseRejectedError, ResourcesError, RuntimeUnavailableError
-from tests.support.releases import parse
+from slimcast_client.runtimes.interface import ModelFiles
+from slimcast_client.runtimes.loading import open_session
+from tests.support import nvidia
+from tests.support.releases import parse, release_of
 from tests.support.trials import built, needs_builder
 
 pytestmark = needs_builder
@@ -65,6 +69,18 @@ def test_all_around_the_operators_that_only_a_device_has_is_built():
     trial = built(parse(graph, most=np.int64([5]), two=np.int64(2), zero=np.int64(0)))
     assert trial.untried == ("NonMaxSuppression", "NonZero", "RoiAlign", "ScatterElements")
     assert {"before", "y", "z"} <= {node for kernel in trial.kernels for node in kernel.nodes}
+
+
+def test_a_device_never_serves_with_the_builder(tmp_path, monkeypatch):
+    """Not even on a GPU where it is installed under TensorRT's name."""
+    source = ModelFiles.of(release_of(tmp_path / "release"), tmp_path, tmp_path)
+    nvidia.pretend_gpu(monkeypatch, tmp_path / "machine")
+    monkeypatch.setitem(sys.modules, "tensorrt", import_module("tensorrt_rtx"))
+    try:
+        with pytest.raises(RuntimeUnavailableError, match="only for trial builds"):
+            open_session("tensorrt", source, may_build=True)
+    finally:
+        nvidia.forget()
 
 
 def test_without_the_builder(monkeypatch):

@@ -1,7 +1,8 @@
 """TensorRT's Python package, with only the names that the client uses, per version.
 
 `.ci/tensorrt-bindings` checks each public name and annotated signature against the real bindings.
-As there, a failure is a False or a None, with the reason in the log.
+As there, a failure is a False or a None, with the reason in the log. Which graphs parse and build
+is left to the real builder (`tests/support/trials.py`), except for what only TensorRT 8 does.
 """
 
 from __future__ import annotations
@@ -77,8 +78,8 @@ def init_libnvinfer_plugins(logger: ILogger, namespace: str):
 class ITensor:
     name = dtype = is_shape_tensor = None
 
-    def __init__(self, name, kind, is_shape_tensor=False):
-        self.name, self.dtype, self.is_shape_tensor = name, DataType[_KINDS[kind]], is_shape_tensor
+    def __init__(self, name, kind):
+        self.name, self.dtype = name, DataType[_KINDS[kind]]
 
 
 if _MAJOR == 8:
@@ -110,8 +111,7 @@ class INetworkDefinition:
 
     def get_input(self, index: int):
         name = self._model.graph.input[index].name
-        shapes = {node.input[1] for node in self._model.graph.node if node.op_type == "Reshape"}
-        return ITensor(name, self._types[name], name in shapes)
+        return ITensor(name, self._types[name])
 
     if _MAJOR == 8:
         num_layers = property(lambda self: len(self._layers))
@@ -123,10 +123,16 @@ class INetworkDefinition:
 @_binding
 class ParserError:
     def desc(self):
-        return self._text
+        return "Plugin not found, are the plugin name, version, and namespace correct?"
 
     def node(self):
-        return -1
+        return self._index
+
+    if _MAJOR > 8:  # never called here, but their names are checked against the real bindings
+
+        def node_name(self): ...
+
+        def node_operator(self): ...
 
 
 @_binding
@@ -138,13 +144,12 @@ class OnnxParser:
 
     def parse_from_file(self, model: str):
         network, parsed = self._network, _graphs.parse(_Path(model).read_bytes())
+        assert _MAJOR > 8 or network._flags & 1, "it supports only explicit batch networks"
         self._errors = [
-            f"Plugin not found for {node.op_type}, are the plugin name and version correct?"
-            for node in parsed.graph.node
-            if node.domain or (node.op_type == "LayerNormalization" and _VERSION < (8, 6))
+            index
+            for index, node in enumerate(parsed.graph.node)
+            if node.op_type == "LayerNormalization" and _VERSION < (8, 6)
         ]
-        if _MAJOR == 8 and not network._flags & 1:
-            self._errors.append("This version only supports explicit batch networks.")
         if self._errors:
             return False
         network._model, network._types = parsed, _graphs.tensor_types(parsed)
@@ -156,7 +161,7 @@ class OnnxParser:
 
     def get_error(self, index: int):
         error = ParserError()
-        error._text = self._errors[index]
+        error._index = self._errors[index]
         return error
 
 
@@ -233,7 +238,7 @@ class Builder:
                 profiles=config._shapes,
                 known_timings=config._cache._contents[1],
             )
-        if problem := _suffer_faults(model, self._logger) or _find_problem(network, config):
+        if problem := _suffer_faults(model, self._logger) or _contradiction(network, config):
             return self._logger._fail(problem)
         if "FP16" in config._flags:
             _graphs.overflow_as_fp16(model, _lowered_to_fp16(network, config))
@@ -261,15 +266,7 @@ def _suffer_faults(model, logger):
     return next((error for fault, error in _BUILD_ERRORS.items() if _machine.has(fault)), None)
 
 
-def _find_problem(network, config):
-    for value in network._model.graph.input:
-        sizes, bounds = _graphs.sizes(value), config._shapes.get(value.name, [])
-        if -1 in sizes and not bounds:
-            return "Network has dynamic inputs, but no optimization profile has been defined."
-        if any(
-            size not in (-1, bound[axis]) for bound in bounds for axis, size in enumerate(sizes)
-        ):
-            return f"The profile of {value.name} contradicts its static dimensions."
+def _contradiction(network, config):
     for layer in network._layers if _MAJOR == 8 else ():
         if layer.type is LayerType.DEQUANTIZE and "INT8" not in config._flags:
             return "Int8 precision has been set for a layer, but int8 is not configured."
