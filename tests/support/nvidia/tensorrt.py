@@ -2,7 +2,7 @@
 
 `.ci/tensorrt-bindings` checks each public name and annotated signature against the real bindings.
 As there, a failure is a False or a None, with the reason in the log. Which graphs parse and build
-is left to the real builder (`tests/support/trials.py`), except for what only TensorRT 8 does.
+is left to the real builder (`tests/support/trials.py`), except for plugins and TensorRT 8's ways.
 """
 
 from __future__ import annotations
@@ -128,11 +128,13 @@ class ParserError:
     def node(self):
         return self._index
 
-    if _MAJOR > 8:  # never called here, but their names are checked against the real bindings
+    if _MAJOR > 8:
 
-        def node_name(self): ...
+        def node_name(self):
+            return self._node.name
 
-        def node_operator(self): ...
+        def node_operator(self):
+            return self._node.op_type
 
 
 @_binding
@@ -146,9 +148,9 @@ class OnnxParser:
         network, parsed = self._network, _graphs.parse(_Path(model).read_bytes())
         assert _MAJOR > 8 or network._flags & 1, "it supports only explicit batch networks"
         self._errors = [
-            index
+            (index, node)
             for index, node in enumerate(parsed.graph.node)
-            if node.op_type == "LayerNormalization" and _VERSION < (8, 6)
+            if node.domain or (node.op_type == "LayerNormalization" and _VERSION < (8, 6))
         ]
         if self._errors:
             return False
@@ -161,7 +163,7 @@ class OnnxParser:
 
     def get_error(self, index: int):
         error = ParserError()
-        error._index = self._errors[index]
+        error._index, error._node = self._errors[index]
         return error
 
 
