@@ -10,8 +10,8 @@ from slimcast_client.runtimes import ReleaseRejectedError, ResourcesError, Runti
 from slimcast_client.runtimes.interface import ModelFiles
 from slimcast_client.runtimes.loading import open_session
 from tests.support import nvidia
+from tests.support.nvidia.trials import built, needs_builder
 from tests.support.releases import parse, release_of
-from tests.support.trials import built, needs_builder
 
 pytestmark = needs_builder
 NEGATION = "(float[2] x) => (float[2] y) { y = Neg(x) }"

@@ -17,7 +17,7 @@ from tests.server.packing.test_int8 import SAMPLES, UNSEEN, float_ending, residu
 from tests.support.detectors import detector, with_nms
 from tests.support.golden import GOLDEN
 from tests.support.graphs import Builder, run, smooth_noise
-from tests.support.trials import built, needs_builder
+from tests.support.nvidia.trials import built, needs_builder
 
 pytestmark = needs_builder
 BATCHES = {"x": ((1, 3, 16, 16), (4, 3, 16, 16))}

@@ -2,7 +2,7 @@
 
 `.ci/tensorrt-bindings` checks each public name and annotated signature against the real bindings.
 As there, a failure is a False or a None, with the reason in the log. Which graphs parse and build
-is left to the real builder (`tests/support/trials.py`), except for plugins and TensorRT 8's ways.
+is left to the real builder (`trials.py`), except for plugins and TensorRT 8's ways.
 """
 
 from __future__ import annotations
