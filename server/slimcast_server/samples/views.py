@@ -62,7 +62,12 @@ class Views:
             np.interp(math.log(len(files.names)), np.log([FEW, MANY]), [1, LEAST_BOLDNESS])
         )
 
-    def view(self, name: str, seed: int) -> Image.Image:
+    @property
+    def tint(self) -> float:
+        """The greatest change of light, as a share of a pixel's value."""
+        return TINT * self._boldness
+
+    def view(self, name: str, seed: int, relit: bool = True) -> Image.Image:
         """Return a crop of the frame, or a mosaic of it and three others, in another light."""
         rng, how = Random(seed), self._how
         if rng.random() < MOSAICS * self._boldness**2:
@@ -77,7 +82,7 @@ class Views:
             view = self._crop(name, (how.width, how.height), rng, (1.0, ZOOM))
         else:
             view = self._nearly_whole(name, rng)
-        return _relit(view, TINT * self._boldness, rng)
+        return _relit(view, self.tint, rng) if relit else view
 
     def collage(self, name: str, seed: int) -> Image.Image:
         """Return a view under cut-outs of any shape, size and colour, the smallest on top.

@@ -51,13 +51,24 @@ class Frames:
             while True:
                 seeds = [rng.getrandbits(64) for _ in range(size)]
                 pixels = np.stack(list(each(self._pixels, islice(order, size), seeds)))
-                yield as_input(torch.from_numpy(pixels), self._how)
+                yield as_input(self._relit(torch.from_numpy(pixels), rng), self._how)
 
     def report(self) -> None:
         self._views.report()
 
     def _pixels(self, name: str, seed: int) -> NDArray[Any]:
-        return preprocess(self._views.view(name, seed), self._as_bytes)
+        return preprocess(self._views.view(name, seed, relit=False), self._as_bytes)
+
+    def _relit(self, pixels: Tensor, rng: Random) -> Tensor:
+        """Change a whole batch's light.
+
+        A run that resumes fits its cuts again on these very pixels, so what a seed gives is fixed.
+        """
+        noise = torch.Generator().manual_seed(rng.getrandbits(63))
+        light, colour = (
+            2 * torch.rand(len(pixels), 1, 1, n, generator=noise) - 1 for n in (1, pixels.shape[3])
+        )
+        return pixels.mul_(1 + self._views.tint * (light + colour / 3)).clamp_(0, 255)
 
 
 @dataclass
