@@ -10,7 +10,6 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from slimcast_server.progress import Progress
@@ -21,8 +20,8 @@ from slimcast_server.samples.footage import is_frame
 
 HELD_OUT_SHARE = 0.1
 FEWEST_HELD_OUT, MOST_HELD_OUT = 8, 1024
-FEWEST_SCENES = 2 * FEWEST_HELD_OUT  # with fewer, whole ones cannot be held out
-LARGE_SCENE = 0.25  # of all the samples: too many to give up
+FEWEST_SCENES, FEWEST_HELD_SCENES = 16, 4  # with fewer, whole ones cannot be held out
+MOST_HELD_OUT_SHARE = 1 / 3  # of the samples, where the scenes that are drawn are long
 MOST_SURVEYED = 10_000  # images, at a few milliseconds each
 KEYED_BYTES = 1 << 16  # of each file stand for its contents
 
@@ -49,14 +48,18 @@ def held_out_scenes(files: SampleFiles) -> list[str]:
     for name in files.names:
         members[files.scenes[name]].append(name)
     folders = Counter(name.rpartition("/")[0] for name in files.names)
+    most = MOST_HELD_OUT_SHARE * len(files.names)
 
     def rank(names: list[str]) -> tuple[bool, bytes]:
         within = Counter(name.rpartition("/")[0] for name in names)
         sole = any(folders[folder] == count > 1 for folder, count in within.items())
-        large = len(names) > LARGE_SCENE * len(files.names)
-        return large or sole, min(content_key(files.root, name) for name in names)
+        return sole or len(names) > most / 2, min(content_key(files.root, name) for name in names)
 
-    return [*chain(*sorted(members.values(), key=rank)[: _share(len(members))])]
+    held, wanted = list[str](), _share(len(members), FEWEST_HELD_SCENES)
+    for names in sorted(members.values(), key=rank):
+        if len(held) < FEWEST_HELD_OUT or (wanted > 0 and len(held) + len(names) <= most):
+            held, wanted = held + names, wanted - 1
+    return held
 
 
 def held_out_files(files: SampleFiles) -> list[str]:
@@ -113,5 +116,5 @@ def content_key(root: Path, name: str) -> bytes:
         return b"\xff"
 
 
-def _share(count: int) -> int:
-    return min(max(round(HELD_OUT_SHARE * count), FEWEST_HELD_OUT), MOST_HELD_OUT)
+def _share(count: int, fewest: int = FEWEST_HELD_OUT) -> int:
+    return min(max(round(HELD_OUT_SHARE * count), fewest), MOST_HELD_OUT)

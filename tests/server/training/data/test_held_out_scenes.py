@@ -1,8 +1,11 @@
 """Runs on footage: whole scenes are held out, or the user says that there are no others."""
 
+from random import Random
+
 import pytest
 from PIL import Image
 
+from slimcast_server.samples import SampleFiles, held_out_scenes
 from slimcast_server.training import DataError, Settings, load_splits, train
 from tests.support import detectors
 from tests.support.videos import footage, write_video
@@ -14,8 +17,21 @@ def scenes_of(files):
 
 def test_whole_scenes_of_a_video_are_held_out(tmp_path):
     splits = load_splits(write_video(tmp_path / "cam.mp4", footage(18, 3)))
-    assert (splits.scenes, len(splits.test.names), splits.shares_scenes) == (18, 24, False)
+    assert (splits.scenes, len(splits.test.names), splits.shares_scenes) == (18, 12, False)
     assert not scenes_of(splits.train) & scenes_of(splits.test)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_long_scenes_leave_most_frames_to_train_on(tmp_path, seed):
+    lengths = Random(seed).choices([1, 2, 60, 130], k=16)
+    scenes = {
+        f"{seed}.mp4@{scene}.000s+{frame}": scene
+        for scene, length in enumerate(lengths)
+        for frame in range(length)
+    }
+    held = held_out_scenes(SampleFiles(tmp_path, tuple(scenes), True, scenes=scenes))
+    assert 8 <= len(held) <= len(scenes) / 3
+    assert len(held) == sum(lengths[scene] for scene in {scenes[name] for name in held})
 
 
 @pytest.mark.parametrize("folders", [("ok", "faulty"), ("train", "val")])
