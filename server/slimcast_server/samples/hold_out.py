@@ -20,7 +20,7 @@ from slimcast_server.samples.footage import is_frame
 
 HELD_OUT_SHARE = 0.1
 FEWEST_HELD_OUT, MOST_HELD_OUT = 8, 1024
-FEWEST_SCENES, FEWEST_HELD_SCENES = 16, 4  # with fewer, whole ones cannot be held out
+FEWEST_SCENES = 2 * FEWEST_HELD_OUT  # with fewer, whole ones cannot be held out
 MOST_HELD_OUT_SHARE = 1 / 3  # of the samples, where the scenes that are drawn are long
 MOST_SURVEYED = 10_000  # images, at a few milliseconds each
 KEYED_BYTES = 1 << 16  # of each file stand for its contents
@@ -55,7 +55,7 @@ def held_out_scenes(files: SampleFiles) -> list[str]:
         sole = any(folders[folder] == count > 1 for folder, count in within.items())
         return sole or len(names) > most / 2, min(content_key(files.root, name) for name in names)
 
-    held, wanted = list[str](), _share(len(members), FEWEST_HELD_SCENES)
+    held, wanted = list[str](), _share(len(members))
     for names in sorted(members.values(), key=rank):
         if len(held) < FEWEST_HELD_OUT or (wanted > 0 and len(held) + len(names) <= most):
             held, wanted = held + names, wanted - 1
@@ -116,5 +116,5 @@ def content_key(root: Path, name: str) -> bytes:
         return b"\xff"
 
 
-def _share(count: int, fewest: int = FEWEST_HELD_OUT) -> int:
-    return min(max(round(HELD_OUT_SHARE * count), fewest), MOST_HELD_OUT)
+def _share(count: int) -> int:
+    return min(max(round(HELD_OUT_SHARE * count), FEWEST_HELD_OUT), MOST_HELD_OUT)

@@ -17,7 +17,7 @@ def scenes_of(files):
 
 def test_whole_scenes_of_a_video_are_held_out(tmp_path):
     splits = load_splits(write_video(tmp_path / "cam.mp4", footage(18, 3)))
-    assert (splits.scenes, len(splits.test.names), splits.shares_scenes) == (18, 12, False)
+    assert (splits.scenes, len(splits.test.names), splits.shares_scenes) == (18, 18, False)
     assert not scenes_of(splits.train) & scenes_of(splits.test)
 
 
