@@ -1,9 +1,20 @@
+from unittest import mock
+
 import numpy as np
 import onnx
 import pytest
 
+from slimcast_client.runtimes import RuntimeUnavailableError
 from slimcast_server import packing
 from tests.support.graphs import Outcome, smooth_noise
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_trial_builds():
+    """Let `pack --for` do without TensorRT for RTX, whose every build takes a child process."""
+    missing = RuntimeUnavailableError("It is left out of this test.")
+    with mock.patch("slimcast_server.packing.variants.trial_build", side_effect=missing):
+        yield
 
 
 @pytest.fixture

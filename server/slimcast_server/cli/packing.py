@@ -163,6 +163,8 @@ def _packed_rows(packed: Packed) -> list[tuple[str, object]]:
         rows.append(("exact", f"{left.share:.1%} of the weights, {left.reason}: {names}"))
     layers = f": {len(packed.int8_layers)} layers in INT8" if packed.int8 else ""
     rows.append(("runs in", packed.runs_in + layers))
+    if packed.built_by:
+        rows.append(("trial build", packed.built_by))
     if packed.fidelity:
         rows += _figure_rows(packed.fidelity, packed.task)
     if packed.patch_bytes is not None:

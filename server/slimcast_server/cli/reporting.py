@@ -42,6 +42,7 @@ def rate_and_delay(text: str) -> tuple[float, float]:
 @labels_option
 @click.option("-o", "--output", type=PATH, help="The HTML page to write.")
 @click.option("--base", type=PATH, help="The previous release, for the size of the patch.")
+@click.option("--for", "target", metavar="TARGET", help="Report on this variant, and not on all.")
 @click.option(
     "--link",
     "links",
@@ -80,11 +81,22 @@ def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any
     own = [reporting.Connection(f"a link of {rate:g} Mbit/s", rate, delay) for rate, delay in links]
     with progress_bar() as progress:
         result = reporting.report(**options, links=own or reporting.NAMED_LINKS, progress=progress)
-    echo_json(result) if as_json else _echo_report(result)
+    reports = result.variants if isinstance(result, reporting.VariantReports) else {"": result}
+    if as_json:
+        echo_json(result)
+    else:
+        for target, each in reports.items():
+            if target:
+                click.echo(printable(f"\n== {target} =="))
+            _echo_report(each)
     if options["output"]:
         click.echo(printable(f"Wrote {options['output']}."), err=True)
-    if result.gate and not result.gate.passed:
-        raise click.ClickException(printable(str(reporting.verdict(result))))
+    if not result.passed:
+        failed = {target: each for target, each in reports.items() if not each.passed}
+        verdicts = (
+            f"{t}: {reporting.verdict(each)}".removeprefix(": ") for t, each in failed.items()
+        )
+        raise click.ClickException(printable(" ".join(verdicts)))
 
 
 def _echo_report(result: "Report") -> None:

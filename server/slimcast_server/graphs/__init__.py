@@ -59,8 +59,9 @@ from slimcast_server.graphs.overflow.pairs import pair_peaks
 from slimcast_server.graphs.runner import Runner, Tensors, open_session, run_alone
 from slimcast_server.graphs.serialising import TensorEdit, serialised
 from slimcast_server.graphs.sliding import Sliding
+from slimcast_server.graphs.targets.lowering import Lowered, check_lowered, first_misread, lower
 from slimcast_server.graphs.traits import FLOAT_LAYERS, LAYERS, SELECTING, operator
-from slimcast_server.graphs.trial_build import TrialBuild, trial_build
+from slimcast_server.graphs.trials import TrialBuild, trial_build
 from slimcast_server.graphs.walking import (
     array_of,
     attributes,
@@ -87,6 +88,7 @@ __all__ = [
     "Graph",
     "Layer",
     "LayerNode",
+    "Lowered",
     "Notes",
     "OnnxFile",
     "Operation",
@@ -104,6 +106,7 @@ __all__ = [
     "array_of",
     "attributes",
     "channel_gains",
+    "check_lowered",
     "computes_in_half",
     "count_macs",
     "drop_training_notes",
@@ -113,6 +116,7 @@ __all__ = [
     "find_choices",
     "find_layers",
     "find_operations",
+    "first_misread",
     "fold",
     "guard_for",
     "guardable",
@@ -125,6 +129,7 @@ __all__ = [
     "is_quantised",
     "last_layers",
     "learned_layers",
+    "lower",
     "names",
     "nested",
     "observed_tensors",

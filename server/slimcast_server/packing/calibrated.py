@@ -31,7 +31,7 @@ from slimcast_server.packing.int8.selection import Int8Options, in_int8
 from slimcast_server.packing.options import FP32, Goal, Precision
 from slimcast_server.packing.quantiser.model import Grids, fit_grids
 from slimcast_server.packing.search.allocation import Allocation, allocate
-from slimcast_server.packing.search.goals import HEADROOM, Searcher
+from slimcast_server.packing.search.goals import HEADROOM, MARGIN, SIZE_TOLERANCE, Searcher
 from slimcast_server.packing.self_test.probes import shape_ranges
 from slimcast_server.packing.splits import SampleRoles, divide, split, split_again
 from slimcast_server.packing.verification import Verified, Verifier
@@ -48,6 +48,7 @@ from slimcast_server.samples import Feeds
 # Of a budget for both, INT8 may take this share of the loss. Twice the loss buys the codec only
 # half a bit a weight, so it is the one that gives way.
 INT8_SHARE = 0.8
+SHARED_HEADROOM = 0.9  # of the budget: FP16 may take half of what new grids leave unused
 FEW_FLOATS = 0.1  # of a quantised model's weights: rounding so few is not worth other outputs
 
 
@@ -65,6 +66,9 @@ class Calibrated:
     bases: Sequence[Package]  # any of which a rounding may stay on
     grids: Grids
     _allocation: Allocation | None = field(default=None, init=False)
+    _int8: dict[object, tuple[onnx.ModelProto, Int8Options | None]] = field(
+        default_factory=dict, init=False
+    )
 
     @property
     def calibration(self) -> Feeds:
@@ -97,18 +101,28 @@ class Calibrated:
         return goal.max_drift or own or self.task.measure.default_budget
 
     def in_precision(
-        self, precision: Precision, goal: Goal, progress: Progress = silent
+        self,
+        precision: Precision,
+        goal: Goal,
+        progress: Progress = silent,
+        lowered: onnx.ModelProto | None = None,
     ) -> Shipped:
-        """With a size to meet and no drift, INT8 may take all of the default budget."""
-        model, every_feed = self.folded, self.original.feeds  # FP16 must overflow on none of them
+        """Convert the folded graph, or that graph as it was `lowered` for a target.
+
+        With a size to meet and no drift, INT8 may take all of the default budget.
+        """
+        model = lowered or self.folded
+        every_feed = self.original.feeds  # FP16 must overflow on none of them
         feeds, judge = self.calibration, self.judge("search")
         if precision.int8:
             budget = self.budget(goal)
             if goal.max_drift or not goal.has_size:
                 budget *= HEADROOM * INT8_SHARE ** (1 / self.task.measure.power)
             allocation = self.allocation(progress)
-            options = Int8Options.of(model, precision, allocation, feeds, judge, progress)
-            if found := in_int8(options, precision, budget, judge, every_feed, progress):
+            if (key := (id(model), precision.int8, precision.fp16)) not in self._int8:
+                options = Int8Options.of(model, precision, allocation, feeds, judge, progress)
+                self._int8[key] = model, options  # the model is kept, so that its id stays its own
+            if found := in_int8(self._int8[key][1], precision, budget, judge, every_feed, progress):
                 return found
         if precision.fp16:
             model = to_half(model, progress(every_feed, "Finding FP16's limits"))
@@ -121,17 +135,27 @@ class Calibrated:
         progress: Progress = silent,
         trellis: bool = True,
         base: Package | None = None,
+        others: Sequence[Verified] = (),
     ) -> Verified:
         """Search for the goal, and measure the result on samples that steered nothing.
 
         A size is met, or else refused. A drift is only aimed at, so the caller must check it.
+        The rounding of one of the `others` is taken, with no search, if it meets the goal here too.
         """
         steering, refused = self.judge("search"), self.roles.turn > 0
         allocation, verifier = partial(self.allocation, progress), self.verifier(shipped, progress)
         grids = self.grids.on(base)
+        shared = next((v.rounding for v in others if v.shipped.int8 == shipped.int8), None)
         searcher = Searcher(shipped, grids, allocation, steering, progress, refused, trellis)
         if not (most := goal.most_bytes(self.described.original_bytes)):
+            if shared:
+                is_patch, model = bool(grids.old) and not refused, shipped.assemble(shared).model
+                share = 1.0 if is_patch or refused else SHARED_HEADROOM
+                if steering.drift(model, 0 if is_patch else MARGIN) <= share * self.budget(goal):
+                    return verifier.verify(shared)
             return verifier.verify(searcher.within_drift(self.budget(goal)))
+        if shared and (1 - SIZE_TOLERANCE) * most <= verifier.size_of(shared, True) <= most:
+            return verifier.verify(shared)
         base_drift = base.description.drift if base else None
         verified = verifier.verify(searcher.within_size(most, verifier.size_of, base_drift))
         if verified.size > most:

@@ -25,7 +25,7 @@ def lossless_task(original: Original) -> Description:
     if spec.task == "other" or not (spec.task or may_detect or ends_as_classifier(original.model)):
         return described
     try:
-        seen = original.record((original.feeds or _synthetic(original))[:TASK_SAMPLES])
+        seen = original.record((original.feeds or synthetic_feeds(original))[:TASK_SAMPLES])
     except (UnloadableError, NotFiniteError):
         if spec.task is None:
             return described
@@ -34,7 +34,7 @@ def lossless_task(original: Original) -> Description:
     return replace(original, spec=replace(spec, trusted_classifier=True)).settle(seen)[1]
 
 
-def _synthetic(original: Original) -> Feeds:
+def synthetic_feeds(original: Original) -> Feeds:
     described, scratch = original.described, original.scratch
     run = Runner(original.model, [port.name for port in described.outputs])
     probes = first_accepted(run, candidate_probes(described, None))

@@ -6,10 +6,13 @@ import io
 import logging
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+
+import onnx
 
 from slimcast_client.system import (
     check_destination,
@@ -33,6 +36,7 @@ from slimcast_server.fidelity import (
     Evaluator,
     Fidelity,
     Gate,
+    Original,
     Spec,
     Task,
     UserMeasure,
@@ -42,11 +46,19 @@ from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
 from slimcast_server.packing.bundles import is_one_model, write_variants
 from slimcast_server.packing.calibrated import Calibrated, calibrate
 from slimcast_server.packing.exact import LeftExact, left_exact
-from slimcast_server.packing.options import Goal, Int8Choice, check_options
+from slimcast_server.packing.options import Goal, Int8Choice, Precision, check_options
 from slimcast_server.packing.search.goals import SIZE_TOLERANCE
 from slimcast_server.packing.splits import CHECKING_QUARTERS
 from slimcast_server.packing.stages import planned_stages
-from slimcast_server.packing.variants import Variant, open_bases, plan_variants, read_targets
+from slimcast_server.packing.variants import (
+    Variant,
+    build_on_trial,
+    graphs_for,
+    open_bases,
+    plan_variants,
+    read_targets,
+    require_lowerable,
+)
 from slimcast_server.packing.verification import Verified, lossless_package
 from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import MAX_SAMPLES, ImageOptions, find_samples, with_tested
@@ -77,6 +89,7 @@ class Packed:
     patch_bytes: int | None  # from the base
     changes: tuple[Change, ...]  # what the model had lost before it was packed
     exact: tuple[LeftExact, ...] = ()  # the weights that a lossy package did not round
+    built_by: str | None = None  # the TensorRT that has built this variant on trial
 
 
 @dataclass(frozen=True)
@@ -89,7 +102,9 @@ class PackedVariants:
 @dataclass(frozen=True)
 class _Made:
     variant: Variant
+    graph: onnx.ModelProto  # as it was lowered for the variant
     verified: Verified
+    turn: int = 0  # of the calibration
     scenes: int | None = None
     exact: tuple[LeftExact, ...] = ()
 
@@ -140,29 +155,75 @@ def pack(
         check_destination(output, is_one_model, force)
 
         variants = plan_variants(source.model, wanted, goal, fp16, int8, bases)
-        precisions = [variant.precision for variant in variants]
+        precisions = sorted({variant.precision for variant in variants}, key=_loss)
         progress.plan(*planned_stages(goal, *precisions))
         tested = set[str]()
         if files and files.are_images and not (lossless or same_scenes) and _is_from_a_run(source):
             files, tested = with_tested(files, MAX_SAMPLES, progress)
         previous = next(iter(bases.values()), None)
         original = load_original(source, spec, files, scratch, progress, previous)
+        require_lowerable(original, variants)
         if lossless:
-            return _write([_Made(each, lossless_package(original)) for each in variants], output)
-        widest = max(precisions, key=lambda each: bool(each.int8))
+            return _write(_lossless(original, variants), output)
         kept = [*dict.fromkeys(each.base for each in variants if each.base)]
-        calibrated, made = calibrate(original, goal, widest, kept, measure, same_scenes, tested), []
-        for variant in variants:
+        calibrated = calibrate(original, goal, precisions[-1], kept, measure, same_scenes, tested)
+        return _write(_rounded(calibrated, variants, goal, progress, trellis), output)
+
+
+def _loss(precision: Precision) -> tuple[str, bool]:
+    return precision.int8 or "", precision.fp16
+
+
+def _lossless(original: Original, variants: Sequence[Variant]) -> list[_Made]:
+    graphs = [variant.lowered(original.model) for variant in variants]
+    distinct = {id(graph): graph for graph in graphs}
+    packages = {key: lossless_package(original, graph) for key, graph in distinct.items()}
+    return [_Made(v, g, packages[id(g)]) for v, g in zip(variants, graphs, strict=True)]
+
+
+def _rounded(
+    calibrated: Calibrated,
+    variants: Sequence[Variant],
+    goal: Goal,
+    progress: Progress,
+    trellis: bool,
+) -> list[_Made]:
+    """Make the most exact variant first. Each tries an earlier rounding before it searches."""
+    graphs, made = graphs_for(calibrated.folded, variants), dict[Variant, _Made]()
+    pairs = sorted(zip(variants, graphs, strict=True), key=lambda pair: _loss(pair[0].precision))
+    for variant, graph in pairs:
+        grids, turn = calibrated.grids, calibrated.roles.turn
+        alike = [m for m in made.values() if grids.are_same(m.variant.base, variant.base)]
+        twins = (m for m in alike if m.graph is graph and m.variant.precision == variant.precision)
+        if twin := next(twins, None):
+            made[variant] = replace(twin, variant=variant)
+            continue
+        # An earlier turn calibrated on the samples that are now held out.
+        others = [m.verified for m in alike if m.turn == turn]
+        with _naming(variant):
             if goal.has_size:
-                shipped = calibrated.in_precision(variant.precision, goal, progress)
-                verified = calibrated.round(shipped, goal, progress, trellis, variant.base)
+                shipped = calibrated.in_precision(variant.precision, goal, progress, graph)
+                verified = calibrated.round(shipped, goal, progress, trellis, variant.base, others)
                 _check_sized(verified, calibrated, goal)
             else:
-                calibrated, verified = _within_drift(calibrated, goal, variant, progress, trellis)
-            allocation = calibrated.allocation
-            exact = left_exact(calibrated.folded, verified.shipped, verified.rounding, allocation)
-            made.append(_Made(variant, verified, calibrated.scenes.count, exact))
-        return _write(made, output)
+                calibrated, verified = _within_drift(
+                    calibrated, goal, variant, graph, others, progress, trellis
+                )
+        allocation, turn = calibrated.allocation, calibrated.roles.turn
+        exact = left_exact(calibrated.folded, verified.shipped, verified.rounding, allocation)
+        made[variant] = _Made(variant, graph, verified, turn, calibrated.scenes.count, exact)
+    return [made[variant] for variant in variants]
+
+
+@contextmanager
+def _naming(variant: Variant) -> Iterator[None]:
+    """Say which variant the messages that follow, and any refusal, are about."""
+    if variant.target:
+        log.info("Packing for %s.", variant.target)
+    try:
+        yield
+    except TargetError as error:
+        raise TargetError(f"For {variant.target}: {error}") if variant.target else error from None
 
 
 def _is_from_a_run(source: OnnxFile) -> bool:
@@ -172,18 +233,23 @@ def _is_from_a_run(source: OnnxFile) -> bool:
 
 
 def _within_drift(
-    calibrated: Calibrated, goal: Goal, variant: Variant, progress: Progress, trellis: bool
+    calibrated: Calibrated,
+    goal: Goal,
+    variant: Variant,
+    graph: onnx.ModelProto,
+    others: Sequence[Verified],
+    progress: Progress,
+    trellis: bool,
 ) -> tuple[Calibrated, Verified]:
     """Round until the held-out samples agree. Those that refuse steer the next attempt."""
     aim = budget = calibrated.budget(goal)
     if not goal.max_drift and budget != calibrated.task.measure.default_budget:
         log.info("The model asks for a drift of at most %g.", budget)
     for attempt in range(1, ATTEMPTS + 1):
-        shipped = calibrated.in_precision(variant.precision, Goal(max_drift=aim), progress)
+        aimed, hint = Goal(max_drift=aim), others if attempt == 1 else ()
+        shipped = calibrated.in_precision(variant.precision, aimed, progress, graph)
         if attempt < ATTEMPTS:
-            verified = calibrated.round(
-                shipped, Goal(max_drift=aim), progress, trellis, variant.base
-            )
+            verified = calibrated.round(shipped, aimed, progress, trellis, variant.base, hint)
         else:
             verified = calibrated.verifier(shipped, progress).verify({})
         if verified.drift <= budget:
@@ -246,9 +312,19 @@ def _write(made: Sequence[_Made], output: Path) -> Packed | PackedVariants:
     targeted = {each.variant.target: each for each in made if each.variant.target}
     if not targeted:
         return _write_package(made[0], output, output)
+    built = dict[int, str | None]()  # twins are built once
+    for target, each in targeted.items():
+        if target.runtime == "tensorrt" and id(each.verified) not in built:
+            built[id(each.verified)] = build_on_trial(each.verified, target)
     with tempfile.TemporaryDirectory(prefix="slimcast-") as folder:
         paths = {target: Path(folder, f"{place}.slim") for place, target in enumerate(targeted)}
-        packed = {str(t): _write_package(targeted[t], path, output) for t, path in paths.items()}
+        packed = {
+            str(target): replace(
+                _write_package(each, paths[target], output),
+                built_by=built[id(each.verified)] if target.runtime == "tensorrt" else None,
+            )
+            for target, each in targeted.items()
+        }
         write_variants(paths, output)
     return PackedVariants(output, output.stat().st_size, packed)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +11,30 @@ from pathlib import Path
 import onnx
 from msgspec import structs
 
+from slimcast_client.runtimes import ReleaseRejectedError, ResourcesError, RuntimeUnavailableError
 from slimcast_codec.packages.package import Package
 from slimcast_codec.releases.targets import Target, TargetNameError, parse_targets
-from slimcast_server.errors import UsageError
-from slimcast_server.graphs import computes_in_half, fold, is_quantised
+from slimcast_server.errors import ModelError, UnloadableError, UsageError
+from slimcast_server.fidelity import Original
+from slimcast_server.graphs import (
+    check_lowered,
+    computes_in_half,
+    first_misread,
+    fold,
+    has_custom_operators,
+    is_quantised,
+    lower,
+    opset_of,
+    trial_build,
+)
 from slimcast_server.packing.bundles import packages_of, variant_for
+from slimcast_server.packing.loading import synthetic_feeds
 from slimcast_server.packing.options import FP32, Goal, Int8Choice, Precision
+from slimcast_server.packing.verification import Verified
 
 log = logging.getLogger(__name__)
+
+CHECKED_BATCHES = 2  # show a wrong rewrite; the drift is measured on many more
 
 Bases = Mapping[Target | None, Package]
 
@@ -28,6 +44,9 @@ class Variant:
     target: Target | None  # None in a package for every device
     precision: Precision
     base: Package | None  # what this target's devices have now
+
+    def lowered(self, model: onnx.ModelProto) -> onnx.ModelProto:
+        return lower(model, self.target.name).model if self.target else model
 
 
 @contextmanager
@@ -60,7 +79,10 @@ def plan_variants(
     """With no `targets`, keep the base's. A model that has a precision of its own keeps that."""
     if not (targets := [*(targets or filter(None, bases))]):
         base = bases.get(None)
-        return [Variant(None, Precision.of(fp16, int8, model, base), base)]
+        precision = Precision.of(fp16, int8, model, base)
+        if precision.int8 != "cpu":
+            _warn_of_jetpack(model)
+        return [Variant(None, precision, base)]
     if fp16 is not None or int8 is not None:
         raise UsageError(
             "Each target has its own precision, so leave out --fp16, --fp32 and --int8, and write "
@@ -76,6 +98,17 @@ def plan_variants(
     ]
 
 
+def _warn_of_jetpack(model: onnx.ModelProto) -> None:
+    for target, versions in (("jetpack6", "5 and 6.0"), ("jetpack5", "5")):
+        if node := first_misread(model, target):
+            log.warning(
+                "TensorRT on JetPack %s would refuse or misread %s; for such devices, pack with "
+                "--for %s.",
+                *(versions, node, target),
+            )
+            return
+
+
 def _precision(target: Target) -> Precision:
     """On a GPU, what INT8 leaves runs in FP16."""
     if target.precision != "int8":
@@ -86,3 +119,52 @@ def _precision(target: Target) -> Precision:
         return Precision(int8="cpu")
     is_strongly_typed = target.runtime == "tensorrt" and target.oldest >= (10, 0)
     return Precision(True, "tensorrt", half_scales=is_strongly_typed)
+
+
+def require_lowerable(original: Original, variants: Sequence[Variant]) -> None:
+    """Refuse a model that a target cannot run, or whose rewrite computes something else."""
+    model = original.model
+    for name in dict.fromkeys(each.target.name for each in variants if each.target):
+        if (lowered := lower(model, name)).model is model:
+            continue
+        try:
+            feeds = original.feeds or synthetic_feeds(original)
+            check_lowered(model, lowered, name, feeds[:CHECKED_BATCHES])
+        except UnloadableError:
+            if not has_custom_operators(model):
+                raise
+            log.warning("The model has a plugin, so its rewrite for %s cannot be checked.", name)
+
+
+def graphs_for(model: onnx.ModelProto, variants: Sequence[Variant]) -> list[onnx.ModelProto]:
+    """Lower the model for each variant. Those that can take the same graph get the same object.
+
+    A newer target takes an older one's graph unless that may be slower, by its nodes or their
+    quantisation.
+    """
+    own = {variant: variant.lowered(model) for variant in variants}
+    in_floats = not is_quantised(model)
+    oldest_first = sorted(own.values(), key=lambda graph: (opset_of(graph), graph.ir_version))
+
+    def serves(graph: onnx.ModelProto, variant: Variant) -> bool:
+        is_as_fast = len(graph.graph.node) <= len(own[variant].graph.node) and in_floats
+        return graph is own[variant] or (is_as_fast and variant.lowered(graph) is graph)
+
+    return [next(graph for graph in oldest_first if serves(graph, each)) for each in variants]
+
+
+def build_on_trial(verified: Verified, target: Target) -> str | None:
+    """Build a variant with TensorRT for RTX, and say what that tried. None is for nothing."""
+    if has_custom_operators(model := verified.model):
+        return None
+    try:
+        built = trial_build(model, verified.description)
+    except RuntimeUnavailableError as error:
+        log.info("%s was not built on trial. %s", target, error)
+        return None
+    except ResourcesError as error:
+        log.warning("%s could not be built on trial here. %s", target, error)
+        return None
+    except ReleaseRejectedError as error:
+        raise ModelError(f"For {target}, the trial build failed. {error}") from error
+    return built.builder + (f", but for {', '.join(built.untried)}" if built.untried else "")

@@ -95,8 +95,9 @@ class Verifier:
         return self._last
 
 
-def lossless_package(original: Original) -> Verified:
-    model, feeds = original.model, original.feeds or None
+def lossless_package(original: Original, model: onnx.ModelProto) -> Verified:
+    """`model` is the original's, or that as it was lowered for a target."""
+    feeds = original.feeds or None
     described = replace(lossless_task(original), shape_ranges=shape_ranges(feeds) if feeds else ())
     try:
         self_test, weak = record_self_test(model, described, candidate_probes(described, feeds))
@@ -113,7 +114,12 @@ def lossless_package(original: Original) -> Verified:
             "will refuse it. Without --lossless it has the same outputs, and runs on every device."
         )
     described = replace(
-        described, self_test=self_test, int8_guard=guard.kind, int8_layers=guard.weights
+        described,
+        self_test=self_test,
+        int8_guard=guard.kind,
+        int8_layers=guard.weights,
+        opset=opset_of(model),
+        ir_version=model.ir_version,
     )
     pieces = Assembled(model, {}).package(described)
     return Verified(pieces, described, None, Shipped(model, {}), {}, weak)

@@ -3,7 +3,7 @@
 from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
 from slimcast_server.reporting.pipeline import report
-from slimcast_server.reporting.results import Report
+from slimcast_server.reporting.results import Report, VariantReports
 from slimcast_server.reporting.wording import caveat, drift_text, headlines, savings, verdict
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Connection",
     "Report",
     "ReportError",
+    "VariantReports",
     "caveat",
     "drift_text",
     "headlines",

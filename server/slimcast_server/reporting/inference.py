@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,6 +56,14 @@ def inference(
     sizes = parameters(fold(original.model)), parameters(fold(rebuilt.model))
     timed = tuple(benched) or (_timed_here(original, rebuilt, scratch),)
     return Inference(work, sizes, math.isclose(*work, rel_tol=SAME_WORK), bool(benched), timed)
+
+
+def benches_of(files: Sequence[Path], sha256: str, variants: Collection[str]) -> list[Path]:
+    """Return one variant's files and the original's, or none if only other variants have any."""
+    hashes = {file: _read_bench(file).model_sha256 for file in files}
+    if sha256 not in hashes.values() and not set(variants).isdisjoint(hashes.values()):
+        return []
+    return [file for file in files if hashes[file] == sha256 or hashes[file] not in variants]
 
 
 def read_benches(files: Sequence[Path], original: Subject, rebuilt_sha256: str) -> list[Timed]:

@@ -1,6 +1,7 @@
 """A report as one HTML page that needs no other file, no network and no script."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
@@ -12,13 +13,19 @@ from slimcast_server.reporting.pictures import Filters
 from slimcast_server.reporting.results import Report
 
 
+@dataclass(frozen=True)
+class Section:
+    report: Report
+    filters: Sequence[Filters]
+    images: Mapping[str, Sequence[str]]
+
+
 def is_page(path: Path) -> bool:
     return b"<title>What Slimcast saves on " in opening(path)
 
 
-def render(
-    report: Report, filters: Sequence[Filters], images: Mapping[str, Sequence[str]]
-) -> bytes:
+def render(sections: Mapping[str, Section]) -> bytes:
+    """`sections` are by target. That of a package with no variants has the empty name."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -34,14 +41,6 @@ def render(
         change=wording.points,
     )
     page = templates.get_template("report.html").render(
-        report=report,
-        headlines=wording.headlines(report),
-        caveat=wording.caveat(report),
-        savings=wording.savings(report),
-        marks=chart.marks(report.downloads),
-        filters=filters,
-        images=images,
-        measure=MEASURES[report.fidelity.measure],
-        verdict=wording.verdict(report),
+        sections=sections, wording=wording, marks_of=chart.marks, measures=MEASURES
     )
     return page.encode(errors="backslashreplace")

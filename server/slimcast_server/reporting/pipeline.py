@@ -4,8 +4,8 @@ import io
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from math import isfinite
 from pathlib import Path
@@ -27,17 +27,17 @@ from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.patch import make_patch
 from slimcast_server import packing
 from slimcast_server.fidelity import Evaluator, Gate, Original, load_original, narrowed
-from slimcast_server.graphs import OnnxFile, output_ports, read_notes, read_onnx
+from slimcast_server.graphs import OnnxFile, Part, output_ports, read_notes, read_onnx
 from slimcast_server.packing import LayerSummary
 from slimcast_server.progress import Progress, silent
 from slimcast_server.publishing import PATCH_PAYS, lost_classes
 from slimcast_server.reporting import alternatives, pictures
 from slimcast_server.reporting.delivery import deliveries
 from slimcast_server.reporting.errors import ReportError
-from slimcast_server.reporting.inference import inference, read_benches
+from slimcast_server.reporting.inference import benches_of, inference, read_benches
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
-from slimcast_server.reporting.page import is_page, render
-from slimcast_server.reporting.results import Download, Report
+from slimcast_server.reporting.page import Section, is_page, render
+from slimcast_server.reporting.results import Download, Report, VariantReports
 from slimcast_server.reporting.subjects import Subject, pair_up
 from slimcast_server.samples import SampleFiles, find_samples
 
@@ -64,6 +64,7 @@ def report(
     data: str | Path,
     labels: str | Path | None = None,
     base: str | Path | None = None,
+    target: str | None = None,
     links: Sequence[Connection] = NAMED_LINKS,
     fleet: int = FLEET,
     time_links: bool = False,
@@ -73,13 +74,16 @@ def report(
     force: bool = False,
     progress: Progress = silent,
     measure: None = None,
-) -> Report:
+) -> Report | VariantReports:
     """Compare a package with `original`: its ONNX file, that before pruning, or another package.
 
     `base` is the release before, for the patch's size. `time_links` runs the client over each of
     the `links`, throttled on loopback. `benches` are files from `slimcast-device bench --json`. The
     result's `gate` says whether the task's figure fell by more than `max_drop` points.
     Against another package, it also fails if any of that one's classes are lost.
+
+    A package with variants gets a report for each, unless `target` names one. Each is paired with
+    what its own devices have of `base`, and of an `original` that is a package.
     """
     if measure is not None:  # which in `pack` is a measure of drift
         raise ReportError("measure= is now time_links=.")
@@ -95,27 +99,85 @@ def report(
         raise ReportError("--max-drop is in points, from 0 to 100.")
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slimcast-")))
-        spool = stack.enter_context(tempfile.TemporaryFile())
-        opened = stack.enter_context(Package(package))
-        is_release = opening(original).startswith(MAGIC["package"])
-        live = stack.enter_context(Package(original)) if is_release else None
-        new = packing.inspect(package)
-        if live:
-            _require_comparable(live.description, opened.description)
-        source = read_onnx(packing.unpack(original, scratch / "a").path if live else original)
+        is_release = opening(original).startswith((MAGIC["package"], MAGIC["bundle"]))
+        packages = stack.enter_context(packing.packages_of(package))
+        if target is not None:
+            named = packing.named_target(target, packages, package)
+            packages = {named: packages[named]}
+        lives = stack.enter_context(packing.packages_of(original)) if is_release else {}
+        bases = stack.enter_context(packing.packages_of(base)) if base else lives
+        source = None if is_release else read_onnx(original)
         files = find_samples(local_path(data), labels)
         if page:
-            refuse_inputs(
-                page, chain([original, package, base, *benches, *source.data_files], files.paths())
-            )
+            inputs = [original, package, base, *benches, *(source.data_files if source else ())]
+            refuse_inputs(page, chain(inputs, files.paths()))
             check_destination(page, is_page, force)
-        base = base or (original if live else None)
-        patch_bytes = None if base is None else _patch_bytes(base, opened)
-        progress.plan(*STAGES.items())
+        spool = stack.enter_context(tempfile.TemporaryFile())
+        judging = _Judging(original.name, package.name, source, files, spool, progress)
+        asked = _Asked(links, fleet, time_links, max_drop, bool(page), show_images)
+        hashes = {each: packing.inspect(path).model_sha256 for each, path in packages.items()}
+        progress.plan(*[*STAGES.items()] * len(packages))
+        sections = {}
+        for each, path in packages.items():
+            # A new target has no live variant of its own, but must not be worse than the others.
+            live = packing.variant_for(each, lives) or next(iter(lives.values()), None)
+            own_benches = benches_of(benches, hashes[each], hashes.values())
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                sections[str(each or "")] = judging.section(
+                    path, live, packing.variant_for(each, bases), own_benches, asked, Path(folder)
+                )
+        if page:
+            with atomic_write(page) as out:
+                out.write(render(sections))
+    reports = {name: section.report for name, section in sections.items()}
+    return next(iter(reports.values())) if target or None in packages else VariantReports(reports)
+
+
+@dataclass(frozen=True)
+class _Asked:
+    links: Sequence[Connection]
+    fleet: int
+    time_links: bool
+    max_drop: float | None
+    has_page: bool
+    show_images: bool
+
+
+@dataclass
+class _Judging:
+    """Variants share the samples and, if it is an ONNX file, all that is known of the original."""
+
+    original_name: str
+    package_name: str
+    source: OnnxFile | None  # None if the original is a release
+    files: SampleFiles
+    spool: IO[bytes]
+    progress: Progress
+    _loaded: Original | None = None
+    _settled: dict[tuple[Part, ...], tuple[Evaluator, Description]] = field(default_factory=dict)
+    _others: list[Download] = field(default_factory=list)
+
+    def section(
+        self,
+        package: Path,
+        live_path: Path | None,
+        base: Path | None,
+        benches: Sequence[Path],
+        asked: _Asked,
+        scratch: Path,
+    ) -> Section:
+        progress, new = self.progress, packing.inspect(package)
+        with Package(package) as opened, Package(live_path) if live_path else nullcontext() as live:
+            if live:
+                _require_comparable(live.description, opened.description)
+            patch_bytes = None if base is None else _patch_bytes(base, opened)
+            filters = pictures.basis_filters(opened) if asked.has_page else []
+        source = self.source or read_onnx(packing.unpack(str(live_path), scratch / "a").path)
         # A release answers for all the classes of the live one, whichever it has given up.
         kept, ports = (live or opened).description.kept_classes, output_ports(source.model)
         described = structs.replace(opened.description, outputs=ports, kept_classes=kept)
-        loaded = _loaded(source, described, files, spool, progress)
+        self._loaded = self._loaded or _loaded(source, described, self.files, self.spool, progress)
+        loaded = replace(self._loaded, model=source.model, described=described)
         rebuilt = read_onnx(packing.unpack(package, scratch / "b").path)
         judged = loaded if live else _as_narrow(loaded)
         before, after, parts = pair_up(source, rebuilt, loaded.feeds[0])
@@ -123,23 +185,25 @@ def report(
             before = replace(before, bytes=new.original_bytes)
         benched = read_benches(benches, before, opened.model_sha256)
 
-        evaluator, described = judged.settle(judged.record(judged.feeds, parts))
+        if live or tuple(parts) not in self._settled:
+            self._settled[tuple(parts)] = judged.settle(judged.record(judged.feeds, parts))
+        evaluator, described = self._settled[tuple(parts)]
         fidelity = evaluator.fidelity(after.model, progress, after.aliases)
         if not isfinite(fidelity.drift.value):
             raise ReportError("The package's model gives NaN or infinity here; check the samples.")
         ours = Download("Slimcast", opened.size, before.bytes / opened.size, fidelity.drift.value)
         if live:
-            others = [Download("Live release", live.size, packing.inspect(original).ratio, 0.0)]
-        else:
-            others = list(
-                _other_downloads(replace(before, model=judged.model), evaluator, progress)
-            )
+            ratio = live.description.original_bytes / live.size
+            self._others = [Download("Live release", live.size, ratio, 0.0)]
+        elif not self._others:
+            subject = replace(before, model=judged.model)
+            self._others = list(_other_downloads(subject, evaluator, progress))
         lost = lost_classes(live.description, opened.description) if live else None
-        gate = None if max_drop is None else Gate.of(fidelity, max_drop)
+        gate = None if asked.max_drop is None else Gate.of(fidelity, asked.max_drop)
         progress.at("Timing", 0)
         result = Report(
-            original=original.name,
-            package=package.name,
+            original=self.original_name,
+            package=self.package_name,
             model_sha256=opened.model_sha256,
             runs_in=new.runs_in,
             precision=opened.description.precision,
@@ -147,11 +211,11 @@ def report(
             machine=this_machine().name,
             original_bytes=before.bytes,
             packed_bytes=new.original_bytes,
-            downloads=(*others, ours),
+            downloads=(*self._others, ours),
             patch_bytes=patch_bytes,
-            fleet=fleet,
-            fleet_saved_bytes=fleet * (before.bytes - opened.size),
-            deliveries=deliveries(before, after, package, links, time_links, scratch),
+            fleet=asked.fleet,
+            fleet_saved_bytes=asked.fleet * (before.bytes - opened.size),
+            deliveries=deliveries(before, after, package, asked.links, asked.time_links, scratch),
             inference=inference(before, after, benched, scratch),
             fidelity=fidelity,
             held_out_drift=opened.description.drift,
@@ -161,18 +225,17 @@ def report(
             ),
             kept_classes=described.kept_classes,
             lost_classes=lost,
-            against_release=is_release,
+            against_release=live is not None,
             task=described.task,
             gate=replace(gate, passed=False) if gate and lost else gate,
             layers=_with_widths(new.layers, before),
         )
-        if page:
-            shown = {changed.name for changed in fidelity.most_changed}
-            shown &= {each.name for each in loaded.feeds.origins if show_images and each.size}
-            images = pictures.side_by_side(files.root, shown, (before, after), described)
-            with atomic_write(page) as out:
-                out.write(render(result, pictures.basis_filters(opened), images))
-        return result
+        if not (asked.has_page and asked.show_images):
+            return Section(result, filters, {})
+        shown = {changed.name for changed in fidelity.most_changed}
+        shown &= {each.name for each in loaded.feeds.origins if each.size}
+        images = pictures.side_by_side(self.files.root, shown, (before, after), described)
+        return Section(result, filters, images)
 
 
 def _require_comparable(live: Description, new: Description) -> None:

@@ -44,3 +44,16 @@ class Report:
     task: TaskName
     gate: Gate | None
     layers: tuple[LayerSummary, ...]
+
+    @property
+    def passed(self) -> bool:
+        return not self.gate or self.gate.passed
+
+
+@dataclass(frozen=True)
+class VariantReports:
+    variants: dict[str, Report]  # by target
+
+    @property
+    def passed(self) -> bool:
+        return all(each.passed for each in self.variants.values())

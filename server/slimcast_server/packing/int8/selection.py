@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -39,7 +39,7 @@ RANGE_BATCHES = 128
 # The price of a default budget of loss, as a share of the floats' time, lies between these.
 PRICES, BISECTIONS = (1e-3, 1e2), 7
 WORTHWHILE = 1.15  # times faster by the rule, whose own error is about a tenth
-IN_FLOATS = "It stays in floats, and so does a release based on it unless given --int8."
+IN_FLOATS = "It stays in floats, and so does a release based on it unless that asks for INT8."
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Int8Options:
     gains: Mapping[str, Floats]
     ranges: Ranges
     losses: Mapping[str, float]  # of the tensors and of the weights
+    drifts: dict[tuple[Operation, ...], float] = field(default_factory=lambda: {(): 0.0})  # so far
 
     @staticmethod
     def of(
@@ -87,7 +88,7 @@ class Int8Options:
         self, budget: float, judge: Evaluator, progress: Progress
     ) -> list[Operation]:
         """Raise the price of error until the measured drift is within the budget."""
-        drifts: dict[tuple[Operation, ...], float] = {(): 0.0}
+        drifts = self.drifts
 
         def attempt(price: float) -> list[Operation] | None:
             chosen = tuple(self.partition.cheapest(self.losses, price))

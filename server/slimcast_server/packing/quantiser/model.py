@@ -38,6 +38,10 @@ class Grids:
     def on(self, base: Package | None) -> Grids:
         return replace(self, old=self.of_bases.get(base, {}))
 
+    def are_same(self, base: Package | None, other: Package | None) -> bool:
+        """Say whether a rounding that stays on one base's grids stays on the other's too."""
+        return [*map(id, self.on(base).old.values())] == [*map(id, self.on(other).old.values())]
+
 
 def fit_grids(
     model: onnx.ModelProto,
