@@ -162,8 +162,8 @@ def test_bytes_after_the_end(specimen):
 
 
 def test_a_newer_version(specimen):
-    with pytest.raises(errors.UnsupportedVersionError, match=r"version 3.*upgrade"):
-        specimen.rebuild(b"SLIM\x03" + specimen.data[5:])
+    with pytest.raises(errors.UnsupportedVersionError, match=r"version 99.*upgrade"):
+        specimen.rebuild(b"SLIM\x63" + specimen.data[5:])
 
 
 def test_another_kind_of_file(specimen):
