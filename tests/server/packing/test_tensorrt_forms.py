@@ -13,6 +13,7 @@ from slimcast_server.fidelity import Spec, load_original
 from slimcast_server.graphs import Graph, OnnxFile, array_of, emulate_half
 from slimcast_server.packing import Goal, Precision
 from slimcast_server.samples import find_samples
+from tests.server.graphs import test_targets
 from tests.server.packing.test_int8 import SAMPLES, UNSEEN, float_ending, residual
 from tests.support.detectors import detector, with_nms
 from tests.support.golden import GOLDEN
@@ -163,8 +164,9 @@ def test_half_scales_are_normal_numbers_and_no_cast_parts_a_dq_from_its_layer(tm
         assert np.std(run(form, {"x": UNSEEN})[0] - expected) < 0.08 * expected.std()
 
 
-def test_a_detr(tmp_path):
-    model, integers = shipper(detr(), tmp_path)(HALF_SCALES)
+@pytest.mark.parametrize(("target", "precision"), [("jetpack5", BOTH), ("jetpack7", HALF_SCALES)])
+def test_a_detr(tmp_path, target, precision):
+    model, integers = shipper(graphs.lower(detr(), target).model, tmp_path)(precision)
     assert integer_layers(layer_types(model, built(model))) == integers == {"up", "down"}
 
 
@@ -173,6 +175,18 @@ def test_a_detector_that_ends_in_nms():
     trial = built(model)
     assert trial.untried == ("NonMaxSuppression",)
     assert set(layer_types(model, trial).values()) == {"Half"}
+
+
+def test_every_rewrite_for_an_older_tensorrt():
+    """They stand side by side in one graph, since each build takes a process."""
+    cases = test_targets.REWRITTEN.values()
+    lowered = (graphs.lower(test_targets.graph(*case), "jetpack5").model for case in cases)
+    model, *others = (onnx.compose.add_prefix(each, f"{n}/") for n, each in enumerate(lowered))
+    for each in others:
+        model.graph.MergeFrom(each.graph)
+    shapes = {port.name: ((1, 4, 5, 6), (2, 4, 5, 6)) for port in model.graph.input}
+    nodes = {node for kernel in built(model, **shapes).kernels for node in kernel.nodes}
+    assert len({node.split("/")[0] for node in nodes}) >= len(cases) - 1  # one only copies
 
 
 def test_a_pruned_model_with_odd_widths_and_padded_sums():
