@@ -14,7 +14,9 @@ from slimcast_client.vision.images import SUFFIXES, ImageError, read_image
 from slimcast_client.vision.inputs import SECOND_INPUTS, feed_of, image_port, second_inputs
 from slimcast_client.vision.instances import InstanceMask, instance_masks
 from slimcast_client.vision.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
+from slimcast_client.vision.matching import UNMATCHED, assign
 from slimcast_client.vision.preprocessing import Placement, preprocess
+from slimcast_client.vision.retention import Retention
 from slimcast_client.vision.rotated import quad_areas, quad_overlaps, quads_of, upright_around
 from slimcast_client.vision.video import VIDEO_SUFFIXES, Video, VideoError, is_video
 
@@ -24,6 +26,7 @@ __all__ = [
     "SECOND_INPUTS",
     "SUFFIXES",
     "THRESHOLD",
+    "UNMATCHED",
     "VIDEO_SUFFIXES",
     "Boxes",
     "Candidates",
@@ -32,9 +35,11 @@ __all__ = [
     "InstanceMask",
     "Mask",
     "Placement",
+    "Retention",
     "Video",
     "VideoError",
     "areas",
+    "assign",
     "feed_of",
     "grid_cells",
     "image_port",

@@ -91,4 +91,6 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
 def pop_image_options(options: dict[str, Any]) -> ImageOptions:
     from slimcast_server.samples import ImageOptions
 
-    return ImageOptions(**{f.name: options.pop(f"image_{f.name}") for f in fields(ImageOptions)})
+    return ImageOptions(
+        **{f.name: options.pop(f"image_{f.name}", None) for f in fields(ImageOptions)}
+    )

@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -190,19 +189,25 @@ def rollout(percent: float | None, watch: bool, as_json: bool, **options: Any) -
     """
     from slimcast_server import publishing
 
-    def given(*names: str) -> dict[str, Any]:
-        return {name: value for name in names if (value := options.pop(name)) is not None}
-
-    policy = given(*(field.name for field in fields(publishing.Policy)))
-    pace = given("interval", "timeout")
-    if watch == (percent is not None) or (not watch and (policy or pace)):
+    place = {name: options.pop(name) for name in ("store", "name", "channel", "key", "trust")}
+    given = {name: value for name, value in options.items() if value is not None}
+    if watch == (percent is not None) or (not watch and given):
         raise click.UsageError("Give either PERCENT, or --watch with its options.")
     if percent is not None:
-        return echo_channel(publishing.rollout(percent=percent, **options), as_json)
-    watched = publishing.watch(policy=publishing.Policy(**policy), **pace, **options)
+        return echo_channel(publishing.rollout(percent=percent, **place), as_json)
+    watched = publishing.watch(**place, **watch_keywords(given))
     echo_json(watched) if as_json else echo_watched(watched)
     if watched.outcome in ("withdrawn", "waiting"):
         raise click.exceptions.Exit(1)
+
+
+def watch_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    from slimcast_server.publishing import Policy
+
+    pace: dict[str, Any] = {
+        name: options.pop(name) for name in ("interval", "timeout") if name in options
+    }
+    return {"policy": Policy(**options), **pace}
 
 
 def echo_watched(watched: Watched) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,7 +17,16 @@ from slimcast_client.system import (
 )
 from slimcast_codec.releases.records import title
 from slimcast_server.cli.model_options import PATH
-from slimcast_server.cli.publishing import store_and_name, tidy_if_stopped
+from slimcast_server.cli.progress import progress_bar
+from slimcast_server.cli.publishing import (
+    echo_channel,
+    echo_watched,
+    store_and_name,
+    tidy_if_stopped,
+)
+
+if TYPE_CHECKING:
+    from slimcast_server.releasing import Released
 
 
 @click.command()
@@ -40,4 +50,51 @@ def pull(as_json: bool, **options: Any) -> None:
     click.echo(printable(f"Wrote {pulled.path}: release {release}, {human_bytes(pulled.bytes)}."))
 
 
-COMMANDS = [pull]
+@click.command()
+@click.argument("file", type=PATH)
+@click.option("--label", required=True, help="Your own version for it, such as 1.4.2.")
+@click.option("--note", metavar="TEXT", help="Signed with it, and never encrypted.")
+@click.option("--dry-run", is_flag=True, help="Stop before publishing, and keep the result.")
+@click.option("--reviewed", metavar="ID", help="Publish only this release, which a dry run made.")
+@json_option
+@tidy_if_stopped()
+def release(file: Path, as_json: bool, **options: Any) -> None:
+    """Do all that FILE, a slimcast.toml, says: pull, pack, gate, report, publish and watch.
+
+    Nothing is published unless every gate passes. If it is stopped, run it again.
+    """
+    from slimcast_server import releasing
+    from slimcast_server.cli.release_file import read_plan
+
+    echo, plan = echo_json if as_json else _echo_released, read_plan(file)
+    try:
+        with progress_bar() as progress:
+            released = releasing.release(plan, **options, progress=progress)
+    except releasing.GateError as error:
+        echo_json(error.released) if as_json else _echo_verdicts(error.released)
+        raise
+    echo(released)
+    if released.watched and released.watched.outcome in ("withdrawn", "waiting"):
+        raise click.exceptions.Exit(1)
+
+
+def _echo_verdicts(released: Released) -> None:
+    for each in released.verdicts:
+        click.echo(printable(f"{'Passed' if each.passed else 'FAILED'}. {each}."))
+
+
+def _echo_released(released: Released) -> None:
+    _echo_verdicts(released)
+    name = f"Release {title(released.release, released.label)}"
+    if released.already_published:
+        click.echo(printable(f"{name} has already been published to {released.channel}."))
+    else:
+        state = "is published" if released.published else "has passed, and is not published yet"
+        click.echo(printable(f"{name} {state}. It and its reports are in {released.folder}."))
+    if released.published:
+        echo_channel(released.published, as_json=False)
+    if released.watched:
+        echo_watched(released.watched)
+
+
+COMMANDS = [pull, release]

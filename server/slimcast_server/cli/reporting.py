@@ -72,15 +72,25 @@ def rate_and_delay(text: str) -> tuple[float, float]:
     help="Exit with 1 if top-1, mIoU or any mAP falls by more; with no labels, its agreement. "
     "Against a package, also if it has classes that PACKAGE has lost.",
 )
+@click.option(
+    "--gate",
+    is_flag=True,
+    help="Exit with 1 unless it passes as in `release`, where a better model with no labels can.",
+)
+@click.option(
+    "--min-kept",
+    type=click.FloatRange(0, 100),
+    metavar="PERCENT",
+    help="For that gate, how many of a live package's confident answers must stay.  [default: 75]",
+)
 @force_option
 @json_option
-def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any) -> None:
+def report(as_json: bool, **options: Any) -> None:
     """Show what PACKAGE saves and costs against ORIGINAL, an ONNX model or another package."""
     from slimcast_server import reporting
 
-    own = [reporting.Connection(f"a link of {rate:g} Mbit/s", rate, delay) for rate, delay in links]
     with progress_bar() as progress:
-        result = reporting.report(**options, links=own or reporting.NAMED_LINKS, progress=progress)
+        result = reporting.report(**report_keywords(options), progress=progress)
     reports = result.variants if isinstance(result, reporting.VariantReports) else {"": result}
     if as_json:
         echo_json(result)
@@ -97,6 +107,14 @@ def report(links: tuple[tuple[float, float], ...], as_json: bool, **options: Any
             f"{t}: {reporting.verdict(each)}".removeprefix(": ") for t, each in failed.items()
         )
         raise click.ClickException(printable(" ".join(verdicts)))
+
+
+def report_keywords(options: dict[str, Any]) -> dict[str, Any]:
+    from slimcast_server.reporting import NAMED_LINKS, Connection
+
+    links = options.get("links", ())
+    own = [Connection(f"a link of {rate:g} Mbit/s", rate, delay) for rate, delay in links]
+    return {**options, "links": own or NAMED_LINKS}
 
 
 def _echo_report(result: "Report") -> None:

@@ -1,9 +1,11 @@
 """What a model is for, and how far another model is from it. Start reading at `task.Task`."""
 
+from slimcast_server.fidelity.answers import answers_of
 from slimcast_server.fidelity.evaluator import Evaluator
 from slimcast_server.fidelity.figures.fidelity import Fidelity, Score
 from slimcast_server.fidelity.figures.gate import Gate
 from slimcast_server.fidelity.figures.intervals import Estimate
+from slimcast_server.fidelity.figures.succession import Succession, succession_gate
 from slimcast_server.fidelity.measures.measure import Measure, Odds, UserMeasure
 from slimcast_server.fidelity.measures.probabilities import LEAST_PROBABILITY
 from slimcast_server.fidelity.measures.spread import Spread
@@ -37,8 +39,10 @@ __all__ = [
     "Score",
     "Spec",
     "Spread",
+    "Succession",
     "Task",
     "UserMeasure",
+    "answers_of",
     "chosen_classes",
     "classifier_of",
     "floored",
@@ -48,5 +52,6 @@ __all__ = [
     "record",
     "relative_measure",
     "require_finite",
+    "succession_gate",
     "true_classes",
 ]

@@ -61,7 +61,13 @@ from slimcast_server.packing.variants import (
 )
 from slimcast_server.packing.verification import Verified, lossless_package
 from slimcast_server.progress import Progress, silent
-from slimcast_server.samples import MAX_SAMPLES, ImageOptions, find_samples, with_tested
+from slimcast_server.samples import (
+    MAX_SAMPLES,
+    ImageOptions,
+    SampleFiles,
+    find_samples,
+    with_tested,
+)
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +119,7 @@ def pack(
     model: str | Path,
     output: str | Path,
     *,
-    data: str | Path | None = None,
+    data: str | Path | SampleFiles | None = None,
     labels: str | Path | None = None,
     max_drift: float | None = None,
     ratio: float | None = None,
@@ -147,7 +153,7 @@ def pack(
     check_options(goal, data, fp16, int8, measure)
     wanted = read_targets(targets, goal)
     model, output = local_path(model), local_path(output)
-    base, data, labels = (None if p is None else local_path(p) for p in (base, data, labels))
+    base = None if base is None else local_path(base)
     with tempfile.TemporaryFile() as scratch, open_bases(base) as bases:
         source, files = read_onnx(model), find_samples(data, labels) if data else None
         inputs = [model, *source.data_files, base, spec.names_file]

@@ -24,7 +24,7 @@ from slimcast_server.publishing.keys import (
 from slimcast_server.publishing.releasing import promote, publish, rollback, rollout
 from slimcast_server.publishing.shipping.exporting import Exported, export
 from slimcast_server.publishing.shipping.garbage import Collected, gc
-from slimcast_server.publishing.shipping.interfaces import lost_classes
+from slimcast_server.publishing.shipping.interfaces import lost_classes, require_same_interface
 from slimcast_server.publishing.shipping.pulling import Pulled, Standing, pull, standing
 from slimcast_server.publishing.shipping.uploading import PATCH_PAYS
 
@@ -61,6 +61,7 @@ __all__ = [
     "publish",
     "pull",
     "releases",
+    "require_same_interface",
     "rollback",
     "rollout",
     "set_keys",

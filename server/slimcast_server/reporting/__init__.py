@@ -1,6 +1,7 @@
 """What a package saves and costs, measured on the user's own model. Start at `pipeline.report`."""
 
 from slimcast_server.reporting.errors import ReportError
+from slimcast_server.reporting.following import succession
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
 from slimcast_server.reporting.pipeline import report
 from slimcast_server.reporting.results import Report, VariantReports
@@ -17,5 +18,6 @@ __all__ = [
     "headlines",
     "report",
     "savings",
+    "succession",
     "verdict",
 ]

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from math import isfinite
 from pathlib import Path
@@ -26,7 +27,14 @@ from slimcast_codec.packages.description import Description
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.patch import make_patch
 from slimcast_server import packing
-from slimcast_server.fidelity import Evaluator, Gate, Original, load_original, narrowed
+from slimcast_server.fidelity import (
+    Evaluator,
+    Gate,
+    Original,
+    load_original,
+    narrowed,
+    succession_gate,
+)
 from slimcast_server.graphs import OnnxFile, Part, output_ports, read_notes, read_onnx
 from slimcast_server.packing import LayerSummary
 from slimcast_server.progress import Progress, silent
@@ -34,12 +42,13 @@ from slimcast_server.publishing import PATCH_PAYS, lost_classes
 from slimcast_server.reporting import alternatives, pictures
 from slimcast_server.reporting.delivery import deliveries
 from slimcast_server.reporting.errors import ReportError
+from slimcast_server.reporting.following import ASKING, succession
 from slimcast_server.reporting.inference import benches_of, inference, read_benches
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
 from slimcast_server.reporting.page import Section, is_page, render
 from slimcast_server.reporting.results import Download, Report, VariantReports
 from slimcast_server.reporting.subjects import Subject, pair_up
-from slimcast_server.samples import SampleFiles, find_samples
+from slimcast_server.samples import MAX_SAMPLES, SampleFiles, choose_samples, find_samples
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +61,8 @@ STAGES = {
     "Running the original": 1,
     "Checking": 1,
     "Trying FP16 and INT8": 3,
-    "Timing": 1.5,
 }
+TIMING = "Timing", 1.5
 
 
 def report(
@@ -61,7 +70,7 @@ def report(
     package: str | Path,
     output: str | Path | None = None,
     *,
-    data: str | Path,
+    data: str | Path | SampleFiles,
     labels: str | Path | None = None,
     base: str | Path | None = None,
     target: str | None = None,
@@ -71,6 +80,8 @@ def report(
     benches: Sequence[str | Path] = (),
     show_images: bool = False,
     max_drop: float | None = None,
+    gate: bool = False,
+    min_kept: float | None = None,
     force: bool = False,
     progress: Progress = silent,
     measure: None = None,
@@ -80,7 +91,8 @@ def report(
     `base` is the release before, for the patch's size. `time_links` runs the client over each of
     the `links`, throttled on loopback. `benches` are files from `slimcast-device bench --json`. The
     result's `gate` says whether the task's figure fell by more than `max_drop` points.
-    Against another package, it also fails if any of that one's classes are lost.
+    Against another package, it also fails if any of that one's classes are lost. With `gate`, it
+    is the gate of `release`, which with no labels asks for `min_kept` percent of the live answers.
 
     A package with variants gets a report for each, unless `target` names one. Each is paired with
     what its own devices have of `base`, and of an `original` that is a package.
@@ -97,6 +109,9 @@ def report(
         raise ReportError("A report needs a link, and a fleet of at least one device.")
     if max_drop is not None and not 0 <= max_drop <= 100:
         raise ReportError("--max-drop is in points, from 0 to 100.")
+    if min_kept is not None and not 0 <= min_kept <= 100:
+        raise ReportError("--min-kept is a percentage, from 0 to 100.")
+    gate = gate or min_kept is not None
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slimcast-")))
         is_release = opening(original).startswith((MAGIC["package"], MAGIC["bundle"]))
@@ -107,16 +122,17 @@ def report(
         lives = stack.enter_context(packing.packages_of(original)) if is_release else {}
         bases = stack.enter_context(packing.packages_of(base)) if base else lives
         source = None if is_release else read_onnx(original)
-        files = find_samples(local_path(data), labels)
+        files = find_samples(data, labels)
         if page:
             inputs = [original, package, base, *benches, *(source.data_files if source else ())]
             refuse_inputs(page, chain(inputs, files.paths()))
             check_destination(page, is_page, force)
         spool = stack.enter_context(tempfile.TemporaryFile())
         judging = _Judging(original.name, package.name, source, files, spool, progress)
-        asked = _Asked(links, fleet, time_links, max_drop, bool(page), show_images)
+        asked = _Asked(links, fleet, time_links, max_drop, gate, min_kept, bool(page), show_images)
         hashes = {each: packing.inspect(path).model_sha256 for each, path in packages.items()}
-        progress.plan(*[*STAGES.items()] * len(packages))
+        asking = ASKING if is_release and gate else {}
+        progress.plan(*[*STAGES.items(), *asking.items(), TIMING] * len(packages))
         sections = {}
         for each, path in packages.items():
             # A new target has no live variant of its own, but must not be worse than the others.
@@ -139,6 +155,8 @@ class _Asked:
     fleet: int
     time_links: bool
     max_drop: float | None
+    gate: bool
+    min_kept: float | None
     has_page: bool
     show_images: bool
 
@@ -156,6 +174,10 @@ class _Judging:
     _loaded: Original | None = None
     _settled: dict[tuple[Part, ...], tuple[Evaluator, Description]] = field(default_factory=dict)
     _others: list[Download] = field(default_factory=list)
+
+    @cached_property
+    def _chosen(self) -> SampleFiles:
+        return choose_samples(self.files, MAX_SAMPLES)
 
     def section(
         self,
@@ -199,7 +221,12 @@ class _Judging:
             subject = replace(before, model=judged.model)
             self._others = list(_other_downloads(subject, evaluator, progress))
         lost = lost_classes(live.description, opened.description) if live else None
-        gate = None if asked.max_drop is None else Gate.of(fidelity, asked.max_drop)
+        followed, verdict = None, None
+        if live_path and asked.gate:
+            followed = succession(live_path, package, self._chosen, progress)
+            verdict = succession_gate(followed, fidelity, asked.max_drop, asked.min_kept)
+        elif asked.gate or asked.max_drop is not None:
+            verdict = Gate.of(fidelity, asked.max_drop)
         progress.at("Timing", 0)
         result = Report(
             original=self.original_name,
@@ -227,7 +254,8 @@ class _Judging:
             lost_classes=lost,
             against_release=live is not None,
             task=described.task,
-            gate=replace(gate, passed=False) if gate and lost else gate,
+            gate=replace(verdict, passed=False) if verdict and lost else verdict,
+            succession=followed,
             layers=_with_widths(new.layers, before),
         )
         if not (asked.has_page and asked.show_images):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from slimcast_codec.packages.description import Change, Drift, Int8Form, TaskName
-from slimcast_server.fidelity import Fidelity, Gate
+from slimcast_server.fidelity import Fidelity, Gate, Succession
 from slimcast_server.packing import LayerSummary
 from slimcast_server.reporting.delivery import Deliveries
 from slimcast_server.reporting.inference import Inference
@@ -43,6 +43,7 @@ class Report:
     against_release: bool  # the original is another package's model
     task: TaskName
     gate: Gate | None
+    succession: Succession | None  # against a package, with `gate`
     layers: tuple[LayerSummary, ...]
 
     @property

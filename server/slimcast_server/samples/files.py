@@ -12,6 +12,7 @@ import numpy as np
 
 from slimcast_client.runtimes import InputError
 from slimcast_client.serving import TENSOR_SUFFIXES, Inference, convert, read_arrays, samples_in
+from slimcast_client.system import local_path
 from slimcast_client.vision import SUFFIXES, VIDEO_SUFFIXES, feed_of, is_video
 from slimcast_codec.packages.description import Port, Preprocessing
 from slimcast_server.errors import SamplesError
@@ -83,7 +84,11 @@ class SampleFiles:
                 raise SamplesError(f"{self.root / name}: {error}") from error
 
 
-def find_samples(path: Path, labels: Path | None = None) -> SampleFiles:
+def find_samples(given: str | Path | SampleFiles, labels: str | Path | None = None) -> SampleFiles:
+    """List a file's or a folder's samples. Those that are listed already stay as they are."""
+    if isinstance(given, SampleFiles):
+        return given
+    path, labels = local_path(given), local_path(labels) if labels else None
     if labels:
         labels.stat()
     if not path.is_dir():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slimcast_client.vision import Boxes
+from slimcast_client.vision import UNMATCHED, Boxes, assign
 from slimcast_server.fidelity.figures.overlaps import LEAST_OVERLAP, Overlaps
 from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.samples import TrueBoxes
@@ -30,22 +30,12 @@ class Matches:
 def match(
     found: Boxes, truth: TrueBoxes, overlaps: Overlaps, most: int = MOST_OF_A_CLASS
 ) -> Matches:
-    """Give each box, from the best down, the free true object of its class that it overlaps most.
-
-    It takes one that is ignored only if no other will do. A crowd stays free.
-    """
+    """Pair each class's `most` best boxes with the true objects, at each overlap."""
     first = np.tril(found.classes[:, None] == found.classes).sum(1) <= most
     found, ignored = found[first], overlaps.ignored
     values = overlaps.values[first] * (found.classes[:, None] == truth.classes)
-    right = np.zeros((len(OVERLAPS), len(values)), bool)
-    wrong, free = ~right, np.ones((len(OVERLAPS), len(ignored)), bool)
-    for box in np.flatnonzero(values.max(1, initial=0) >= OVERLAPS[0]):
-        fitting = free & (values[box] >= OVERLAPS[:, None])  # (overlaps, true)
-        offers = fitting * np.where(ignored, values[box], values[box] + 1)
-        taken = len(ignored) - 1 - offers[:, ::-1].argmax(1)  # of equals the last, as in COCO
-        matched = fitting.any(1)
-        right[:, box], wrong[:, box] = matched & ~ignored[taken], ~matched
-        free[matched, taken[matched]] = truth.crowds[taken[matched]]
+    taken = assign(values, OVERLAPS, ignored, truth.crowds)
+    right, wrong = np.isin(taken, np.flatnonzero(~ignored)), taken == UNMATCHED
     return Matches(found.scores, found.classes, right, wrong, truth.classes[~ignored])
 
 

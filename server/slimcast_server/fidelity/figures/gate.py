@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from slimcast_server.fidelity.figures.fidelity import Fidelity
@@ -27,6 +28,7 @@ class Gate:
     max_drop: float
     passed: bool
     others: tuple[Gate, ...] = ()  # on the rest, where a detector has masks, keypoints or angles
+    words: str | None = None  # the verdict, where a drop does not tell it
 
     @staticmethod
     def of(fidelity: Fidelity, max_drop: float | None = None) -> Gate:
@@ -39,6 +41,13 @@ class Gate:
         first, *others = sorted(gates, key=lambda gate: gate.passed)
         return replace(first, others=tuple(others))
 
+    def failing(self, faults: Sequence[str]) -> Gate:
+        """Fail for these reasons too, if there are any."""
+        if not faults:
+            return self
+        reasons = faults if self.passed else [self._in_words(), *faults]
+        return replace(self, passed=False, words="; ".join(reasons))
+
     @property
     def largest_drop(self) -> float:
         """The least `max_drop` with which every figure passes."""
@@ -50,6 +59,8 @@ class Gate:
         return "; ".join(each._in_words() for each in alike)
 
     def _in_words(self) -> str:
+        if self.words:
+            return self.words
         if self.figure == "fidelity":
             return f"the drift is {self.drop / 100:.3g}, and the limit is {self.max_drop / 100:.3g}"
         digits = 1  # and more, where one would hide that the drop is over the limit

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import starmap
 from pathlib import Path
 
 import msgspec
@@ -11,11 +12,13 @@ from msgspec.structs import replace
 
 from slimcast_client import AlteredError, MissingError
 from slimcast_codec.errors import ChecksumError, PackageError
+from slimcast_codec.files import file_sha256
 from slimcast_codec.packages.description import Description, Head, Port, SelfTest
 from slimcast_codec.packages.package import Package
 from slimcast_codec.releases.documents import Document, decode
 from slimcast_codec.releases.encryption import Secret
-from slimcast_codec.releases.records import SOLE, Member, Release
+from slimcast_codec.releases.records import SOLE, Blob, Member, Release
+from slimcast_codec.releases.targets import Target
 from slimcast_server.errors import some_of
 from slimcast_server.publishing.errors import InterfaceError
 from slimcast_server.publishing.shipping.library import Library
@@ -79,6 +82,16 @@ def publishers_copy(library: Library, release: Release, own: Secret) -> Interfac
     except ChecksumError:
         return None
     return decode(plain, Interface, f"The interface of release {release.title}")
+
+
+def require_same_interface(*releases: Mapping[Target | None, Path]) -> None:
+    """Check, as `publish` will, that one model's packages may follow those before them."""
+
+    def member(target: Target | None, path: Path) -> tuple[Member, Path]:
+        blob = Blob(file_sha256(path), path.stat().st_size)
+        return Member(SOLE, blob, blob, target), path
+
+    require_compatible(*(Interface.of(starmap(member, each.items())) for each in releases))
 
 
 def require_compatible(before: Interface, after: Interface) -> None:

@@ -24,7 +24,7 @@ from slimcast_codec.errors import ChecksumError
 from slimcast_codec.files import atomic_write, has_contents
 from slimcast_codec.packages.bundle import write_bundle
 from slimcast_codec.packages.container import MAGIC
-from slimcast_codec.releases.records import DEFAULT_CHANNEL, Release, Rollout, short
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, SOLE, Release, Rollout, short
 from slimcast_server.publishing.channels.beginnings import beginning
 from slimcast_server.publishing.channels.channel import (
     ChannelSnapshot,
@@ -192,7 +192,7 @@ def _write(library: Library, release: Release, output: Path) -> None:
     """A bundle is stored member by member, so it is joined again and held to its signed hash."""
     members = [(each.member, library.content(release, each)) for each in library.parcels(release)]
     with atomic_write(output) as out:
-        if release.shipment and release.shipment.bundle:
+        if members[0][0].name != SOLE or members[0][0].target:
             write_bundle(out, members)
         else:
             with members[0][1].open("rb") as package:

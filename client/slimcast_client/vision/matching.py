@@ -1,0 +1,36 @@
+"""Pairing found objects with true ones, by COCO's rule (Lin et al., 2014)."""
+
+from __future__ import annotations
+
+from typing import Optional
+
+import numpy as np
+
+from slimcast_client.vision.boxes import Array
+
+UNMATCHED = -1
+
+
+def assign(
+    overlaps: Array,
+    thresholds: Array,
+    ignored: Optional[Array] = None,
+    crowds: Optional[Array] = None,
+) -> Array:
+    """Give each found object, from the best down, the free true one that it overlaps most.
+
+    `overlaps` is (found, true), with 0 between different classes. An object takes one that is
+    `ignored` only if no other will do, and one of the `crowds` stays free. Return the true object's
+    index or `UNMATCHED`, as (thresholds, found).
+    """
+    found, true = overlaps.shape
+    ignored, crowds = (np.zeros(true, bool) if each is None else each for each in (ignored, crowds))
+    assigned = np.full((len(thresholds), found), UNMATCHED)
+    free = np.ones((len(thresholds), true), bool)
+    for row in np.flatnonzero(overlaps.max(1, initial=0) >= thresholds.min()):
+        fitting = free & (overlaps[row] >= thresholds[:, None])  # (thresholds, true)
+        offers = fitting * np.where(ignored, overlaps[row], overlaps[row] + 1)
+        matched = fitting.any(1)
+        taken = true - 1 - offers[matched, ::-1].argmax(1)  # of equals the last, as in COCO
+        assigned[matched, row], free[matched, taken] = taken, crowds[taken]
+    return assigned
