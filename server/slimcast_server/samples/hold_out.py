@@ -20,7 +20,7 @@ from slimcast_server.samples.footage import is_frame
 
 HELD_OUT_SHARE = 0.1
 FEWEST_HELD_OUT, MOST_HELD_OUT = 8, 1024
-FEWEST_SCENES = 2 * FEWEST_HELD_OUT  # with fewer, whole ones cannot be held out
+FEWEST_SCENES = 4  # with fewer, holding one out would leave too little to train on
 MOST_HELD_OUT_SHARE = 1 / 3  # of the samples, where the scenes that are drawn are long
 MOST_SURVEYED = 10_000  # images, at a few milliseconds each
 KEYED_BYTES = 1 << 16  # of each file stand for its contents
@@ -42,7 +42,8 @@ def in_test_folder(names: Sequence[str]) -> list[str]:
 def held_out_scenes(files: SampleFiles) -> list[str]:
     """Return the samples of a tenth of the scenes, which are ranked by their contents.
 
-    One that is large, or is all that its folder has, goes last: it may be a whole class.
+    One that is large, or is all that its folder has, goes last: it may be a whole class. Return
+    none if the scenes are too few, or if they would take most of the samples.
     """
     members = defaultdict(list)
     for name in files.names:
@@ -59,7 +60,7 @@ def held_out_scenes(files: SampleFiles) -> list[str]:
     for names in sorted(members.values(), key=rank):
         if len(held) < FEWEST_HELD_OUT or (wanted > 0 and len(held) + len(names) <= most):
             held, wanted = held + names, wanted - 1
-    return held
+    return held if len(members) >= FEWEST_SCENES and 2 * len(held) <= len(files.names) else []
 
 
 def held_out_files(files: SampleFiles) -> list[str]:
@@ -96,9 +97,7 @@ def with_tested(files: SampleFiles, most: int, progress: Progress) -> tuple[Samp
         return files, set()
     if files.videos or not divided:
         files = choose_samples(files, progress=progress)
-    tested = in_test_folder(files.names)
-    if not tested and len({*files.scenes.values()}) >= FEWEST_SCENES:
-        tested = held_out_scenes(files)
+    tested = in_test_folder(files.names) or held_out_scenes(files)
     held, taken = set(tested), shuffled(tested)[: most // 4]
     kept = {*taken, *shuffled([n for n in files.names if n not in held])[: most - len(taken)]}
     return replace(files, names=tuple(filter(kept.__contains__, files.names))), held

@@ -281,7 +281,9 @@ def open_run(
         world.from_leader(lambda: held.enter_context(run_folder.claimed_folder(folder)))
         hold_out = world.from_leader(lambda: run_folder.hold_out_for(model, folder))
         rule = hold_out or ("moments" if settings.same_scenes else "scenes")
-        splits = world.leader_first(lambda: load_splits(data, labels, rule, progress))
+        splits = world.leader_first(
+            lambda: load_splits(data, labels, rule, progress, not onnx_file)
+        )
         scratch = held.enter_context(tempfile.TemporaryFile())
         source: Source = (
             OnnxSource(onnx_file, splits, settings, world, scratch)
@@ -309,13 +311,11 @@ def _say_scenes(splits: Splits, must_hold_out: bool) -> None:
     if not splits.shares_scenes:
         log.info("They show %s.", found)
     elif must_hold_out:
-        few = splits.scenes < FEWEST_SCENES
         raise DataError(
-            f"The images show {found}, and none can be held out, so the result could fail on any "
-            f"other unseen. Give at least {FEWEST_SCENES} scenes, or use `pack`, which needs only "
-            "one. If devices see only these scenes, add --same-scenes."
-            if few
-            else "MODEL was trained with --same-scenes, so no scene is new to it; add that again."
+            f"The images show {found}, and none is held out, so the result could fail on any other "
+            f"unseen. Give at least {FEWEST_SCENES} scenes, or other scenes in val/, or use "
+            "`pack`, which needs only one. If devices see only these scenes, or MODEL was trained "
+            "with --same-scenes, add --same-scenes."
         )
     else:
         log.info("They show %s. None is held out, so the figures say nothing of others.", found)

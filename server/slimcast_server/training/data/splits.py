@@ -13,7 +13,6 @@ from slimcast_client.system import local_path
 from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import (
     FEWEST_HELD_OUT,
-    FEWEST_SCENES,
     HELD_OUT_SHARE,
     SampleFiles,
     choose_samples,
@@ -39,6 +38,7 @@ HoldOut = Literal["scenes", "moments", "contents", "names"]
 # Enough to measure accuracy within a point. Further images do more good in training.
 MOST_VALIDATION_IMAGES = 2000
 SURVEYED = 256  # images of a set that comes divided, to see whether it has only a few scenes
+FEW_SCENES = 16  # under this, a divided set whose test images repeat them has no scene held out
 
 
 @dataclass(frozen=True)
@@ -105,29 +105,28 @@ def load_splits(
     labels: Path | None = None,
     hold_out: HoldOut = "scenes",
     progress: Progress = silent,
+    every_class: bool = False,
 ) -> Splits:
     """Read a folder or a video, or else the data set of that name.
 
-    Unless folders say which images to test on, a tenth of the scenes are held out. Where those are
-    too few, the result's `hold_out` is "moments".
+    Unless folders say which images to test on, a tenth of the scenes are held out. Where that
+    cannot be done, with `every_class` left to train on, the result's `hold_out` is "moments".
     """
     folder, flip = (local_path(data), True) if local_path(data).exists() else downloaded(data)
     files, scenes = find_samples(folder, labels), None
     if not files.are_images:
         raise DataError(f"{folder} holds tensors; training alters its samples, so give images.")
-    if hold_out in ("contents", "names") and not files.names:  # no such run has seen a video
-        hold_out = "scenes"
-    if hold_out in ("contents", "names"):
+    if hold_out in ("contents", "names") and files.names:
         if files.videos:
             log.warning("Passing over the videos, to keep the test images of a run from 0.2.0.")
         files = replace(files, videos=())
-    elif files.videos or not in_test_folder(files.names):
-        files = choose_samples(files, progress=progress)
-        scenes = len(set(files.scenes.values()))
     else:
-        scenes = _scenes_if_few(files)
-    if hold_out == "scenes" and scenes and scenes < FEWEST_SCENES:
-        hold_out = "moments"
+        is_whole = bool(files.videos) or not in_test_folder(files.names)
+        surveyed = choose_samples(files, None if is_whole else SURVEYED, progress)
+        files, count = surveyed if is_whole else files, len(set(surveyed.scenes.values()))
+        scenes = count if is_whole or count < FEW_SCENES else None
+        apart = hold_out != "moments" and _keeps_scenes_apart(surveyed, every_class)
+        hold_out = "scenes" if apart else "moments"
     held = set(divided := in_test_folder(files.names)) or set(_held_out(files, hold_out))
     others = [name for name in files.names if name not in held]
     train = [name for name in others if not divided or role_of(name) in ("train", None)]
@@ -148,19 +147,27 @@ def _held_out(files: SampleFiles, by: HoldOut) -> Iterable[str]:
     return rules[by](files)
 
 
-def _scenes_if_few(files: SampleFiles) -> int | None:
-    """Look at part of a divided set. Frames of a few cameras are often dealt out at random."""
-    scenes = choose_samples(files, SURVEYED).scenes
-    if (count := len(set(scenes.values()))) < FEWEST_SCENES:
-        return count
+def _keeps_scenes_apart(files: SampleFiles, every_class: bool) -> bool:
+    """Say whether scenes that are not trained on can be the test, or in a divided set, are."""
+    scenes = files.scenes
+    if not (tested := in_test_folder(files.names)):
+        held = set(held_out_scenes(files))
+        left = {_top_folder(name) for name in files.names if name not in held}
+        emptied = any(_top_folder(name) not in left for name in held)
+        return bool(held) and not (every_class and emptied)
     trained = {scene for name, scene in scenes.items() if role_of(name) == "train"}
-    tested = in_test_folder(list(scenes))
-    if 2 * sum(scenes[name] in trained for name in tested) > len(tested):
+    if 2 * sum(scenes[name] in trained for name in tested) <= len(tested):
+        return True
+    if many := len(set(scenes.values())) >= FEW_SCENES:
         log.warning(
             "Most of the test images show scenes that are trained on, so the figures will flatter "
             "the model. Put all the images in one folder, and whole scenes are held out."
         )
-    return None
+    return many
+
+
+def _top_folder(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else ""
 
 
 def _share_of_each_folder(

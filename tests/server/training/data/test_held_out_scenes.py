@@ -15,10 +15,31 @@ def scenes_of(files):
     return {files.scenes[name] for name in files.names}
 
 
-def test_whole_scenes_of_a_video_are_held_out(tmp_path):
-    splits = load_splits(write_video(tmp_path / "cam.mp4", footage(18, 3)))
-    assert (splits.scenes, len(splits.test.names), splits.shares_scenes) == (18, 18, False)
+def filmed(root, folders, frames=10):
+    """Save a scene's frames in each of the folders."""
+    for number, picture in enumerate(footage(len(folders), frames)):
+        (folder := root / folders[number // frames]).mkdir(exist_ok=True)
+        Image.fromarray(picture).save(folder / f"{number:02}.png")
+    return root
+
+
+@pytest.mark.parametrize(("scenes", "frames", "held"), [(18, 3, 18), (4, 10, 10)])
+def test_whole_scenes_of_a_video_are_held_out(tmp_path, scenes, frames, held):
+    splits = load_splits(write_video(tmp_path / "cam.mp4", footage(scenes, frames)))
+    assert (splits.scenes, len(splits.test.names), splits.shares_scenes) == (scenes, held, False)
     assert not scenes_of(splits.train) & scenes_of(splits.test)
+
+
+def test_another_camera_in_val_is_a_scene_that_is_held_out(tmp_path):
+    splits = load_splits(filmed(tmp_path, ["train", "val"]))
+    assert splits.scenes == 2 and not splits.shares_scenes
+
+
+def test_a_folder_is_held_out_whole_unless_it_is_a_class_to_learn(tmp_path):
+    filmed(tmp_path, "abcd")
+    assert len({name[0] for name in load_splits(tmp_path).test.names}) == 1
+    splits = load_splits(tmp_path, every_class=True)
+    assert splits.shares_scenes and splits.classes == tuple("abcd")
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -45,7 +66,7 @@ def test_one_scene_in_two_folders_is_known_for_one(tmp_path, folders):
     assert sorted(int(name[-6:-4]) for name in splits.test.names) == last
 
 
-def test_a_trained_model_needs_many_scenes_or_the_option_and_its_cost_says_which(tmp_path):
+def test_a_trained_model_needs_several_scenes_or_the_option_and_its_cost_says_which(tmp_path):
     (model := tmp_path / "net.onnx").write_bytes(detectors.detector().SerializeToString())
     video = write_video(tmp_path / "cam.mp4", footage(2, 12))
     options = {"epochs": 1, "batch_size": 8, "mixed_precision": False, "max_drop": 100, "bases": 5}
