@@ -74,7 +74,7 @@ log = logging.getLogger(__name__)
 # After each quarter has had its turn, the last one checks ever finer steps, and then none at all.
 ATTEMPTS = len(CHECKING_QUARTERS) + 3
 LOWERING = (0.1, 0.7)  # the aim is multiplied by a factor between these
-RUINOUS_BUDGETS = 8  # times the default drift, where no task's figure can say
+RUINOUS_BUDGETS = 12  # times the default drift, by the cautious estimate from few scenes
 
 
 @dataclass(frozen=True)

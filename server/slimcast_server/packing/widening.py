@@ -30,8 +30,8 @@ from slimcast_server.samples import Feeds, Origin, Sample, Spool, Views
 log = logging.getLogger(__name__)
 
 ENOUGH_SCENES = 32  # so that 8 check
-# Photos of other scenes drift up to this many times as far as the collages of one scene do.
-MOST_ALLOWANCE = 2.5
+# Photos of other scenes drifted 1.5 to 3.8 times as far as the collages of one scene did.
+MOST_ALLOWANCE = 4.0
 VIEWED_FRAMES = 8  # of a quarter. Each is decoded again, which in a video takes a seek
 
 
