@@ -100,6 +100,16 @@ def test_a_quantised_model_gets_float_biases(target, weights):
     assert stored["integers"] == weights and "bias" not in stored
 
 
+def test_the_oldest_onnx_runtime_gets_unsigned_weights_for_integer_convolutions():
+    model = graph(17, "q, step, zero = DynamicQuantizeLinear(x) y = ConvInteger(q, integers, zero)")
+    lowered = lower(model, "cpu").model
+    assert {t.data_type for t in lowered.graph.initializer} == {onnx.TensorProto.UINT8}
+    x = np.abs(X)
+    steps = np.rint(x * np.float32(255 / x.max()))
+    expected = np.einsum("nchw,oc->nohw", steps, WEIGHTS["integers"][:, :, 0, 0])
+    np.testing.assert_array_equal(run(lowered, {"x": x})[0], expected)
+
+
 def test_a_newer_runtime_keeps_its_own_operators():
     model = graph(20, "a = Gelu(x) y = LayerNormalization(a, gain)")
     model.ir_version = 9

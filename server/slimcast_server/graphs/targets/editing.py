@@ -58,6 +58,13 @@ class Lowering(Graph):
     def number(self, value: object, dtype: Any = np.int64) -> ir.Value:
         return self.constant(np.asarray(value, dtype), f"k{len(self._names)}")
 
+    def give(self, node: ir.Node, slot: int, array: NDArray[Any]) -> None:
+        """`feed`, for a constant of another type."""
+        self.feed(node, slot, array, f"k{len(self._names)}")
+        value = node.inputs[slot]
+        assert value is not None
+        value.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+
     def replace(self, node: ir.Node, *results: ir.Value) -> None:
         self.note(node)
         for old, new in zip(node.outputs, results, strict=False):

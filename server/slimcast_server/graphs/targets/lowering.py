@@ -20,6 +20,7 @@ from slimcast_server.graphs.targets.expanding import expand
 from slimcast_server.graphs.targets.opsets import lower_opset
 from slimcast_server.graphs.targets.rules import RULES, Rules
 from slimcast_server.graphs.targets.tensorrt import refuse_foreign, suit_tensorrt
+from slimcast_server.graphs.walking import input_of
 
 # Of a tensor's size. The second is for graphs whose own rounding magnifies the least change.
 TOLERANCE, COARSE_TOLERANCE = 1e-3, 5e-2
@@ -48,13 +49,13 @@ def first_misread(model: onnx.ModelProto, target: str) -> str | None:
     """Name a node that the target's runtime would refuse or misread, in the model as it is."""
     rules = RULES[target]
     try:
-        return next(iter(_lower(model, rules, rules.opsets[-1]).rewritten.values()), None)
+        return next(iter(_rewritten(model, rules, rules.opsets[-1]).rewritten.values()), None)
     except UnreadableError as error:
         return error.node
 
 
-def _lower(model: onnx.ModelProto, rules: Rules, opset: int) -> Lowered:
-    graph = Lowering(flat := inlined(model))
+def _rewritten(model: onnx.ModelProto, rules: Rules, opset: int) -> Lowering:
+    graph = Lowering(inlined(model))
     opset = min(opset, graph.opset)
     graph.infer_types()
     if rules.is_tensorrt:
@@ -63,6 +64,24 @@ def _lower(model: onnx.ModelProto, rules: Rules, opset: int) -> Lowered:
     lower_opset(graph, opset)
     if rules.is_tensorrt:
         suit_tensorrt(graph, rules)
+    else:
+        _unsign_convolutions(graph)
+    return graph
+
+
+def _unsign_convolutions(graph: Lowering) -> None:
+    """ONNX Runtime 1.15 has ConvInteger only for uint8 weights."""
+    for node in (each for each in graph.nodes() if each.op_type == "ConvInteger"):
+        weights, zeros = graph.known(node.inputs[1]), graph.known(input_of(node, 3))
+        if weights is not None and weights.dtype == np.int8:
+            for slot, array in ((1, weights), (3, np.int8(0) if zeros is None else zeros)):
+                graph.give(node, slot, np.asarray(array.astype(np.int16) + 128, np.uint8))
+            graph.note(node)
+
+
+def _lower(model: onnx.ModelProto, rules: Rules, opset: int) -> Lowered:
+    graph = _rewritten(model, rules, opset)
+    flat, opset = graph.source, graph.opset
     # A runtime refuses an opset that is too new for it, even one that no node uses.
     domains = {node.domain for node in all_nodes(flat.graph, *flat.functions)}
     others = [each for each in flat.opset_import if each.domain in domains - {"", "ai.onnx"}]

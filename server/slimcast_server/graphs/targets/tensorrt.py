@@ -60,10 +60,7 @@ def _suit_quantisation(graph: Lowering, node: ir.Node, float_weights: bool) -> N
         node.attributes.add(ir.AttrInt64("axis", 1))
         graph.note(node)
     if float_weights and floats is not None:
-        graph.feed(node, 0, floats, f"{names(node.inputs)[0]}.floats")
-        weights = node.inputs[0]
-        assert weights is not None
-        weights.type = ir.TensorType(ir.DataType.from_numpy(floats.dtype))
+        graph.give(node, 0, floats)
         rounded = graph.put(node, "QuantizeLinear", *node.inputs, **attributes(node))
         node.replace_input_with(0, rounded)
         graph.note(node)
