@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 from slimcast_server.errors import ModelError
-from slimcast_server.graphs import check_lowered, first_misread, lower, opset_of
+from slimcast_server.graphs import check_lowered, first_misread, lower, opset_of, to_half
 from tests.support.graphs import run
 
 X = np.random.default_rng(0).normal(size=(2, 4, 5, 6)).astype(np.float32)
@@ -14,6 +14,7 @@ WEIGHTS = {
     "gain": np.linspace(1, 2, 6, dtype=np.float32),
     "channels": np.linspace(1, 2, 4, dtype=np.float32),
     "integers": np.arange(-8, 8, dtype=np.int8).reshape(4, 4, 1, 1),
+    "square": X[0, :2, :3].reshape(6, 6),
     "bias": np.arange(4, dtype=np.int32),
     "zeros": np.zeros(4, np.int8),
 }
@@ -108,6 +109,13 @@ def test_the_oldest_onnx_runtime_gets_unsigned_weights_for_integer_convolutions(
     steps = np.rint(x * np.float32(255 / x.max()))
     expected = np.einsum("nchw,oc->nohw", steps, WEIGHTS["integers"][:, :, 0, 0])
     np.testing.assert_array_equal(run(lowered, {"x": x})[0], expected)
+
+
+@pytest.mark.parametrize("between", ["Relu(c)", "Identity(c)", "Transpose<perm = [0, 2, 1, 3]>(c)"])
+def test_a_layer_norm_that_is_spelled_out_loads_in_fp16(between):
+    nodes = f"c = MatMul(x, square) b = {between} y = LayerNormalization(b, gain, gain)"
+    half = to_half(lower(model := graph(17, nodes), "jetpack5").model, [{"x": X}])
+    np.testing.assert_allclose(*(run(m, {"x": X})[0] for m in (half, model)), atol=0.02)
 
 
 def test_a_newer_runtime_keeps_its_own_operators():

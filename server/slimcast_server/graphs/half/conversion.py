@@ -88,6 +88,12 @@ def _add_casts(
                     node, "Cast", value, named=f"{value.name}{suffix}", to=to
                 )
                 twins[value].type = ir.TensorType(to) if wants else None
+                if not wants and _centres(node):
+                    # ONNX Runtime would fuse the cast into a LayerNormalization of mixed types,
+                    # which it then refuses. A reshape that changes nothing keeps them apart.
+                    shape = graph.before(node, "Shape", value, named=f"{value.name}_shape")
+                    parts = twins[value], shape
+                    twins[value] = graph.before(node, "Reshape", *parts, named=f"{value.name}_kept")
             node.replace_input_with(position, twins[value])
         for value in node.outputs if node in chosen else ():
             if value.name not in peaks:
@@ -96,3 +102,7 @@ def _add_casts(
                 twins[graph.follow(value, "Cast", "_fp16", to=FLOAT).outputs[0]] = value
             value.type = ir.TensorType(HALF)
             halves.add(value)
+
+
+def _centres(node: ir.Node) -> bool:
+    return node.op_type == "ReduceMean" and any(n.op_type == "Sub" for n in node.successors())
