@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Literal, Mapping, Optional, Sequence
 
 from slimcast_client.errors import DamagedError, NotInstalledError
 from slimcast_client.install.folder import CACHE, ModelFolder
-from slimcast_client.install.state import Failure, Installed, State
+from slimcast_client.install.state import Failure, Installed, PassedOver, State
 from slimcast_client.runtimes import Prepared, Skipped
 from slimcast_client.stores import Link, open_store
 from slimcast_client.system.paths import local_path
 from slimcast_codec.redaction import refuse_secret
 from slimcast_codec.releases.records import check_name
+from slimcast_codec.releases.targets import listed
 
 if TYPE_CHECKING:
     from slimcast_client.install.health import HealthCheck
@@ -48,6 +49,9 @@ class Status:
     wanted_label: Optional[str] = None
     parts: Mapping[str, Prepared] = field(default_factory=dict)  # a bundle's models
     files: tuple[str, ...] = ()  # a bundle's plain files
+    target: Optional[str] = None  # what the device is, as stated or found
+    variant: Optional[str] = None  # of the active release
+    passed_over: tuple[PassedOver, ...] = ()  # why it has no better one
 
 
 class Device:
@@ -133,16 +137,20 @@ class Device:
         progress: Optional[OnBytes] = None,
         secrets: KeyFiles = (),
         on_switch: Optional[OnSwitch] = None,
+        target: Optional[str] = None,
     ) -> Update:
         """Move to the release that the channel names for this device.
 
         `trust` is the publishers' `.pub` files, and `root` that of the key which may replace them.
         `channel` and `device_id` are remembered, and at first are "stable" and the serial number.
         `on_switch` is remembered too. `secrets` is the `.secret` files for encrypted releases.
+        `target`, such as "jetpack5" or "jetpack6,cpu", chooses among a release's variants. It is
+        remembered, and at first is "auto", which goes by the hardware and the installed runtimes.
         `retry` takes a release that was rolled back or has failed here. Whatever this raises, a
         device that was serving a model still serves one, and `status` says which.
         """
         from slimcast_client.install.channel import Subscription
+        from slimcast_client.install.targets import stated_targets
         from slimcast_client.install.updater import Updater
         from slimcast_client.system.keyfiles import read_secrets
 
@@ -162,6 +170,7 @@ class Device:
             progress,
             secrets=read_secrets(secrets),
             on_switch=on_switch,
+            targets=stated_targets(target),
         )
         return updater.update(retry=retry)
 
@@ -243,6 +252,9 @@ class Device:
             wanted_label=state.wanted_label,
             parts=active.parts if active else {},
             files=tuple(m.name for m in active.bundled if not m.model) if active else (),
+            target=listed(state.targets) or None,
+            variant=active.variant if active else None,
+            passed_over=active.passed_over if active else (),
         )
 
     def folder(self, name: str) -> ModelFolder:
@@ -252,7 +264,8 @@ class Device:
 def _standing(state: State) -> Standing:
     if state.damaged:
         return "damaged"
-    if state.active and state.active.id == state.wanted and not state.error:
+    active = state.active
+    if active and active.id == state.wanted and state.suits(active) and not state.error:
         return "pending" if state.trial else "current"
     if state.error or state.failure_of(state.wanted):
         return "failed"

@@ -59,5 +59,9 @@ class OnSwitchError(SlimcastError):
     """The user's on-switch command failed. The switch stands, and the command is still due."""
 
 
+class NoVariantError(SlimcastError):
+    """The channel's release has variants, and none of them suits this device."""
+
+
 class FailedBeforeError(SlimcastError):
     """The channel's release has failed on this device, and is not tried again unasked."""

@@ -4,11 +4,19 @@ import sys
 
 from slimcast_client import Device, Link
 from slimcast_codec.files import file_sha256
+from slimcast_codec.packages.bundle import write_bundle
+from slimcast_codec.packages.package import Package
+from slimcast_codec.releases.records import SOLE, Blob, Member
+from slimcast_codec.releases.targets import parse_targets
 from slimcast_server import publishing
 from tests.support.packages import tiny_package
 
 NAME = "model"
 DEVICE_COMMAND = [sys.executable, "-m", "slimcast_client"]
+
+
+def _blob(path):
+    return Blob(file_sha256(path), path.stat().st_size)
 
 
 class Site:
@@ -31,6 +39,24 @@ class Site:
         for name, data in (files or {}).items():
             (folder / name).write_bytes(data)
         return packing.bundle(parts, folder.with_suffix(".slim"), files=folder.iterdir()).path
+
+    def varied(self, variants, files=None):
+        """Join packages, or new ones of these seeds, by "TARGET", "PART/TARGET" or "PART/"."""
+        self._packages += 1
+        path, sources = self.folder / f"varied-{self._packages}.slim", []
+        for key, given in variants.items():
+            part, _, target = key.rpartition("/")
+            file = self.package(given) if isinstance(given, int) else given
+            with Package(file) as package:
+                model = Blob(package.model_sha256, package.model_bytes)
+            target = parse_targets(target)[0] if target else None
+            sources.append((Member(part or SOLE, _blob(file), model, target), file))
+        for name, data in (files or {}).items():
+            (file := path.with_suffix(f".{name}")).write_bytes(data)
+            sources.append((Member(name, _blob(file)), file))
+        with path.open("wb") as out:
+            write_bundle(out, sources)
+        return path
 
     def do(self, action, *arguments, **options):
         """Call one of the functions that take a store, a name and a key."""

@@ -12,10 +12,12 @@ import msgspec
 from msgspec.structs import replace
 
 from slimcast_client.errors import SettingError
+from slimcast_client.install.targets import stated_targets
 from slimcast_client.runtimes import RUNTIME_NAMES
 from slimcast_client.stores import Link, scheme_of
 from slimcast_client.system.paths import local_path
 from slimcast_codec.redaction import redacted, refuse_private_key
+from slimcast_codec.releases.targets import TargetNameError
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_INTERVAL = 7 * 86_400
@@ -51,6 +53,7 @@ class ModelConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     channel: Optional[str] = None  # the one that the device follows
     runtime: str = "auto"
+    target: Optional[str] = None  # in place of the device's
     health: Tuple[str, ...] = ()
     health_timeout: float = 300
     on_switch: Tuple[str, ...] = ()
@@ -73,6 +76,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     client_cert: Optional[str] = None
     client_key: Optional[str] = None
     device_id: Optional[str] = None
+    target: Optional[str] = None
     interval: float = 300
     window: Optional[str] = None
     max_rate: Optional[float] = None
@@ -88,6 +92,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             raise ValueError("`models` must name at least one model, and none twice")
         if not all(1 <= value <= MAX_INTERVAL for value in (self.interval, self.report_interval)):
             raise ValueError("`interval` and `report_interval` must be from 1 second to 7 days")
+        try:
+            for target in (self.target, *(model.target for model in self.models)):
+                stated_targets(target)
+        except TargetNameError as error:
+            raise ValueError(str(error).rstrip(".")) from None
         if self.window is not None:
             Window.parse(self.window)
         if self.report and scheme_of(self.report_store or self.store).startswith("http"):

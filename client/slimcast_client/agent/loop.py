@@ -20,6 +20,7 @@ from slimcast_client.install.channel import Subscription
 from slimcast_client.install.health import HealthCheck
 from slimcast_client.install.on_switch import OnSwitch
 from slimcast_client.install.state import Failure
+from slimcast_client.install.targets import stated_targets
 from slimcast_client.install.updater import Updater
 from slimcast_client.stores import Link, open_store
 from slimcast_client.stores.layout import report_key
@@ -98,6 +99,7 @@ class _Watch:
             allowed=self._allowed,
             secrets=agent.secrets,
             on_switch=OnSwitch(model.on_switch, model.on_switch_timeout),
+            targets=stated_targets(model.target or config.target),
         )
         make_folder(agent.device.directory)
         self._error: Optional[str] = None

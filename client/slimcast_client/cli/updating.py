@@ -56,6 +56,11 @@ def _seconds(flag: str, default: float, text: str) -> Callable[[Command], Comman
 @click.option("--channel", help=f"Remembered.  [default at first: {DEFAULT_CHANNEL}]")
 @click.option("--runtime", type=click.Choice(RUNTIME_NAMES), default="auto", show_default=True)
 @click.option(
+    "--target",
+    metavar="TARGET,...",
+    help="Which variant to take, such as jetpack5 or cpu; remembered.  [default at first: auto]",
+)
+@click.option(
     "--device-id", help="For rollouts; remembered.  [default at first: the serial number]"
 )
 @click.option(
@@ -114,7 +119,8 @@ def update(
 
 
 def _summary(update: Update) -> str:
-    active = f"release {title(update.release or '', update.label)} on {update.runtime}"
+    variant = f" for {update.variant}" if update.variant else ""
+    active = f"release {title(update.release or '', update.label)}{variant} on {update.runtime}"
     if update.outcome == "installed":
         source = "a patch" if update.patched else "the package"
         fetched = f"{human_bytes(update.downloaded_bytes)} of {source}"
@@ -182,6 +188,11 @@ def _rows(status: Status) -> Iterator[tuple[str, object]]:
     yield "  release", title(status.release or "none", status.label)
     if status.note:
         yield "  note", status.note
+    if status.variant:
+        yield "  variant", status.variant
+    yield from ((f"  not {each.variant}", each.cause) for each in status.passed_over)
+    if status.target:
+        yield "  target", status.target
     if status.channel:
         yield "  channel", f"{status.channel}, sequence {status.sequence}"
     if status.wanted and status.wanted != status.release:

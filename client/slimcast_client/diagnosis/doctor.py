@@ -17,7 +17,6 @@ from slimcast_client.system.identity import device_identity
 from slimcast_client.system.terminal import human_bytes
 
 RUNS = "runs"
-JETPACKS = {32: 4, 34: 5, 35: 5, 36: 6, 38: 7, 39: 7}  # by the major version of Jetson Linux
 ENOUGH_DISK_BYTES = 500_000_000  # for three releases of a ResNet-18, each with its engine
 EARLIEST_YEAR = 2025  # a Jetson without a battery starts in 1970, or when its image was made
 
@@ -62,7 +61,7 @@ def _device_id() -> Finding:
 def _jetpack(hardware: Hardware) -> Finding:
     if hardware.l4t is None:
         return Finding("JetPack", "not a Jetson")
-    jetpack = JETPACKS.get(_major(hardware.l4t), "unknown")
+    jetpack = hardware.jetpack or "unknown"
     repair = "Flash JetPack 5.1 or later." if jetpack == 4 else None
     return Finding("JetPack", f"{jetpack}, on Jetson Linux {hardware.l4t}", repair)
 

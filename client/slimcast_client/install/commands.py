@@ -60,6 +60,7 @@ def _variables_for(folder: ModelFolder, active: Optional[Installed]) -> Dict[str
         "SLIMCAST_CURRENT": str(folder.current),
         "SLIMCAST_MODEL": str(folder.served_path(active)) if active else "",
         "SLIMCAST_RELEASE": active.id if active else "",
+        "SLIMCAST_VARIANT": (active.variant or "").replace("\0", "") if active else "",
         "SLIMCAST_LABEL": (active.label or "").replace("\0", "") if active else "",
     }
 

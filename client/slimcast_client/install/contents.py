@@ -75,7 +75,7 @@ class Slot:
 
 
 def slots_of(folder: ModelFolder, installed: Installed) -> list[Slot]:
-    return [Slot(folder.release(installed.id), member) for member in installed.members]
+    return [Slot(folder.release(installed.place), member) for member in installed.members]
 
 
 def find_slot(folder: ModelFolder, installed: Installed, name: str, *, model: bool) -> Slot:

@@ -11,6 +11,7 @@ from typing import Optional, Sequence
 from slimcast_client.errors import AccessError, AlteredError, DiskFullError, MissingError
 from slimcast_client.install.contents import Slot, rebuild_model, slots_of
 from slimcast_client.install.folder import PARTIAL_SUFFIX, ModelFolder
+from slimcast_client.install.state import Installed, place_of
 from slimcast_client.runtimes.choice import ENGINES_FOLDER
 from slimcast_client.stores.download import Downloader
 from slimcast_client.system.disk import make_folder
@@ -48,7 +49,8 @@ class Fetcher:
         secrets: Sequence[Secret],
     ) -> None:
         self._release, self._downloader, self._secrets = release, downloader, secrets
-        self._place = folder.release(release.id)
+        self._folder = folder
+        self._place = folder.release(release.id)  # until variants are chosen
         self._kept = [slot for each in folder.state().kept for slot in slots_of(folder, each)]
         self.patched = False  # whether a patch, or a member that was here, spared a download
         self.cost = 0  # the sizes of the blobs that were used
@@ -58,22 +60,22 @@ class Fetcher:
         """The bytes that have been downloaded."""
         return self._downloader.received
 
-    def parcels(self) -> Sequence[Parcel]:
-        """Find out what the release consists of. One that is still here needs no download."""
+    def parcels(self, here: Optional[Installed]) -> Sequence[Parcel]:
+        """Find out what the release consists of. One that is still `here` needs no download."""
         if not self._release.shipment:
             return [sole_parcel(self._release)]
-        here = [slot for slot in self._kept if slot.release == self._place]
-        if here and all(slot.has_content() for slot in here):
-            members = dict.fromkeys(slot.member for slot in here)  # it may be kept in two roles
-            return [Parcel(member, member.content) for member in members]
+        if here and all(slot.has_content() for slot in slots_of(self._folder, here)):
+            return [Parcel(member, member.content) for member in here.members]
         secret, index = self._secret(), index_blob(self._release)
         make_folder(self._place)
         self._downloader.fetch(index, self._partial(index))
         return open_index(self._release, self._partial(index).read_bytes(), secret)
 
-    def require_room(self, parcels: Sequence[Parcel]) -> None:
-        make_folder(self._place)
+    def make_room(self, parcels: Sequence[Parcel]) -> None:
+        """Make the folder for these parcels, one of each name, and check that they will fit."""
         members = [parcel.member for parcel in parcels]
+        self._place = self._folder.release(place_of(self._release.id, members))
+        make_folder(self._place)
         needed = sum(each.content.size + (each.model.size if each.model else 0) for each in members)
         needed += max(map(self._scratch_bytes, parcels))
         needed -= sum(file.stat().st_size for file in self._place.rglob("*") if file.is_file())
@@ -100,11 +102,21 @@ class Fetcher:
         for place in {self._place, *(slot.place for slot in slots if slot.member.model)}:
             for partial in place.glob(f"*{PARTIAL_SUFFIX}"):
                 partial.unlink()
+        for other in self._place.parent.glob(f"{self._release.id}*"):  # the index, other variants
+            if other != self._place and not self._folder.uses(other):
+                shutil.rmtree(other, ignore_errors=True)
         # This also covers what a killed update named and never synced.
         inner = (path for path in self._place.rglob("*") if path.is_dir())
         for parent in (*inner, self._place, self._place.parent):
             sync_folder(parent)
         return slots
+
+    def give_up(self, failed: Slot, slots: Sequence[Slot]) -> None:
+        """Free the room of a variant that failed. The next choice copies the other members."""
+        self._kept += [slot for slot in slots if slot != failed]
+        if not self._folder.uses(failed.release):
+            failed.served.unlink(missing_ok=True)
+            shutil.rmtree(failed.place, ignore_errors=True)
 
     def _fill(self, slot: Slot, parcel: Parcel) -> None:
         patch = self._choose_patch(parcel)

@@ -3,6 +3,7 @@
 models/NAME/state.json, state.copy.json, current
 models/NAME/releases/ID/package.slim, manifest.json.zst, model.onnx, runtime/, and *.part
 models/NAME/releases/ID/parts/PART/ and files/, in a bundle
+models/NAME/releases/ID-MARK/, the same for one choice of a release's variants
 """
 
 from __future__ import annotations
@@ -19,11 +20,11 @@ import msgspec
 from slimcast_client.errors import NotInstalledError
 from slimcast_client.install.links import CURRENT, point_links
 from slimcast_client.install.state import Installed, State
-from slimcast_client.runtimes.release_files import FILES, MODEL_FILE, PARTS
+from slimcast_client.runtimes.release_files import FILES, MODEL_FILE, PARTS, RELEASE_FOLDER
 from slimcast_client.system.disk import locked, replace_or_overwrite
 from slimcast_codec.files import TEMPORARY_SUFFIX
 from slimcast_codec.releases.documents import Document, DocumentError, NewerDocumentError, decode
-from slimcast_codec.releases.records import NAME, SHA256, check_name
+from slimcast_codec.releases.records import NAME, check_name
 
 MODELS, CACHE = "models", "cache"
 PARTIAL_SUFFIX = ".part"
@@ -34,7 +35,8 @@ log = logging.getLogger(__name__)
 
 
 class StateFile(Document, frozen=True):
-    NEWEST_FORMAT: ClassVar[int] = 2  # when it names a bundle, which format 1's readers would drop
+    # 2 names a bundle and 3 a variant, which the readers of the formats before would drop.
+    NEWEST_FORMAT: ClassVar[int] = 3
 
     state: msgspec.Raw
     sha256: str  # of `state`, since a flipped bit can leave valid JSON
@@ -56,12 +58,12 @@ class ModelFolder:
         paths = sorted((device / MODELS).glob("*"))
         return [cls(device, p.name) for p in paths if NAME.fullmatch(p.name) and p.is_dir()]
 
-    def release(self, release: str) -> Path:
-        return self._releases / release
+    def release(self, place: str) -> Path:
+        return self._releases / place
 
     def served_folder(self, installed: Installed) -> Path:
         """Return the folder that `current` leads to while this release is active."""
-        place = self.release(installed.id)
+        place = self.release(installed.place)
         return place / FILES if installed.bundled else place
 
     def served_path(self, installed: Installed) -> Path:
@@ -109,17 +111,20 @@ class ModelFolder:
             self._save(state)  # or the copy could name a release that is about to go
             with suppress(OSError):
                 self._point_links(state)
-            needed = {release.id for release in state.kept}
             failure = state.failure_of(state.wanted)
-            if state.wanted and not (failure and failure.fault == "release"):
-                needed.add(state.wanted)
-            linked = self.current.resolve().parts[-2:]  # in case it could not be moved
+            coming = None if failure and failure.fault == "release" else state.wanted
             for folder in self._releases.glob("*"):
-                if SHA256.fullmatch(folder.name) and folder.name not in (*needed, *linked):
+                named = RELEASE_FOLDER.fullmatch(folder.name)
+                if named and named[1] != coming and not self.uses(folder):
                     shutil.rmtree(folder, ignore_errors=True)
             for parent in (".", "releases/*", f"releases/*/{FILES}", f"releases/*/{PARTS}/*"):
                 for leftover in list(self.path.glob(f"{parent}/.*{TEMPORARY_SUFFIX}")):
                     leftover.unlink()
+
+    def uses(self, place: Path) -> bool:
+        """Say whether this is a kept release's folder, or one that `current` could not leave."""
+        kept = (release.place for release in self.state().kept)
+        return place.name in (*kept, *self.current.resolve().parts[-2:])
 
     def _point_links(self, state: State) -> None:
         active, previous = (
@@ -142,7 +147,7 @@ class ModelFolder:
         """Write the copies in turn, a damaged one first, so that one is always whole."""
         contents = msgspec.json.encode(state)
         digest = hashlib.sha256(contents).hexdigest()
-        version = 2 if any(release.bundled for release in state.kept) else 1
+        version = max((3 if r.variant else 2 if r.bundled else 1 for r in state.kept), default=1)
         file = StateFile(msgspec.Raw(contents), digest, format=version)
         stored = {path: self._read(path) for path in self._copies}
         for path in sorted(stored, key=lambda path: stored[path] is not None):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Dict, Literal, Optional, Tuple
+import hashlib
+from typing import Dict, Literal, Optional, Sequence, Tuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,13 +18,28 @@ from slimcast_codec.releases.records import (
     Record,
     Release,
     Seen,
+    short,
     title,
 )
+from slimcast_codec.releases.targets import Target, listed
 
 MAX_TRIES = 5  # of a release for which memory or disk ran out
 FAILURES_KEPT = 20
 
 Fault = Literal["release", "resources", "store"]
+
+
+class PassedOver(Struct, frozen=True):
+    """A variant that suited the device better than the one that it has, and how that failed."""
+
+    variant: str
+    cause: str
+
+
+def place_of(release: str, members: Sequence[Member]) -> str:
+    """Name a release's folder. Each choice of variants has its own, so a change is a switch."""
+    chosen = "".join(member.content.sha256 for member in members if member.target)
+    return f"{release}-{short(hashlib.sha256(chosen.encode()).hexdigest())}" if chosen else release
 
 
 class Installed(Struct, frozen=True, omit_defaults=True):
@@ -36,6 +52,9 @@ class Installed(Struct, frozen=True, omit_defaults=True):
     note: Optional[str] = None
     bundled: Tuple[Member, ...] = ()  # empty unless it is a bundle
     parts: Dict[str, Prepared] = {}
+    sole: Optional[Member] = None  # the variant, if the release is one model that has several
+    chosen_for: Tuple[Target, ...] = ()  # what the device was, if the release has variants
+    passed_over: Tuple[PassedOver, ...] = ()
 
     def __post_init__(self) -> None:
         if not SHA256.fullmatch(self.id):
@@ -47,8 +66,16 @@ class Installed(Struct, frozen=True, omit_defaults=True):
 
     @property
     def members(self) -> Tuple[Member, ...]:
-        """What it consists of. The size of a sole package is not kept, and is given as 0."""
-        return self.bundled or (Member(SOLE, Blob(self.id, 0), self.model),)
+        """What the device has of it. The size of a plain package is not kept, and is given as 0."""
+        return self.bundled or (self.sole or Member(SOLE, Blob(self.id, 0), self.model),)
+
+    @property
+    def place(self) -> str:
+        return place_of(self.id, self.members)
+
+    @property
+    def variant(self) -> Optional[str]:
+        return listed(member.target for member in self.members) or None
 
     @property
     def runtimes(self) -> Dict[str, Prepared]:
@@ -64,7 +91,7 @@ class Trial(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):
-    release: str
+    release: str  # or the hash of a variant's package, if another was left to try
     cause: str
     fault: Fault
     tries: int
@@ -94,6 +121,21 @@ class State(Struct, frozen=True, kw_only=True):
     wanted_label: Optional[str] = None
     secret: Optional[str] = None  # the id of its channel's last one, which reports are concealed by
     switches: int = 0  # how often the served files have changed, repairs included
+    stated: Tuple[Target, ...] = ()  # the last targets that an update was given
+    found: Tuple[Target, ...] = ()  # what the device was when its channel last offered variants
+
+    @property
+    def targets(self) -> Tuple[Target, ...]:
+        return self.stated or self.found
+
+    def suits(self, installed: Installed) -> bool:
+        """Say whether any variants of this release were chosen for what the device is now."""
+        return installed.chosen_for in ((), self.targets)
+
+    def targeting(self, stated: Tuple[Target, ...], found: Tuple[Target, ...]) -> State:
+        """Note what the device is. What failed while it was something else may now succeed."""
+        state = replace(self, stated=stated, found=found)
+        return replace(state, failures=()) if self.targets not in ((), state.targets) else state
 
     @property
     def kept(self) -> Tuple[Installed, ...]:
@@ -103,8 +145,8 @@ class State(Struct, frozen=True, kw_only=True):
     @property
     def fallbacks(self) -> Tuple[Installed, ...]:
         """The other releases that have served here and have not been withdrawn, newest first."""
-        barred = (*self.withdrawn, self.active and self.active.id)
-        return tuple(release for release in self.kept if release.id not in barred)
+        others = (each for each in self.kept if not self.active or each.place != self.active.place)
+        return tuple(release for release in others if release.id not in self.withdrawn)
 
     @property
     def fallback(self) -> Optional[Installed]:
@@ -170,7 +212,7 @@ class State(Struct, frozen=True, kw_only=True):
         return replace(self.counting_a_switch(), damaged=False) if self.damaged else self
 
     def switched_to(self, new: Installed, *, on_trial: bool, saved_bytes: int) -> State:
-        if self.active and self.active.id == new.id:  # repaired, or moved to another runtime
+        if self.active and self.active.place == new.place:  # repaired, or moved to another runtime
             return replace(self.forgiving(new.id).counting_a_switch(), active=new, damaged=False)
         if self.trial:  # the active release never passed, so it is not one to come back to
             before = self.falling_back(self.previous)
@@ -193,7 +235,9 @@ class State(Struct, frozen=True, kw_only=True):
         """Keep the active release. Only now are its failures forgotten, and any hold lifted."""
         if not (self.trial and self.active):  # it was rolled back meanwhile
             return self
-        return replace(self.forgiving(self.active.id), trial=None, held=None)
+        was_a_variant = self.previous and self.previous.id == self.active.id
+        previous = self.trial.displaced if was_a_variant else self.previous
+        return replace(self.forgiving(self.active.id), previous=previous, trial=None, held=None)
 
     def failing_its_trial(self, earlier: Optional[Installed]) -> State:
         """Give the active release up, even if it has also served here before."""

@@ -5,27 +5,32 @@ from __future__ import annotations
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Callable, Literal, Optional, Sequence
+from typing import Callable, Dict, Literal, Optional, Sequence, Tuple
 
 from msgspec.structs import replace
 
-from slimcast_client.errors import FailedBeforeError, MissingError
+from slimcast_client.errors import FailedBeforeError, MissingError, NoVariantError
 from slimcast_client.install import contents, failures
 from slimcast_client.install.channel import Subscription
-from slimcast_client.install.contents import Slot
 from slimcast_client.install.fetching import Fetcher
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.health import HealthCheck, Judge
 from slimcast_client.install.on_switch import Announcer, OnSwitch
+from slimcast_client.install.preparing import Preparer, VariantFailed
 from slimcast_client.install.state import Failure, Installed, State
+from slimcast_client.install.targets import survey, targets_of
+from slimcast_client.install.variants import Choice
 from slimcast_client.runtimes import Prepared, prepare
 from slimcast_client.stores.download import Downloader, OnBytes
 from slimcast_client.system.identity import device_identity
 from slimcast_codec.errors import SlimcastError, UnsupportedVersionError
+from slimcast_codec.packages.bundle import VARIANTS_FORMAT
 from slimcast_codec.packages.container import FORMAT_VERSION
 from slimcast_codec.releases.encryption import Secret
 from slimcast_codec.releases.records import SOLE, Record, Release
+from slimcast_codec.releases.targets import Target
 
 Outcome = Literal["installed", "current", "held", "postponed"]
 
@@ -47,6 +52,7 @@ class Update:
     patched: bool
     label: Optional[str] = None
     in_rollout: bool = False  # the channel names a release that not every device has yet
+    variant: Optional[str] = None
 
 
 class _Postponed(Exception):
@@ -66,9 +72,15 @@ class Updater:
     allowed: Callable[[Optional[Failure], bool], bool] = lambda failure, urgent: True
     secrets: Sequence[Secret] = ()
     on_switch: Optional[OnSwitch] = None  # by default the last one given
+    targets: Optional[Tuple[Target, ...]] = None  # the same; with none, they are found
 
     def update(self, *, retry: bool = False, verify: bool = True) -> Update:
-        """`retry` takes a held or failed release again; `verify` hashes the active model first."""
+        """`retry` takes a held or failed release again.
+
+        `verify` hashes the active model first, and looks at the hardware anew.
+        """
+        if verify:
+            survey.cache_clear()
         if not self.folder.path.is_dir():  # so that a mistyped name leaves nothing behind
             self.subscription.require_published()
         with failures.noted_in(self.folder, self.subscription.channel), self.folder.updating():
@@ -78,10 +90,11 @@ class Updater:
                 # The channel comes first, so that nothing falls back on what it has withdrawn.
                 record = self.subscription.verified_record(self.folder)
                 release = self._choose_release(record, retry)
+                self._note_targets(record)
                 serves = self._mend_active(verify)
                 if not self.folder.state().serves_withdrawn:
                     self._follow_up(announcer, judge)  # whatever an earlier run left unfinished
-                outcome, fetcher = self._move_to(release, serves)
+                outcome, fetcher = self._move_to(release, serves, retry)
             except (SlimcastError, OSError, MemoryError):
                 if serves is None:
                     self._mend_active(verify)
@@ -108,6 +121,7 @@ class Updater:
                 patched=outcome == "installed" and fetcher.patched,
                 label=active.label if active else None,
                 in_rollout=release != record.stable,
+                variant=active.variant if active else None,
             )
 
     def _commands(self) -> tuple[Announcer, Judge]:
@@ -119,7 +133,7 @@ class Updater:
             judge.remember(self.health)
         return announcer, judge
 
-    def _move_to(self, release: Release, serves: bool) -> tuple[Outcome, Fetcher]:
+    def _move_to(self, release: Release, serves: bool, retry: bool) -> tuple[Outcome, Fetcher]:
         self.folder.clean_up()
         state = self.folder.state()
         failure = state.failure_on(release.id, self.runtime)
@@ -129,31 +143,60 @@ class Updater:
                 raise _Postponed
 
         fetcher = Fetcher(self.folder, release, self._downloader(require_allowed), self.secrets)
-        if outcome := self._reason_to_stay(release, serves):
+        copies = (each for each in state.kept if each.id == release.id and state.suits(each))
+        here = next((each for each in copies if not (retry and each.passed_over)), None)
+        if outcome := self._reason_to_stay(release, here, serves):
             return outcome, fetcher
         try:
-            self._install(release, fetcher, require_allowed)
+            self._require_known_format(release)
+            require_allowed()
+            choice = self._choose_variants(release, fetcher, here, retry)
+            self._install(release, choice, fetcher, require_allowed)
         except _Postponed:
             return "postponed", fetcher
+        except NoVariantError:
+            survey.cache_clear()  # a driver may be late to start, and a runtime may be repaired
+            raise
         return "installed", fetcher
 
+    def _choose_variants(
+        self, release: Release, fetcher: Fetcher, here: Optional[Installed], retry: bool
+    ) -> Choice:
+        with failures.counted_against(self.folder, release.id):
+            parcels = fetcher.parcels(here)
+        choice = Choice(release, parcels, self.folder.state().targets)
+        if here and tuple(parcel.member for parcel in parcels) == here.members:
+            choice.passed_over = here.passed_over
+        if retry:
+            variants = [each.member.content.sha256 for each in parcels if each.member.target]
+            self.folder.change(lambda state: reduce(State.forgiving, variants, state))
+        return choice
+
     def _install(
-        self, release: Release, fetcher: Fetcher, require_allowed: Callable[[], None]
+        self,
+        release: Release,
+        choice: Choice,
+        fetcher: Fetcher,
+        require_allowed: Callable[[], None],
     ) -> None:
-        self._require_known_format(release)
-        require_allowed()
-        with failures.counted_against(self.folder, release.id):
-            parcels = fetcher.parcels()
-        fetcher.require_room(parcels)
-        with failures.counted_against(self.folder, release.id):
-            slots = fetcher.obtain(parcels)
-        with failures.counted_against(self.folder, release.id, self.runtime):
-            installed = self._self_test(release, slots)
-        require_allowed()
-        was_here = not (fetcher.cost or fetcher.patched)  # an earlier update paid for it
-        cost = release.package.size if was_here else fetcher.cost
+        preparer, parts = Preparer(self.folder, self.runtime, choice, prepare), None
+        while not parts:
+            preparer.skip_failed()
+            fetcher.make_room(choice.parcels)
+            with failures.counted_against(self.folder, release.id):
+                slots = fetcher.obtain(choice.parcels)
+            try:
+                with failures.counted_against(self.folder, release.id, self.runtime):
+                    parts = preparer.self_test(slots)
+            except VariantFailed as failed:
+                fetcher.give_up(failed.slot, slots)
+            require_allowed()
+        cost = fetcher.cost
+        if not (cost or fetcher.patched):  # it was here, and an earlier update paid for it
+            cost = sum(slot.member.content.size for slot in slots) or release.package.size
         cost += release.shipment.index.size if release.shipment else 0
-        self._switch(installed, max(0, sum(slot.original_bytes for slot in slots) - cost))
+        saved = max(0, sum(slot.original_bytes for slot in slots) - cost)
+        self._switch(self._installed(release, choice, parts), saved)
 
     def _follow_up(self, announcer: Announcer, judge: Judge) -> None:
         """Do what needs no store: leave a withdrawn release, end a trial, and tell applications."""
@@ -217,12 +260,25 @@ class Updater:
         self.folder.change(want)
         return release
 
-    def _reason_to_stay(self, release: Release, serves: bool) -> Optional[Outcome]:
+    def _note_targets(self, record: Record) -> None:
+        """Find what the device is if its channel may offer variants, for reports as well."""
+        state = self.folder.state()
+        stated, found = state.stated if self.targets is None else self.targets, state.found
+        shipments = (release for release in record.offered if release.shipment)
+        if not stated and any(each.package_format >= VARIANTS_FORMAT for each in shipments):
+            serving = state.active.runtimes.values() if state.active else ()
+            on_gpu = any(prepared.runtime != "cpu" for prepared in serving)
+            found = targets_of(survey(), serves_on_gpu=on_gpu)
+        self.folder.change(lambda now: now.targeting(stated, found))
+
+    def _reason_to_stay(
+        self, release: Release, here: Optional[Installed], serves: bool
+    ) -> Optional[Outcome]:
         state = self.folder.state()
         if serves and state.active:
             runtimes = (prepared.runtime for prepared in state.active.runtimes.values())
             suits = all(self.runtime in ("auto", runtime) for runtime in runtimes)
-            if state.active.id == release.id and suits and not state.damaged:
+            if state.active == here and suits and not state.damaged:
                 return "current"
             if state.held == release.id:
                 return "held"
@@ -252,32 +308,21 @@ class Updater:
         source = self.subscription
         return Downloader(source.store, source.name, source.link, progress)
 
-    def _self_test(self, release: Release, slots: Sequence[Slot]) -> Installed:
-        """Prepare and test each model in turn, so that only one is in memory at a time."""
-        active = self.folder.state().active
-        serving = active.runtimes if active else {}
-        parts = {
-            slot.member.name: self._prepare(slot, serving.get(slot.member.name))
-            for slot in slots
-            if slot.member.model
-        }
-        members, first = tuple(slot.member for slot in slots), next(iter(parts.values()))
-        if SOLE in parts:
-            return Installed(release.id, members[0].served, first, release.label, release.note)
-        return Installed(
-            release.id, release.model, first, release.label, release.note, members, parts
+    def _installed(self, release: Release, choice: Choice, parts: Dict[str, Prepared]) -> Installed:
+        members = tuple(parcel.member for parcel in choice.parcels)
+        varied = any(member.target for member in members)
+        installed = Installed(
+            release.id,
+            release.model,
+            next(iter(parts.values())),
+            release.label,
+            release.note,
+            chosen_for=self.folder.state().targets if varied else (),
+            passed_over=choice.passed_over,
         )
-
-    def _prepare(self, slot: Slot, serving: Optional[Prepared]) -> Prepared:
-        previous = serving.runtime if serving else None
-        try:
-            return prepare(
-                slot.place, runtime=self.runtime, cache=self.folder.cache, previous=previous
-            )
-        except SlimcastError as error:
-            if slot.member.name == SOLE:
-                raise
-            raise type(error)(f"Part {slot.member.name}: {error}") from error
+        if SOLE in parts:
+            return replace(installed, model=members[0].served, sole=members[0] if varied else None)
+        return replace(installed, bundled=members, parts=parts)
 
     def _switch(self, installed: Installed, saved: int) -> None:
         def switch(state: State) -> State:

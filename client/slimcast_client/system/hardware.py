@@ -12,6 +12,7 @@ from pathlib import Path
 
 BOARD_FILE = Path("/proc/device-tree/model")
 L4T_FILE = Path("/etc/nv_tegra_release")  # "# R36 (release), REVISION: 4.3, GCID: ..."
+JETPACKS = {32: 4, 34: 5, 35: 5, 36: 6, 38: 7, 39: 7}  # by the major version of Jetson Linux
 _MULTIPROCESSOR_COUNT = 16  # in the driver's enum CUdevice_attribute
 
 
@@ -30,6 +31,11 @@ class Hardware:
     memory_bytes: int
     l4t: str | None  # the version of Jetson Linux, on a Jetson
     gpu: Gpu | None
+
+    @property
+    def jetpack(self) -> int | None:
+        """JetPack's major version, if this is a Jetson whose Jetson Linux is known."""
+        return JETPACKS.get(int(self.l4t.split(".")[0])) if self.l4t else None
 
 
 def this_machine() -> Hardware:

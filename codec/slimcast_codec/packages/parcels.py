@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Optional, Tuple
 
+import msgspec
 from msgspec import Struct
 
 from slimcast_codec.errors import LimitError, PackageError, SlimcastError
@@ -11,8 +12,10 @@ from slimcast_codec.packages.bundle import validate_members
 from slimcast_codec.releases.documents import Document, decode
 from slimcast_codec.releases.encryption import Secret
 from slimcast_codec.releases.records import SOLE, Blob, Member, Patch, Release
+from slimcast_codec.weights import frames
 
 MAX_INDEX_BYTES = 1_000_000  # the largest bundle, with all its patches, needs under half of this
+_ZSTD_MAGIC = bytes.fromhex("28b52ffd")
 
 
 class MissingSecretError(SlimcastError):
@@ -61,13 +64,22 @@ def index_blob(release: Release) -> Blob:
     return release.shipment.index
 
 
+def encode_index(parcels: Tuple[Parcel, ...]) -> bytes:
+    """With variants it is compressed, as a device pays for the others' entries too."""
+    text = msgspec.json.encode(Index(parcels))
+    varied = any(parcel.member.target for parcel in parcels)
+    return frames.compress([text], level=19) if varied else text
+
+
 def open_index(release: Release, data: bytes, secret: Optional[Secret]) -> Tuple[Parcel, ...]:
     """Return a shipment's parcels, whose names are then safe to use as paths."""
     if secret:
         data = secret.decrypted(data)
-    parcels = decode(data, Index, f"The index of release {release.title}").parcels
-    members = [parcel.member for parcel in parcels]
     try:
+        if data.startswith(_ZSTD_MAGIC):
+            data = frames.decompress(data)
+        parcels = decode(data, Index, f"The index of release {release.title}").parcels
+        members = [parcel.member for parcel in parcels]
         if [(member.name, bool(member.model)) for member in members] != [(SOLE, True)]:
             validate_members(members)
     except PackageError as error:

@@ -81,13 +81,15 @@ class Patch(Struct, frozen=True):
 
 
 class Shipment(Struct, frozen=True, omit_defaults=True):
-    """Where to start on a bundle or an encrypted release, which is not stored as its one file."""
+    """Where to start on a bundled, varied or encrypted release, which is not stored as one file."""
 
     index: Blob  # for devices: the members, and their blobs
     inventory: Blob  # for publishers: those blobs again, readable without the secret
     secret: Optional[str] = None  # the id of the one that it is encrypted with
     bundle: bool = False
     patch_bytes: Tuple[Tuple[str, int], ...] = ()  # the download from each recent release
+    varied: bool = False  # whether it has variants
+    targets: Tuple[str, ...] = ()  # theirs, for listings, unless it is encrypted
 
 
 class Release(Struct, frozen=True, omit_defaults=True):
@@ -132,8 +134,14 @@ class Rollout(Struct, frozen=True):
 
     def includes(self, device: str) -> bool:
         """Whether `device` takes part. One that does still does when the rollout is widened."""
-        digest = hashlib.sha256(f"{self.salt}:{device}".encode()).digest()
-        return int.from_bytes(digest[:4], "big") < self.percent / 100 * 2**32
+        return self._draw(device) < self.percent / 100 * 2**32
+
+    def percent_for(self, device: str) -> float:
+        """Return the least whole percentage that includes `device`."""
+        return self._draw(device) * 100 // 2**32 + 1
+
+    def _draw(self, device: str) -> int:
+        return int.from_bytes(hashlib.sha256(f"{self.salt}:{device}".encode()).digest()[:4], "big")
 
 
 class Record(Document, frozen=True, kw_only=True, omit_defaults=True):

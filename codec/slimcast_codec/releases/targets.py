@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Dict, Iterable, List, Sequence, Tuple
+from typing import Dict, Iterable, List, Optional, Sequence, Tuple
 
 from msgspec import Struct, structs
 
@@ -24,11 +24,11 @@ class Target(Struct, frozen=True):
     name: str
     runtime: str  # "cpu" or "cuda", which are ONNX Runtime's providers, or "tensorrt"
     oldest: Tuple[int, ...]
-    precision: str
+    precision: str  # empty for a device that prefers none
 
     def __str__(self) -> str:
         usual = TARGETS.get(self.name)
-        is_usual = usual and usual.precision == self.precision
+        is_usual = not self.precision or (usual and usual.precision == self.precision)
         return self.name if is_usual else f"{self.name}:{self.precision}"
 
     def suits(self, device: Target) -> bool:
@@ -68,6 +68,19 @@ def _parse(text: str) -> Target:
     return structs.replace(TARGETS[name], precision=precision) if colon else TARGETS[name]
 
 
+def target_of(runtime: str, version: Tuple[int, ...]) -> Target:
+    """Describe a device with this runtime, under the name of the newest target that suits it."""
+    device = Target(runtime, runtime, version, "")
+    known = suiting(list(TARGETS.values()), device)
+    return structs.replace(device, name=known[0].name) if known else device
+
+
 def suiting(offered: Sequence[Target], device: Target) -> List[Target]:
-    """List the variants that a device can run: by newest runtime, and then as packed."""
-    return sorted((t for t in offered if t.suits(device)), key=lambda t: t.oldest, reverse=True)
+    """List the variants that a device can run: its very own, by newest runtime, then as packed."""
+    suitable = (target for target in offered if target.suits(device))
+    return sorted(suitable, key=lambda target: (target == device, target.oldest), reverse=True)
+
+
+def listed(targets: Iterable[Optional[Target]]) -> str:
+    """Name each of these targets once, as `parse_targets` reads them."""
+    return ",".join(dict.fromkeys(str(target) for target in targets if target))

@@ -30,7 +30,7 @@ PROBLEMS_SHOWN = 20
 @click.argument("store")
 @click.argument("name", required=False)
 @click.option("--devices", "each", is_flag=True, help="List every device, not only the totals.")
-@secrets_option("Opens the errors of an encrypted model.")
+@secrets_option("Opens the errors and variants of an encrypted model.")
 @json_option
 def fleet(
     store: str, name: str | None, each: bool, secrets: tuple[str, ...], as_json: bool
@@ -60,35 +60,40 @@ def _echo_fleet(found: Fleet, each: bool) -> None:
             f"No device has reported on {found.name}; set `report = true` for the agents."
         )
     click.echo(f"{len(found.devices):,} devices, {human_bytes(found.saved_bytes)} saved\n")
-    columns = ("channel", "release", "label", "state", "runtime", "client")
+    columns: tuple[str, ...] = ("channel", "release", "label", "state", "runtime", "client")
+    varied = any(sighting.report and sighting.report.target for sighting in found.devices)
+    columns += ("target", "variant") if varied else ()
     if each or len(found.devices) <= PROBLEMS_SHOWN:
-        rows = [(s.device, *_kind(s), f"{s.last_contact:{WHEN}}") for s in found.devices]
+        rows = [(s.device, *_kind(s, varied), f"{s.last_contact:{WHEN}}") for s in found.devices]
         echo_table([("device", *columns, "last contact"), *rows])
     else:
-        echo_table([("devices", *columns, "last contact, oldest", "newest"), *_totals(found)])
+        heading = ("devices", *columns, "last contact, oldest", "newest")
+        echo_table([heading, *_totals(found, varied)])
     _echo_problems(found, each)
 
 
-def _kind(sighting: Sighting) -> tuple[str, ...]:
+def _kind(sighting: Sighting, varied: bool) -> tuple[str, ...]:
     """Cut short, since one device's long text would otherwise widen every row."""
     report = sighting.report
     if report is None:
-        return ("-", "-", "-", "unreadable", "-", "-")
+        return ("-", "-", "-", "unreadable", "-", "-", *(("-", "-") if varied else ()))
+    variant = sighting.variant or ("encrypted" if report.encrypted_variant else None)
     fields = (
         report.channel,
         short(report.release or ""),
         report.standing,
         report.runtime,
         report.client,
+        *((report.target, variant) if varied else ()),
     )
     channel, release, *rest = (printable(field or "-")[:24] for field in fields)
     return (channel, release, printable(sighting.label or "-")[:MAX_LABEL], *rest)
 
 
-def _totals(found: Fleet) -> list[tuple[object, ...]]:
+def _totals(found: Fleet, varied: bool) -> list[tuple[object, ...]]:
     groups = defaultdict(list)
     for sighting in found.devices:
-        groups[_kind(sighting)].append(sighting.last_contact)
+        groups[_kind(sighting, varied)].append(sighting.last_contact)
     return [
         (f"{len(times):,}", *kind, f"{min(times):{WHEN}}", f"{max(times):{WHEN}}")
         for kind, times in sorted(groups.items(), key=lambda group: -len(group[1]))

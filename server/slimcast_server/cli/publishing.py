@@ -19,10 +19,10 @@ from slimcast_client.system import (
     printable,
     secrets_option,
 )
-from slimcast_codec.releases.records import DEFAULT_CHANNEL, short, title
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, Shipment, short, title
 
 if TYPE_CHECKING:
-    from slimcast_server.publishing import Published, Watched
+    from slimcast_server.publishing import Listed, Published, Watched
 
 Command = Callable[..., None]
 
@@ -58,7 +58,7 @@ def release_options(command: Command) -> Command:
     meant = click.option(
         "--allow-interface-change",
         is_flag=True,
-        help="Accept other inputs, outputs, classes, task or preprocessing than the channel's.",
+        help="Accept other inputs, outputs, classes, task, preprocessing or targets than before.",
     )
     secrets = secrets_option("Opens stored releases, to patch from them or encrypt them anew.")
     encrypt = click.option("--encrypt", metavar="FILE", help="Encrypt it with this .secret file.")
@@ -254,7 +254,7 @@ def echo_channel(channel: Published, as_json: bool) -> None:
             f"  {percent:g}%",
             release.title,
             human_bytes(release.package.size),
-            _form(bool(release.shipment and release.shipment.bundle), release.secret),
+            _form(release.shipment) if release.shipment else "",
             _patches(release.patch_bytes),
         )
         for release, percent in offers
@@ -262,8 +262,14 @@ def echo_channel(channel: Published, as_json: bool) -> None:
     )
 
 
-def _form(bundle: bool, secret: str | None) -> str:
-    return ", ".join(filter(None, ("bundle" if bundle else None, secret and f"secret {secret}")))
+def _form(stored: Shipment | Listed) -> str:
+    variants = f"for {','.join(stored.targets)}" if stored.targets else "variants"
+    forms = {
+        "bundle": stored.bundle,
+        variants: stored.varied,
+        f"secret {stored.secret}": stored.secret,
+    }
+    return ", ".join(form for form, applies in forms.items() if applies)
 
 
 def _patches(sizes: dict[str, int]) -> str:
@@ -289,7 +295,7 @@ def releases(as_json: bool, **options: Any) -> None:
             f"{each.role} {each.percent:g}%" if each.percent else each.role,
             f"{each.published:{WHEN}}",
             human_bytes(each.package_bytes) if each.stored else "removed",
-            _form(each.bundle, each.secret) or "plain",
+            _form(each) or "plain",
             _patches(each.patch_bytes) if each.stored else "",
             _shortened(each.note or ""),
         )

@@ -126,6 +126,53 @@ def test_the_shares_count_silent_devices_and_not_retired_ones(fleet):
     assert fleet.watch(**tolerant).outcome == "complete"
 
 
+def mixed(fleet, **rare):
+    """Add 200 healthy Orins to the fleet, whose own devices are Xaviers that report `rare`."""
+    for number in range(200):
+        fleet.write(f"orin-{number}", target="jetpack6")
+
+    def says(device, record):
+        if device == included[0]:
+            usual = {"channel": "stable", "sequence": record.sequence, "release": fleet.new}
+            for orin in filter(record.candidate.includes, (f"orin-{n}" for n in range(200))):
+                fleet.write(orin, target="jetpack6", **usual)
+        return {"target": "jetpack5", **rare} if device in included[:2] else None
+
+    included = list(filter(read_record(fleet.store, NAME, "stable")[1].candidate.includes, IDS))
+    fleet.says = says
+
+
+@pytest.mark.parametrize(
+    ("said", "outcome"),
+    [
+        ({"standing": "failed"}, "withdrawn"),
+        ({"standing": "failed", "target": None}, "withdrawn"),
+        ({"standing": "pending"}, "waiting"),
+        ({"standing": "pending", "target": None}, "paused"),
+    ],
+)
+def test_a_few_of_one_target_are_not_lost_among_many_of_another(fleet, said, outcome):
+    mixed(fleet, **said)
+    watched = fleet.watch(steps=(25,), soak=0)
+    assert watched.outcome == outcome and watched.tally.failed < 0.05 * watched.tally.devices
+    assert watched.tally.targets["jetpack6"].passes(Policy()) and "jetpack6: " in str(watched.tally)
+
+
+def test_the_last_step_waits_until_every_target_has_had_the_release(fleet):
+    rollout = read_record(fleet.store, NAME, "stable")[1].candidate
+    late = next(each for each in map(str, range(99)) if 60 < rollout.percent_for(each) < 90)
+    fleet.write(late, target="jetpack5")
+
+    def says(_, record):
+        if record.candidate.includes(late):
+            fleet.write(late, standing="failed", target="jetpack5", sequence=record.sequence)
+        return {"target": "jetpack6"}
+
+    fleet.says = says
+    assert fleet.watch(steps=(50, 100), soak=0).outcome == "withdrawn"
+    assert fleet.percents == [25, 50, rollout.percent_for(late)]
+
+
 def test_it_outlasts_a_bad_link_and_leaves_a_newer_rollout_alone(fleet, monkeypatch):
     def overtaken(*arguments):
         monkeypatch.setattr(watching, "read_record", read_record)

@@ -22,13 +22,15 @@ class Listed:
     percent: float  # of the channel's devices
     published: datetime
     package_bytes: int
-    model_sha256: str | None  # None for a bundle or an encrypted release
+    model_sha256: str | None  # None for a bundle, variants or an encrypted release
     patch_bytes: dict[str, int]  # by base release
     stored: bool  # False once `gc` has removed it
     label: str | None
     note: str | None
     bundle: bool
     secret: str | None  # the id of the one that it is encrypted with
+    varied: bool  # whether it has variants
+    targets: tuple[str, ...]  # theirs, unless it is encrypted
 
 
 def releases(store: str | Path, name: str, *, channel: str | None = None) -> list[Listed]:
@@ -57,6 +59,8 @@ def releases(store: str | Path, name: str, *, channel: str | None = None) -> lis
                 note=item.release.note,
                 bundle=bool(item.release.shipment and item.release.shipment.bundle),
                 secret=item.release.secret,
+                varied=bool(item.release.shipment and item.release.shipment.varied),
+                targets=item.release.shipment.targets if item.release.shipment else (),
             )
             for item in snapshot.history.items
         ]

@@ -37,6 +37,7 @@ class Sighting:
     report: DeviceReport | None  # None when it cannot be read
     problem: str | None  # the device's own error, or why its report cannot be read
     label: str | None = None  # of the release that it runs
+    variant: str | None = None  # of that release, unless it is encrypted and no secret opens it
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Fleet:
 def fleet(store: str | Path, name: str, *, secrets: KeyFiles = ()) -> Fleet:
     """The last report of each device on model `name`. One bad report never hides the others.
 
-    `secrets` open the whole errors of an encrypted model's devices.
+    `secrets` open the whole errors and the variants of an encrypted model's devices.
     """
     opened, keyring = open_writable(store), read_secrets(secrets)
     sightings = ReportReader(opened).read(check_name(name, "model name"))
@@ -127,6 +128,7 @@ def _fleet(
             each,
             label=each.label or labels.get(report.release),
             problem=report.whole_error(secrets),
+            variant=report.open_variant(secrets),
         )
         if (report := each.report)
         else each

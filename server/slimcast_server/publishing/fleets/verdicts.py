@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Literal
 
 from slimcast_codec.releases.records import Record
+from slimcast_codec.releases.targets import TARGETS
 from slimcast_server.publishing.errors import PublishError
 from slimcast_server.publishing.fleets.reports import Sighting
 
 RETIRED_AFTER = timedelta(days=7)  # of silence before the release was published
 STALE_AFTER = timedelta(hours=2)  # behind the newest report; agents report at least hourly
+
+NO_TARGET = "no target"  # for devices that have yet to meet variants, or that predate them
 
 Condition = Literal["healthy", "soaking", "failed", "silent"]
 
@@ -54,22 +57,28 @@ class Tally:
     failed: int = 0
     silent: int = 0
     cause: str | None = None  # the commonest failure
+    targets: dict[str, Tally] = field(default_factory=dict)  # each one's share, if any is known
 
     def __str__(self) -> str:
         if not self.devices:
             return "no device that reports is in this step"
         counts = f"{self.healthy} healthy, {self.soaking} soaking, {self.failed} failed"
-        return f"{counts} and {self.silent} silent of {self.devices} devices"
+        shares = "; ".join(f"{target}: {tally}" for target, tally in self.targets.items())
+        total = f"{counts} and {self.silent} silent of {self.devices} devices"
+        return f"{total} ({shares})" if shares else total
 
     @property
     def devices(self) -> int:
         return self.healthy + self.soaking + self.failed + self.silent
 
     def fails(self, policy: Policy) -> bool:
-        return 100 * self.failed > policy.max_failed * self.devices
+        tallies = (self, *self.targets.values())
+        return any(100 * each.failed > policy.max_failed * each.devices for each in tallies)
 
     def passes(self, policy: Policy) -> bool:
-        enough = 100 * self.healthy >= policy.min_healthy * self.devices
+        """Devices with no target count only in the total, as they may be just the offline ones."""
+        tallies = (self, *(tally for name, tally in self.targets.items() if name != NO_TARGET))
+        enough = all(100 * each.healthy >= policy.min_healthy * each.devices for each in tallies)
         return enough and self.healthy >= policy.min_devices and not self.fails(policy)
 
 
@@ -88,14 +97,25 @@ class Census:
         """Count the `sightings`, which are those of the devices that the rollout includes."""
         counted = [each for each in sightings if self._counts(record, each)]
         newest = max((each.last_contact for each in counted), default=self._published)
-        conditions = [self._condition(record, each, newest) for each in counted]
-        causes = Counter(
-            each.problem or "It was rolled back or damaged on the device."
-            for each, condition in zip(counted, conditions, strict=True)
-            if condition == "failed"
-        )
-        cause = causes.most_common(1)[0][0] if causes else None
-        return Tally(**Counter[str](conditions), cause=cause)
+        judged = [(each, self._condition(record, each, newest)) for each in counted]
+        by_target = defaultdict(list)
+        for each, condition in judged:
+            by_target[_target(each)].append((each, condition))
+        if set(by_target) <= {NO_TARGET}:
+            return _tally(judged)
+        return replace(_tally(judged), targets={t: _tally(by_target[t]) for t in sorted(by_target)})
+
+    def step_to_every_target(self, record: Record, sightings: Sequence[Sighting]) -> float:
+        """Return the least percentage that includes a device of each target, or 0 with none.
+
+        `sightings` are the whole fleet's. A target that only 100% would include is left out.
+        """
+        least: dict[str, float] = {}
+        for each in sightings:
+            if record.candidate and self._counts(record, each) and _target(each) != NO_TARGET:
+                percent = record.candidate.percent_for(each.device)
+                least[_target(each)] = min(percent, least.get(_target(each), percent))
+        return max((percent for percent in least.values() if percent < 100), default=0)
 
     def _counts(self, record: Record, sighting: Sighting) -> bool:
         channel = sighting.report and sighting.report.channel
@@ -115,3 +135,19 @@ class Census:
         if not heard or newest - sighting.last_contact > STALE_AFTER:
             return "silent"
         return "healthy" if sighting.last_contact - since >= self._soak else "soaking"
+
+
+def _target(sighting: Sighting) -> str:
+    target = sighting.report and sighting.report.target
+    return target if target and target in TARGETS else NO_TARGET
+
+
+def _tally(judged: Sequence[tuple[Sighting, Condition]]) -> Tally:
+    counts = Counter(condition for _, condition in judged)
+    causes = Counter(
+        each.problem or "It was rolled back or damaged on the device."
+        for each, condition in judged
+        if condition == "failed"
+    )
+    cause = causes.most_common(1)[0][0] if causes else None
+    return Tally(counts["healthy"], counts["soaking"], counts["failed"], counts["silent"], cause)

@@ -113,6 +113,9 @@ class _Watcher:
         if not tally.passes(self._policy):
             return None
         step = self._policy.step_after(rollout.percent)
+        if step == 100:  # after which nothing is watched, so every target must have had its turn
+            wider = self._census.step_to_every_target(record, self._reader.read(self._name))
+            step = wider if wider > rollout.percent else step
         return self.result("paused") if step is None else self._move(record, step)
 
     def result(self, outcome: Outcome) -> Watched:

@@ -18,7 +18,7 @@ from slimcast_codec.packages.package import Package
 from slimcast_codec.releases.documents import Document, decode
 from slimcast_codec.releases.encryption import Secret
 from slimcast_codec.releases.records import SOLE, Blob, Member, Release
-from slimcast_codec.releases.targets import Target
+from slimcast_codec.releases.targets import Target, listed
 from slimcast_server.errors import some_of
 from slimcast_server.publishing.errors import InterfaceError
 from slimcast_server.publishing.shipping.library import Library
@@ -31,21 +31,31 @@ _OVERRIDE = "pass --allow-interface-change if its applications are ready"
 
 
 class Interface(Document, frozen=True):
-    models: dict[str, Description]  # by part
+    models: dict[str, Description]  # by part, and of its first variant if it has several
     files: tuple[str, ...]
     contents: tuple[str, ...] = ()  # the members' hashes, to know one that is published plain
+    variants: tuple[tuple[str, Target, Description], ...] = ()  # each with its part's name
 
     @classmethod
     def of(cls, contents: Iterable[tuple[Member, Path]]) -> Interface:
-        models, files, hashes = {}, [], []
+        models: dict[str, Description] = {}
+        files, hashes, variants = [], [], []
         for member, path in contents:
             hashes.append(member.content.sha256)
             if member.model:
                 with Package(path) as package:
-                    models[member.name] = replace(package.description, self_test=_NO_SELF_TEST)
+                    described = replace(package.description, self_test=_NO_SELF_TEST)
+                models.setdefault(member.name, described)
+                if member.target:
+                    variants.append((member.name, member.target, described))
             else:
                 files.append(member.name)
-        return cls(models, tuple(files), tuple(hashes))
+        return cls(models, tuple(files), tuple(hashes), tuple(variants))
+
+    def variants_of(self, part: str) -> dict[Target | None, Description]:
+        varied: dict[Target | None, Description]
+        varied = {target: described for name, target, described in self.variants if name == part}
+        return varied or {None: self.models[part]}
 
     def encrypted(self, secret: Secret) -> bytes:
         return secret.encrypted(msgspec.json.encode(self))
@@ -95,7 +105,7 @@ def require_same_interface(*releases: Mapping[Target | None, Path]) -> None:
 
 
 def require_compatible(before: Interface, after: Interface) -> None:
-    """Check that all that applications use is still there. A bundle may gain parts and files."""
+    """Check that all that applications use is still there. A release may gain parts and targets."""
     if (SOLE in before.models) != (SOLE in after.models):
         was, now = ("one model" if SOLE in each.models else "a bundle" for each in (before, after))
         raise InterfaceError(f"The release is {now}, and the channel's is {was}; {_OVERRIDE}.")
@@ -105,8 +115,18 @@ def require_compatible(before: Interface, after: Interface) -> None:
     ):
         if lost := [name for name in old if name not in new]:
             raise InterfaceError(f"The release lacks the channel's {kind} {lost[0]}; {_OVERRIDE}.")
-    for part, description in before.models.items():
-        _require_same(f"Part {part}" if part else "The release", description, after.models[part])
+    for part, first in before.models.items():
+        subject = f"Part {part}" if part else "The release"
+        had, has = before.variants_of(part), after.variants_of(part)
+        if dropped := listed(target for target in had if target not in has):
+            left = f"variants only for {listed(has)}" if None not in has else "no variants"
+            raise InterfaceError(
+                f"{subject} has {left}, and the channel's has {listed(had)}; pack it --for "
+                f"{dropped} too, or pass --allow-interface-change if its devices are ready."
+            )
+        for target, description in has.items():
+            variant = f"{subject}'s {target} variant" if target else subject
+            _require_same(variant, had.get(target, first), description)
 
 
 def _require_same(subject: str, before: Description, after: Description) -> None:

@@ -45,8 +45,8 @@ class Library:
                 content = self.blobs.local(self._keep())
                 if member.model and require_rebuilds(content) != member.model:
                     raise ChecksumError(
-                        f"Part {member.name} of {path} is not the model that the bundle names; "
-                        "bundle it again."
+                        f"Part {member.name or member.target} of {path} is not the model that the "
+                        "bundle names; bundle it again."
                     )
         copy.unlink()
         return whole, bundle.members

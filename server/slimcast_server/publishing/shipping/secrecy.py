@@ -123,10 +123,11 @@ class Secrecy:
         ]
 
     def _may_hold(self, encrypted: Release, contents: set[str]) -> bool:
-        """Whether it has one of the `contents`, or is a bundle that this key cannot see into."""
+        """Whether it has one of the `contents`, or has members that this key cannot see."""
         if encrypted.id in contents:
             return True
-        if not (encrypted.shipment and encrypted.shipment.bundle):
+        shipment = encrypted.shipment
+        if not (shipment and (shipment.bundle or shipment.varied)):
             return False
         try:
             known = publishers_copy(self._library, encrypted, self._editor.signer.key.own_secret())

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from slimcast_codec.packages.bundle import BUNDLE_FORMAT
+from slimcast_codec.packages.bundle import format_of
 from slimcast_codec.packages.file_patch import compress_file, expand_file
 from slimcast_codec.packages.package import Package
-from slimcast_codec.packages.parcels import Index, Parcel
+from slimcast_codec.packages.parcels import Parcel, encode_index
 from slimcast_codec.packages.patch import apply_patch, make_patch
 from slimcast_codec.releases.encryption import Secret
 from slimcast_codec.releases.records import SOLE, Blob, Member, Patch, Release, Shipment
+from slimcast_codec.releases.targets import Target
 from slimcast_server.publishing.channels.history import ChannelHistory
 from slimcast_server.publishing.shipping.interfaces import UNREADABLE, Interface
 from slimcast_server.publishing.shipping.library import Library, require_rebuilds
@@ -42,6 +43,8 @@ class Shipper:
     ) -> None:
         self._library, self._blobs = library, library.blobs
         self._file, self._members, self._secret, self._own = file, members, secret, own
+        self._targets = dict.fromkeys(member.target for member in members if member.target)
+        self._is_shipment = bool(secret or self._targets or members[0].name != SOLE)
         self._wholes: dict[Member, Blob] = {}
         self._patches: dict[tuple[Blob, Member], Patch | None] = {}
         self.interface = Interface.of((each, self._blobs.local(each.content)) for each in members)
@@ -55,9 +58,10 @@ class Shipper:
         """
         bases = self._bases(history, exposed=retired or not self.secret)
         parcels = tuple(self._parcel(member, bases) for member in self._members)
-        if not self._secret and self._members[0].name == SOLE:
+        if not self._is_shipment:
             return replace(self.outline, patches=parcels[0].patches)
-        index = self._upload(self._blobs.seal_document(Index(parcels)))
+        self._blobs.draft.write_bytes(encode_index(parcels))
+        index = self._upload(self._blobs.seal())
         inventory = Inventory(
             (index, *(parcel.blob for parcel in parcels)),
             tuple(patch.blob for parcel in parcels for patch in parcel.patches),
@@ -71,13 +75,15 @@ class Shipper:
             self.secret,
             bundle=self._members[0].name != SOLE,
             patch_bytes=tuple((base, index.size + cost) for base, cost in costs if cost < whole),
+            varied=bool(self._targets),
+            targets=() if self._secret else tuple(map(str, self._targets)),
         )
         model = Blob(self._file.sha256, sum(member.served.size for member in self._members))
         return replace(self.outline, model=model, shipment=shipment)
 
     def _outline(self) -> Release:
         """Return what the release is, apart from how it is stored."""
-        versions = [BUNDLE_FORMAT] if self._secret or self._members[0].name != SOLE else []
+        versions = [format_of(self._members)] if self._is_shipment else []
         for member in self._members:
             if member.model:
                 with Package(self._blobs.local(member.content)) as package:
@@ -112,11 +118,30 @@ class Shipper:
         patches = (
             self._patch(base, old, member)
             for base, parcels in bases.items()
-            for old in parcels
-            if old.member.file_name == member.file_name and old.member.name == member.name
+            for old in self._forerunners(member, parcels)
             if old.member.content != member.content
         )
         return Parcel(member, whole, tuple(dict.fromkeys(filter(None, patches))))
+
+    def _forerunners(self, member: Member, earlier: Sequence[Parcel]) -> list[Parcel]:
+        """Return what the devices that will take this member may have of an earlier release.
+
+        They keep their target, unless it has gone or this one is new. Then they keep their runtime.
+        """
+        same = [
+            old
+            for old in earlier
+            if (old.member.name, old.member.file_name) == (member.name, member.file_name)
+        ]
+        new = member.target
+        is_added = new not in (old.member.target for old in same)
+
+        def leads_here(old: Target | None) -> bool:
+            if not (old and new) or old == new:
+                return True
+            return old.runtime == new.runtime and (is_added or old not in self._targets)
+
+        return [old for old in same if leads_here(old.member.target)]
 
     def _whole(self, member: Member) -> Blob:
         if member not in self._wholes:
@@ -129,7 +154,7 @@ class Shipper:
         return self._wholes[member]
 
     def _patch(self, base: Release, old: Parcel, member: Member) -> Patch | None:
-        key = (old.member.content, member)
+        key = (old.member.content, replace(member, target=None))  # two may share a package
         if key not in self._patches:
             self._patches[key] = None
             try:
@@ -177,10 +202,11 @@ class Shipper:
 
 
 def _download_bytes(parcels: Sequence[Parcel], had: Sequence[Parcel]) -> int:
-    """Return what a device that has these members must fetch, apart from the index."""
+    """Return the most that a device with these members must fetch, apart from the index."""
     here = {parcel.member.content.sha256 for parcel in had}
-    return sum(
-        min([parcel.blob.size, *(p.blob.size for p in parcel.patches if p.base in here)])
-        for parcel in parcels
-        if parcel.member.content.sha256 not in here
-    )
+    by_name: dict[str, int] = {}
+    for parcel in parcels:
+        if parcel.member.content.sha256 not in here:
+            size = min([parcel.blob.size, *(p.blob.size for p in parcel.patches if p.base in here)])
+            by_name[parcel.member.name] = max(size, by_name.get(parcel.member.name, 0))
+    return sum(by_name.values())
