@@ -23,9 +23,9 @@ def test_killed_updates_leave_a_working_model(site, s3):
     assert broken == 0
 
 
-def test_an_encrypted_bundle_is_never_broken_or_mixed(site, s3):
+def test_an_encrypted_bundle_with_variants_is_never_broken_or_mixed(site, s3):
     with relay_to(s3.port) as relay:
-        drill = FaultDrill(site, relay, "bundled and encrypted", seed=0)
+        drill = FaultDrill(site, relay, "varied, bundled and encrypted", seed=0)
         drill.run(2 * len(FAULTS))
     assert drill.problems == []
 

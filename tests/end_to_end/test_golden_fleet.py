@@ -1,4 +1,4 @@
-"""A bundle, and the encrypted store and the device folder that format 2 made of it."""
+"""The stores and device folders that format 2 made of a bundle, and format 3 of variants."""
 
 import shutil
 from pathlib import Path
@@ -17,8 +17,9 @@ pytestmark = pytest.mark.usefixtures("no_child")
 
 
 @pytest.fixture(autouse=True)
-def site(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(GOLDEN / "fleet", tmp_path / "fleet", symlinks=True))
+def site(request, tmp_path, monkeypatch):
+    golden = GOLDEN / getattr(request, "param", "fleet")
+    monkeypatch.chdir(shutil.copytree(golden, tmp_path / "site", symlinks=True))
     Path("release.key").write_bytes(KEY.private_pem())
     Path("release.pub").write_bytes(KEY.public_pem())
     Path("fleet.secret").write_bytes(SECRET.text())
@@ -53,3 +54,22 @@ def test_the_store_keeps_its_labels_interface_and_reports():
             )
     publishing.rollback("store", "model", key="release.key", to="1.0")
     assert Device("new").update("store", "model", **KEYS).release == FIRST
+
+
+@pytest.mark.parametrize("site", ["mixed"], indirect=True)
+def test_the_device_folder_and_the_store_of_variants_go_on():
+    device, first = Device("device"), file_sha256(GOLDEN / "variants.slim")
+    model = device.load("model")
+    assert (model.release, device.status("model").variant) == (first, "cpu")
+    assert publishing.fleet("store", "model").devices[0].variant == "cpu"
+    assert device.update("store", "model", **KEYS).patched and model.refresh()
+    assert model.sha256 == packing.inspect(GOLDEN / "cnn-next.slim").model_sha256
+
+    with pytest.raises(publishing.InterfaceError, match="has cpu,jetpack5"):
+        publishing.publish(
+            GOLDEN / "cnn.slim", "store", "model", key="release.key", allow_plain=True
+        )
+    publishing.rollback("store", "model", key="release.key", allow_plain=True)
+    assert publishing.releases("store", "model")[1].targets == ("cpu", "jetpack5")
+    taken = Device("new").update("store", "model", target="jetpack6", **KEYS)
+    assert file_sha256(taken.path) == packing.inspect(GOLDEN / "cnn-fp16.slim").model_sha256

@@ -112,9 +112,16 @@ class Stock:
         lone = [site.package(release // 2, tweak=release % 2) for release in RELEASES]
         extra = [{"extra": lone[0]} if release % 2 else {} for release in RELEASES]
         bundles = [site.bundle({"n": b"%d" % r}, det=lone[r], **extra[r]) for r in RELEASES]
-        self.files = {False: lone, True: bundles}
+        # Two in three have variants, of which the device's is neither the first nor the last.
+        varied = [
+            site.varied({"cpu": lone[r - 1], "jetpack5": lone[r], "cuda": lone[r - 2]})
+            if r % 3
+            else lone[r]
+            for r in RELEASES
+        ]
+        self.files = {"lone": lone, "bundled": bundles, "varied": varied}
         self.models = [packing.inspect(package).model_sha256 for package in lone]
-        self.numbers = {file_sha256(f): r % len(RELEASES) for r, f in enumerate(lone + bundles)}
+        self.numbers = {file_sha256(fs[r]): r for fs in self.files.values() for r in RELEASES}
         self._patches = {}
 
     def make_patch(self, base, target, out):
@@ -144,11 +151,14 @@ class Walk(RuleBasedStateMachine):
         self.since_a_change = Counter()
 
     @initialize(
-        bundled=st.booleans(), secrecy=st.sampled_from([0, 0, 1, 2]), first=st.integers(1, 3)
+        kind=st.sampled_from(["varied", "bundled", "lone"]),
+        secrecy=st.sampled_from([0, 0, 1, 2]),
+        first=st.integers(1, 3),
     )
-    def begin(self, bundled, secrecy, first):
+    def begin(self, kind, secrecy, first):
         """`secrecy` 0 never encrypts, 1 takes encryption up on the way, and 2 starts with it."""
-        self.bundled, self.encrypts = bundled, secrecy > 0
+        self.kind, self.bundled, self.encrypts = kind, kind == "bundled", secrecy > 0
+        self.tally[f"walks: {kind}"] += 1
         for release in range(first):
             self._publish(release, "stable", 100, 0 if secrecy == 2 else None)
             self._update("stable", Circumstances())
@@ -296,7 +306,7 @@ class Walk(RuleBasedStateMachine):
         self._change(
             channel,
             lambda: publishing.publish(
-                self.stock.files[self.bundled][release],
+                self.stock.files[self.kind][release],
                 self.site.store,
                 NAME,
                 key=self.site.pair.private,
@@ -363,6 +373,7 @@ class Walk(RuleBasedStateMachine):
     def _update(self, channel, world, store=None, offer=None):
         store, offer = (store, offer) if store else (self.site.store, self.offers.get(channel))
         place = {"trust": (str(self.site.pair.public),), "device_id": "unit-7"}
+        place["target"] = "jetpack6"
         place["secrets"] = tuple(str(self.stock.secrets[each]) for each in world.secrets)
 
         def poll():
@@ -466,7 +477,7 @@ class Walk(RuleBasedStateMachine):
 
         def self_test(place, **_):
             release = place.parents[1] if self.bundled else place
-            if not world.passes_self_test(self.stock.numbers[release.name]):
+            if not world.passes_self_test(self.stock.numbers[release.name[:64]]):
                 raise ReleaseRejectedError("The self-test failed.")
             return Prepared("cpu")
 
@@ -499,4 +510,5 @@ def test_a_device_serves_what_it_should_after_any_order_of_events(tmp_path, monk
         print(dict(sorted(tally.items())), flush=True)
         if tally["steps"] >= STEPS:
             break
-    assert all(tally[each] for each in ("kills", "failures of check", "failures of reload"))
+    needed = ("kills", "failures of check", "failures of reload", "walks: varied", "walks: bundled")
+    assert all(tally[each] for each in needed)

@@ -27,6 +27,7 @@ from tests.support.graphs import classifier, smooth_noise
 from tests.support.packages import tiny_package
 from tests.support.photos import photo_folder
 from tests.support.released import command, interface, interrupted, poll
+from tests.support.site import Site
 
 pytestmark = pytest.mark.drill
 ROOT = Path(__file__).parents[2]
@@ -229,6 +230,24 @@ def test_a_0_1_device_serves_on_when_it_meets_format_2(old):
     upgraded = update(secrets=secret)
     assert upgraded.release == newest
     assert Path("models/models/classifier/current/model.onnx").samefile(upgraded.path)
+
+
+def test_its_devices_serve_on_through_variants_and_their_rollout(old, tmp_path):
+    varied = Site(tmp_path, "store").varied({"cpu": Path("a.slim"), "cuda": Path("half.slim")})
+    publish(varied, rollout=1e-9)
+    assert old.answer(UPDATE)["outcome"] == "current"
+    for percent in (100 - 1e-9, 100):
+        publishing.rollout("store", "classifier", percent, key="team.key")
+        code, _, log = old.call(command, Path.cwd(), f"{UPDATE} --device-id gate-7")
+        assert code and "format 3" in log and "upgrade" in log
+        assert old.answer(RUN) == old.answers[RUN]
+    upgraded = shutil.copytree("models", "upgraded", symlinks=True)
+    assert update(device=upgraded, target="cpu").variant == "cpu"
+    code, _, log = old.call(command, Path.cwd(), "slimcast-device status --dir upgraded")
+    assert code and "format 3" in log
+
+    publishing.rollback("store", "classifier", key="team.key")
+    assert old.answer(UPDATE)["outcome"] == "current"
 
 
 @only("0.2.0")

@@ -1,6 +1,9 @@
 """Releases with variants, from `publish` to the devices that each take their own."""
 
 import json
+import os
+import random
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,12 @@ from slimcast_client import HealthCheck, OnSwitch, SettingError, SlimcastError
 from slimcast_client.agent.config import load_config
 from slimcast_client.agent.loop import Agent
 from slimcast_client.cli import main as device_main
-from slimcast_client.errors import FailedBeforeError, NoVariantError, UnhealthyError
+from slimcast_client.errors import (
+    FailedBeforeError,
+    NotInstalledError,
+    NoVariantError,
+    UnhealthyError,
+)
 from slimcast_client.install import targets
 from slimcast_client.install.state import MAX_TRIES
 from slimcast_client.install.targets import Survey
@@ -125,7 +133,7 @@ def folders(site):
     [
         (Survey(onnx_runtime=(1, 20)), None, "cpu"),
         (Survey(onnx_runtime=(1, 20), cuda=True, tensorrt=(10, 13)), None, "cpu"),  # and no GPU
-        (Survey(True, None, (1, 20), True), None, "cuda"),
+        (Survey(True, 0, (1, 20), True), None, "cuda"),
         (XAVIER, None, "jetpack5"),
         (ORIN, None, "jetpack5"),
         (THOR, None, "jetpack7:int8"),
@@ -145,7 +153,7 @@ def test_which_variant_a_device_takes(site, machine, packages, has, target, vari
 
 
 @pytest.mark.parametrize(
-    "has", [XAVIER, Survey(True, None, (1, 20)), Survey(onnx_runtime=(1, 20), tensorrt=(8, 5))]
+    "has", [XAVIER, Survey(True, 0, (1, 20)), Survey(onnx_runtime=(1, 20), tensorrt=(8, 5))]
 )
 def test_a_gpu_device_takes_the_cpu_variant_only_if_it_is_told_to(site, machine, has):
     machine.has, first = XAVIER, site.publish(1)
@@ -186,7 +194,7 @@ def test_when_every_variant_fails_it_serves_on_until_its_target_changes(site, ma
         with pytest.raises(error, match="for jetpack5: No"):
             site.update()
     assert [folder.name for folder in folders(site)] == [first]
-    machine.has = Survey(True, None, (1, 20), True)
+    machine.has = Survey(True, 0, (1, 20), True)
     assert site.update().variant == "cuda"
 
 
@@ -220,6 +228,28 @@ def test_a_new_jetpack_gets_its_variant_as_a_switch_on_trial(site, machine, pack
     assert site.device().rollback(NAME).release == first
 
 
+def test_targets_may_change_in_any_order_with_trials_and_rollbacks(site, machine):
+    rng, names, models = random.Random(0), ("cpu", "cuda", "jetpack5"), {}
+    for number in range(3):
+        packages = {name: site.package(3 * number + n) for n, name in enumerate(names)}
+        release = site.publish(site.varied(packages), channel=str(number))
+        models.update({(release, name): model_of(file) for name, file in packages.items()})
+    site.update(channel="0")
+    for _ in range(int(os.environ.get("WALK_STEPS", 40))):
+        verdict, target = rng.choice([None, "true", "false"]), rng.choice(names)
+        with suppress(UnhealthyError, FailedBeforeError, NotInstalledError):
+            if rng.random() < 0.2:
+                site.device().rollback(NAME)
+            else:
+                health, retry = verdict and HealthCheck([verdict]), rng.random() < 0.5
+                where = {"channel": str(rng.randrange(3)), "target": target}
+                update = site.update(health=health, retry=retry, **where)
+                assert update.outcome == "held" or update.variant == target
+        status = site.device().status(NAME)
+        assert served(site) == models[status.release, status.variant]
+        assert status.standing != "damaged" and status.previous != status.release
+
+
 def test_a_stated_target_is_remembered_until_auto(site, packages):
     site.publish(site.varied(packages))
     given = ("cuda", None, "jetpack5", "auto", None)
@@ -240,6 +270,9 @@ def test_patches_follow_a_device_into_variants_between_them_and_out(site, encryp
         }
         file = site.varied(files) if names else files["x"]
         site.publish(file, encrypt=secret, allow_interface_change=True)
+        keys = {"trust": site.pair.public, "secrets": secret or ()}
+        pulled = publishing.pull(site.store, NAME, site.folder / "live.slim", **keys)
+        assert pulled.path.read_bytes() == file.read_bytes()
         update = site.update(target="jetpack6", secrets=secret or ())
         assert served(site) == model_of(files[names[-1] if names else "x"])
         assert not step or update.downloaded_bytes < 0.4 * site.package(width=64).stat().st_size

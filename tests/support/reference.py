@@ -13,7 +13,7 @@ DIGITS = {4: 4, 10: 2, 16: 2, 255: 1}
 
 def decode(data):
     magic, version, count = struct.unpack_from("<4sHI", data)
-    assert magic == b"SLIM" and version in (1, 2)
+    assert magic == b"SLIM" and version in (1, 2, 3)
     assert hashlib.sha256(data[:-32]).digest() == data[-32:]
     body = io.BytesIO(data[10 + 4 * count :])
     lengths = struct.unpack_from(f"<{count}I", data, 10)

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Iterator, Optional, Tuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple
 
 from slimcast_client.runtimes import ReleaseRejectedError, in_child
 from slimcast_client.system.hardware import this_machine
@@ -25,7 +25,7 @@ class Survey(Struct, frozen=True):
     """What a machine has. A runtime that is missing or broken has no version."""
 
     gpu: bool = False
-    jetpack: Optional[int] = None
+    jetpack: int = 0  # its major version, on a Jetson
     onnx_runtime: Version = ()
     cuda: bool = False  # whether ONNX Runtime has that provider
     tensorrt: Version = ()
@@ -57,24 +57,25 @@ def targets_of(machine: Survey, *, serves_on_gpu: bool = False) -> Tuple[Target,
 
 @lru_cache(maxsize=None)
 def survey() -> Survey:
-    """Look at this machine from a child process, since a broken runtime can crash on import."""
+    """Look at this machine from child processes, since a broken runtime can crash on import."""
     found = Survey()
-    with suppress(ReleaseRejectedError):  # what came before the crash stands
-        for found in in_child(f"{__name__}:look", Survey):  # noqa: B007
-            pass
+    for job in ("look_at_hardware_and_tensorrt", "look_at_onnx_runtime"):
+        with suppress(ReleaseRejectedError):  # it is missing or broken, and what came before stands
+            for facts in in_child(f"{__name__}:{job}", Survey):
+                found = Survey(*map(max, astuple(found), astuple(facts)))
     return found
 
 
-def look() -> Iterator[Survey]:
-    """Yield all that is known so far, before each step that could crash."""
+def look_at_hardware_and_tensorrt() -> Iterator[Survey]:
     machine = this_machine()
-    yield (found := Survey(bool(machine.gpu or machine.l4t), machine.jetpack))
-    with suppress(Exception):
-        yield (found := replace(found, tensorrt=_version(import_module("tensorrt").__version__)))
-    with suppress(Exception):
-        ort = import_module("onnxruntime")
-        cuda = "CUDAExecutionProvider" in ort.get_available_providers()
-        yield replace(found, onnx_runtime=_version(ort.__version__), cuda=cuda)
+    yield Survey(bool(machine.gpu or machine.l4t), machine.jetpack or 0)
+    yield Survey(tensorrt=_version(import_module("tensorrt").__version__))
+
+
+def look_at_onnx_runtime() -> Iterator[Survey]:
+    ort = import_module("onnxruntime")
+    cuda = "CUDAExecutionProvider" in ort.get_available_providers()
+    yield Survey(onnx_runtime=_version(ort.__version__), cuda=cuda)
 
 
 def _version(text: str) -> Version:

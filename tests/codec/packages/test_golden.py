@@ -8,10 +8,12 @@ import pytest
 
 from slimcast_client.runtimes.onnx_runtime import keep_integers_exact
 from slimcast_codec.packages import selftest
+from slimcast_codec.packages.bundle import Bundle
 from slimcast_codec.packages.description import Columns, Maps
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.patch import apply_patch
 from slimcast_codec.packages.rebuild import rebuild
+from slimcast_codec.releases.targets import Target
 from slimcast_codec.weights import entropy, trellis
 from tests.support import reference
 from tests.support.golden import GOLDEN
@@ -22,6 +24,7 @@ MODELS = {
     "cnn-next": "d44fc84230662629a3916da80a5af4ef62a5b029d0b3912b6b34cb2fc2de6476",
     "cnn": "09952e6b8b2de80f7f56b32e2333b3245d4fffdfd2dd51838f6d73bdd7d35221",
     "detector": "ad4493edfada18bd7b16d368363a62a2de47c225f7bd4a1356baa2b4bee63d92",
+    "rotated": "9b5bc9114c021c9f316f4b1472fef3e1fa17c0d67fdf2c95a93dacf80d53352e",
     "segmenter": "da1f20a1a930341a64e1cb00497de92947cc4a2ec8c11e0f5eb1bd694864fb91",
     "every-mode": "75c0cfaa74dfc1838053de58f70558a21a4031c6bcffa5cb6cd239c0eea8a053",
     "trellis": "632f1ccae0e1d13a7b9fbbd1a9be4a7d514764545d2586871001745e2f4f3827",
@@ -89,6 +92,19 @@ def test_what_version_2_adds_is_read():
     assert (head.extra, head.keypoint_values, head.overlap) == (Columns("y", 10, 7, 10), 3, 0.7)
     assert maps == Maps("y", "softmax", 3, "nhwc")
     assert (how.resize, how.interpolation, how.pad) == ("line", "opencv", 127.5)
+
+
+def test_what_version_3_adds_is_read():
+    with Package(GOLDEN / "rotated.slim") as rotated, Bundle(GOLDEN / "variants.slim") as varied:
+        head, inputs = rotated.description.head, rotated.description.inputs
+        cpu, jetpack5 = varied.members
+        varied.extract(jetpack5, package := io.BytesIO())
+    assert rotated.version == varied.version == 3
+    assert (head.angle, head.top_left, head.y_first) == (Columns("y", 7, 6, 7), True, True)
+    assert [port.name for port in inputs] == ["x", "scale_factor"]
+    assert (cpu.name, cpu.model.sha256) == ("", MODELS["cnn"])
+    assert jetpack5.target == Target("jetpack5", "tensorrt", (8, 5), "fp16")
+    assert package.getvalue() == (GOLDEN / "cnn-fp16.slim").read_bytes()
 
 
 def test_the_self_tests_input_is_the_same_everywhere():

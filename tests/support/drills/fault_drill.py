@@ -5,6 +5,7 @@ ONNX Runtime runs each model's self-test once, and after that the model's hash s
 """
 
 import gc
+import hashlib
 import itertools
 import os
 import random
@@ -21,17 +22,20 @@ from unittest import mock
 from slimcast_client import Device, Link, OnSwitch, SlimcastError
 from slimcast_client.install import updater
 from slimcast_client.install.channel import Subscription
-from slimcast_client.runtimes import Prepared
+from slimcast_client.runtimes import Prepared, ReleaseRejectedError
 from slimcast_client.runtimes.manifest_copy import read_manifest
 from slimcast_client.runtimes.release_files import model_file
 from slimcast_client.serving.model import Model
 from slimcast_client.stores import open_store
 from slimcast_client.system.keyfiles import read_secrets
+from slimcast_codec.errors import SelfTestError
 from slimcast_codec.files import file_sha256
+from slimcast_codec.releases.targets import parse_targets
 from slimcast_server import packing, publishing
 from tests.support.site import NAME
 
 FORMS = ("plain", "bundled", "encrypted", "bundled and encrypted")
+FORMS += ("varied", "varied, bundled and encrypted")
 FAULTS = ("kill at a moment", "kill at a step", "cut link", "byte on the link", "byte on the disk")
 FULL_DISK = "full disk"
 STEPS = {"open", "os.rename", "os.mkdir", "os.symlink", "os.remove", "subprocess.Popen"}
@@ -65,10 +69,15 @@ class Stepper:
 STEPPER = Stepper()
 
 
+def _served(status):
+    return f"{status.release} {status.variant or ''}"
+
+
 class FaultDrill:
     """A device that goes round four releases, which come whole and as patches in turn.
 
     Each update starts from whatever the last one left. `disk` is a small file system to fill.
+    With variants, the device's best one fails its self-test, and its target changes on the way.
     """
 
     def __init__(self, site, relay, form, seed, disk=None):
@@ -76,32 +85,39 @@ class FaultDrill:
         self.device = Device((disk or site.folder) / "drilled")
         self.landed, self.problems = Counter(), []
         self._bundled, self._told = "bundled" in form, site.folder / "told"
+        self._varied = "varied" in form
         secret = publishing.make_secret(site.folder / "s").secret if "encrypted" in form else None
-        self._files = {}  # by release: the hash of each file that it serves
+        self._files = {}  # by release and variant: the hash of each file that it serves
         packages = [self._release(seed, tweak) for seed in (1, 2) for tweak in (0, 1)]
         for number, package in enumerate(packages):
             for each in (packages[number - 1], package):
                 site.publish(each, channel=str(number), encrypt=secret)
-        self._ring = itertools.cycle(enumerate(map(file_sha256, packages)))
+        stops = [(n, "jetpack7", "jetpack5" * self._varied) for n in range(len(packages))]
+        if self._varied:
+            stops.insert(2, (1, "cpu", "cpu"))
+        self._ring = itertools.cycle(
+            ((number, target), f"{file_sha256(packages[number])} {variant}")
+            for number, target, variant in stops
+        )
         self._secrets = read_secrets(secret or ())
         with mock.patch.dict(os.environ, AWS_ENDPOINT_URL=relay.url):
             self._store = open_store(site.store, LINK)
         self._passed = set()
-        self._sizes = {}  # by channel: the seconds, steps and bytes of an update with no fault
-        for _ in range(2 * len(packages)):
-            self._channel, self._wanted = next(self._ring)
+        self._sizes = {}  # by stop: the seconds, steps and bytes of an update with no fault
+        for _ in range(2 * len(stops)):
+            self._stop, self._wanted = next(self._ring)
             began, relay.sent = time.monotonic(), 0
             with STEPPER.doing():
                 self._update()
-            self._sizes[self._channel] = (time.monotonic() - began, STEPPER.count, relay.sent)
+            self._sizes[self._stop] = (time.monotonic() - began, STEPPER.count, relay.sent)
             self._check_whole()
 
     def run(self, count, faults=FAULTS):
         """Go on until `count` faults have struck. One that comes too late is not counted."""
         misses = 0
         while sum(self.landed.values()) < count:
-            if self.device.status(NAME, verify=False).release == self._wanted:
-                self._channel, self._wanted = next(self._ring)
+            if _served(self.device.status(NAME, verify=False)) == self._wanted:
+                self._stop, self._wanted = next(self._ring)
             fault = min(faults, key=lambda each: self.landed[each])
             struck = self._strike(fault)
             self.landed[fault] += struck
@@ -114,21 +130,29 @@ class FaultDrill:
         shutil.rmtree(self.device.directory)
 
     def _release(self, seed, tweak):
-        package = self.site.package(seed, width=64, tweak=tweak)
-        if not self._bundled:
-            self._files[file_sha256(package)] = {
-                "model.onnx": packing.inspect(package).model_sha256
+        models = {"": self.site.package(seed, width=64, tweak=tweak)}
+        if self._varied:
+            models = {"cpu": self.site.package(seed + 20), "jetpack5": models[""]}
+        part, others, files = "", {}, {}
+        if self._bundled:
+            words = random.Random(seed).choices(range(10**6), k=2000)
+            part, files = "changes", {"words.txt": f"{words} {tweak}".encode()}
+            others = {"stays": self.site.package(seed + 10)}
+        members = {f"{part}/{target}": package for target, package in models.items()}
+        members.update({f"{name}/": package for name, package in others.items()})
+        if self._varied:
+            members[f"{part}/jetpack7"] = self.site.package(seed + 30, failing_self_test=True)
+        path = self.site.varied(members, files) if len(members) > 1 else models[""]
+        for target, package in models.items():
+            served = {part or "model": package, **others}
+            self._files[f"{file_sha256(path)} {target}"] = {
+                **{f"{name}.onnx": packing.inspect(p).model_sha256 for name, p in served.items()},
+                **{name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
             }
-            return package
-        words = random.Random(seed).choices(range(10**6), k=2000)
-        files = {"words.txt": f"{words} {tweak}".encode()}
-        path = self.site.bundle(files, changes=package, stays=seed + 10)
-        unpacked = packing.unpack_bundle(path, path.with_suffix(".unpacked")).path
-        self._files[file_sha256(path)] = {f.name: file_sha256(f) for f in unpacked.iterdir()}
         return path
 
     def _strike(self, fault):
-        seconds, steps, size = self._sizes[self._channel]
+        seconds, steps, size = self._sizes[self._stop]
         if fault == "kill at a moment":
             return self._killed_update(after=self.rng.uniform(0, 2 * seconds))
         if fault == "kill at a step":
@@ -163,10 +187,16 @@ class FaultDrill:
     def _update(self):
         """Update once, and return why that failed, if it did."""
         keys = {"trust": self.site.pair.public, "root": (), "link": LINK}
-        following = Subscription(self._store, NAME, str(self._channel), **keys)
-        tell = OnSwitch(["sh", "-c", 'echo "$SLIMCAST_RELEASE" >> "$0"', str(self._told)])
-        folder = self.device.folder(NAME)
-        update = updater.Updater(folder, following, secrets=self._secrets, on_switch=tell)
+        channel, target = self._stop
+        following = Subscription(self._store, NAME, str(channel), **keys)
+        script = 'echo "$SLIMCAST_RELEASE $SLIMCAST_VARIANT" >> "$0"'
+        update = updater.Updater(
+            self.device.folder(NAME),
+            following,
+            secrets=self._secrets,
+            on_switch=OnSwitch(["sh", "-c", script, str(self._told)]),
+            targets=parse_targets(target),
+        )
         try:
             with mock.patch.object(updater, "prepare", self._self_test):
                 update.update(retry=True)
@@ -201,7 +231,10 @@ class FaultDrill:
     def _self_test(self, release, *, cache, **_):
         model = (file_sha256(model_file(release)), read_manifest(release).model_sha256)
         if model not in self._passed:
-            Model(release, runtime="cpu", cache=cache).close()
+            try:
+                Model(release, runtime="cpu", cache=cache).close()
+            except SelfTestError as error:
+                raise ReleaseRejectedError(str(error)) from error
             self._passed.add(model)
         return Prepared("cpu")
 
@@ -209,9 +242,9 @@ class FaultDrill:
         """Check that one update with no fault ends the job, and leaves nothing lying about."""
         refusal = self._update()
         status, files = self.device.status(NAME), self.device.directory.rglob("*")
-        if (refusal, status.release, status.standing) != (None, self._wanted, "current"):
+        if (refusal, _served(status), status.standing) != (None, self._wanted, "current"):
             self.problems.append(f"After {after}, the next update did not finish: {refusal}")
-        elif self._told.read_text().split()[-1] != self._wanted:
+        elif self._told.read_text().splitlines()[-1] != self._wanted:
             self.problems.append(f"After {after}, the on-switch command missed a switch.")
         elif leftovers := [path.name for path in files if path.suffix in (".tmp", ".part")]:
             self.problems.append(f"After {after}, {leftovers} were left.")
@@ -220,7 +253,7 @@ class FaultDrill:
         """Check the files before anything can mend them, and then load them."""
         status = self.device.status(NAME, verify=False)
         active = status.path and (status.path if self._bundled else status.path.parent)
-        if not active or not self._holds(active, status.release):
+        if not active or not self._holds(active, _served(status)):
             self.problems.append(f"After {after}, the active release is broken.")
         current = self.device.folder(NAME).current
         if not any(self._holds(current, release) for release in self._files):
