@@ -9,12 +9,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Iterator
 
+from slimcast_client.install.targets import survey, targets_of
 from slimcast_client.runtimes import installed
 from slimcast_client.runtimes.choice import check_runtime
 from slimcast_client.runtimes.names import FASTEST_FIRST
 from slimcast_client.system.hardware import Hardware, this_machine
 from slimcast_client.system.identity import device_identity
 from slimcast_client.system.terminal import human_bytes
+from slimcast_codec.releases.targets import listed
 
 RUNS = "runs"
 ENOUGH_DISK_BYTES = 500_000_000  # for three releases of a ResNet-18, each with its engine
@@ -43,6 +45,7 @@ def examine(directory: Path) -> list[Finding]:
         _tensorrt(hardware),
         _onnx_runtime(hardware, works=not failures["cpu"]),
         *_runtimes(hardware, failures),
+        Finding("Target", listed(targets_of(survey())) or "none, as no runtime suits the hardware"),
         _disk(directory),
         _clock(datetime.now(timezone.utc)),
     ]
