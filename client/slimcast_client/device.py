@@ -12,6 +12,7 @@ from slimcast_client.install.state import Failure, Installed, PassedOver, State
 from slimcast_client.runtimes import Prepared, Skipped
 from slimcast_client.stores import Link, open_store
 from slimcast_client.system.paths import local_path
+from slimcast_client.usage import Figures
 from slimcast_codec.redaction import refuse_secret
 from slimcast_codec.releases.records import check_name
 from slimcast_codec.releases.targets import listed
@@ -52,6 +53,8 @@ class Status:
     target: Optional[str] = None  # what the device is, as stated or found
     variant: Optional[str] = None  # of the active release
     passed_over: tuple[PassedOver, ...] = ()  # why it has no better one
+    figures: Optional[Figures] = None  # of the active release
+    previous_figures: Optional[Figures] = None  # of the one that it replaced
 
 
 class Device:
