@@ -1,7 +1,7 @@
 """Which releases the gate lets follow which, with no labels: the table in docs/release.md.
 
-MODELS holds yolov8n-320.onnx, yolox-nano.onnx, deimv2-atto.onnx and deeplabv3.onnx. COCO holds
-calibration/, validation/ and names.txt. The packages are kept in WORK, and used again.
+MODELS holds yolov8n-320.onnx, yolov8n-seg.onnx, yolox-nano.onnx, deimv2-atto.onnx and
+deeplabv3.onnx. COCO holds calibration/, validation/ and names.txt. WORK keeps the packages.
 """
 
 import argparse
@@ -30,6 +30,8 @@ PAIRS = [
     ("YOLOv8n", "YOLOv8n, no people"),
     ("YOLOv8n", "YOLOv8n, no cars"),
     ("YOLOv8n", "YOLOv8n, 30 times smaller"),
+    ("YOLOv8n", "YOLOv8n-seg"),
+    ("YOLOv8n-seg", "YOLOv8n"),
     ("DeepLabv3, default pack", "DeepLabv3"),
     ("DeepLabv3", "DeepLabv3, no people"),
 ]
@@ -59,6 +61,7 @@ def recipes(models, coco):
     yield "YOLOv8n, 30 times smaller", onnx.load(yolo), coarse
     yield "YOLOX-Nano", onnx.load(models / "yolox-nano.onnx"), named | {"preprocess": "yolox"}
     yield "DEIMv2-Atto", onnx.load(models / "deimv2-atto.onnx"), named | {"preprocess": "d-fine"}
+    yield "YOLOv8n-seg", onnx.load(models / "yolov8n-seg.onnx"), named
     yield "DeepLabv3", onnx.load(deeplab), maps | exact
     yield "DeepLabv3, default pack", onnx.load(deeplab), maps
 

@@ -15,6 +15,9 @@ from slimcast_client.vision.boxes import Array, Boxes, overlaps
 from slimcast_client.vision.matching import assign
 
 SAME_OBJECT = 0.5  # the overlap at which two boxes of one class are of the same object
+# A confident answer has this score. Models are calibrated differently, so the score moves until the
+# share of the answers that reach it is within these bounds.
+CONFIDENT, FEWEST_CONFIDENT, MOST_CONFIDENT = 0.6, 0.2, 0.5
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,10 @@ class Retention:
 
     @property
     def confident(self) -> Array:
-        """The surer half. No fixed score would suit models that are calibrated differently."""
-        return self.scores >= (np.median(self.scores) if len(self.scores) else 0)
+        if not len(self.scores):
+            return self.found
+        least, most = np.quantile(self.scores, (1 - MOST_CONFIDENT, 1 - FEWEST_CONFIDENT))
+        return np.asarray(self.scores >= np.clip(CONFIDENT, least, most))
 
     @property
     def kept(self) -> float:

@@ -68,7 +68,7 @@ def release(
         earlier = run.published_before(standing, folder)
         if earlier and plan.channel in standing.labelled:
             _require_reviewed(earlier.id, reviewed)
-            released = run.already_published(standing, folder)
+            released = replace(run.result(earlier.id, folder), already_published=True)
         else:
             live = run.pull_live(standing, folder)
             package = run.fetch(earlier, folder) if earlier else run.pack(live, folder, reviewed)
@@ -107,22 +107,19 @@ class _Run:
         if not (items := [*standing.labelled.values()]):
             return None
         named, recipes = items[0].release, {item.recipe for item in items}
-        if digest(self._recipe) in recipes or folder.made("package", self._recipe, named.id):
-            return named
-        raise LabelError(
-            f"The label {self._label} already names release {short(named.id)}, which was not made "
-            "from this model, data and options; give a new label. To go on watching that release, "
-            "use `slimcast rollout --watch`."
-        )
-
-    def already_published(self, standing: Standing, folder: Folder) -> Released:
-        item = standing.labelled[self._plan.channel]
-        if item.role == "withdrawn":
-            raise ReleaseError(
-                f"Release {item.release.title} was published and then withdrawn, so it is not "
-                "published again; `slimcast fleet` shows any failures."
+        if not (digest(self._recipe) in recipes or folder.made("package", self._recipe, named.id)):
+            raise LabelError(
+                f"The label {self._label} already names release {short(named.id)}, which was not "
+                "made from this model, data and options; give a new label. To go on watching that "
+                "release, use `slimcast rollout --watch`."
             )
-        return replace(self._result(item.release.id, folder), already_published=True)
+        here = standing.labelled.get(self._plan.channel)
+        if any(item.role == "withdrawn" for item in ([here] if here else items)):
+            raise ReleaseError(
+                f"Release {named.title} was published and then withdrawn, so it is not published "
+                "again; `slimcast fleet` shows any failures."
+            )
+        return named
 
     def pull_live(self, standing: Standing, folder: Folder) -> Release | None:
         if rollout := standing.candidate:
@@ -167,7 +164,7 @@ class _Run:
     def gate(self, package: str, live: Release | None, folder: Folder) -> Released:
         originals = self._recipe["the model"], live.id if live else None
         verdicts = judge(self._plan, folder, package, *originals, self._samples, self._progress)
-        released = replace(self._result(package, folder), verdicts=verdicts)
+        released = replace(self.result(package, folder), verdicts=verdicts)
         if not all(each.passed for each in verdicts):
             raise GateError(released)
         return released
@@ -193,12 +190,12 @@ class _Run:
         options = {**(plan.watch or {}), **self._keys}
         return publishing.watch(plan.store, plan.name, channel=plan.channel, **options)
 
+    def result(self, release: str, folder: Folder) -> Released:
+        return Released(self._plan.name, self._plan.channel, self._label, release, folder.path)
+
     def _pull(self, release: Release, output: Path, channel: str | None) -> None:
         plan, keys = self._plan, {**self._keys, "secrets": self._secrets}
         publishing.pull(plan.store, plan.name, output, channel=channel, label=release.id, **keys)
-
-    def _result(self, release: str, folder: Folder) -> Released:
-        return Released(self._plan.name, self._plan.channel, self._label, release, folder.path)
 
 
 def _signing_key(plan: Plan, dry_run: bool) -> str | Path | None:

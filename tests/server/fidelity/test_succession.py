@@ -3,12 +3,17 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 from slimcast_client.vision import Boxes
+from slimcast_server import packing, reporting
 from slimcast_server.fidelity import Fidelity, Succession, succession_gate
 from slimcast_server.fidelity.figures.fidelity import ClassScore, Score, ShapeFigures
 from slimcast_server.fidelity.figures.intervals import Estimate
+from slimcast_server.samples import find_samples
+from tests.support.graphs import Builder
+from tests.support.photos import photo_folder
 
 NAMES = ("person", "car", "dog")
 
@@ -81,3 +86,20 @@ def test_a_model_of_no_known_task_is_held_to_its_error(error, min_kept, passed):
         succession_gate(None, Fidelity("relative", 20, near(error), ()), 1, min_kept).passed
         == passed
     )
+
+
+@pytest.mark.parametrize("task", ["classifier", "segmenter"])
+def test_other_tasks_have_answers_too(task, tmp_path):
+    def package(name, silenced):
+        b = Builder()
+        bias = b.constant([0, 0, -9 * silenced])
+        maps = b.Conv("x", b.constant(8 * np.eye(3)[..., None, None]), bias)
+        b.Identity(b.Flatten(b.GlobalAveragePool(maps)) if task == "classifier" else maps, out="y")
+        onnx.save(b.model({"x": [1, 3, 16, 20]}, {"y": None}), source := tmp_path / "model.onnx")
+        options = {"lossless": True, "task": task, "class_names": NAMES, "preprocess": "unit"}
+        return packing.pack(source, tmp_path / name, data=files, **options).path
+
+    files = find_samples(photo_folder(tmp_path / "photos", 48))
+    live, new = package("live.slim", False), package("new.slim", True)
+    assert succession_gate(reporting.succession(live, live, files), None).passed
+    assert reporting.succession(live, new, files).lost_classes == ("dog",)

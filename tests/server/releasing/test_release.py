@@ -184,8 +184,10 @@ def test_a_label_that_is_published_is_a_finished_run_or_an_error(project, work):
     with pytest.raises(ReleaseError, match="is at 10% of its rollout"):
         project.release("3")
     project.do(publishing.rollback)
-    with pytest.raises(ReleaseError, match="withdrawn"):
-        project.release("2")
+    for channel in ("stable", "beta"):
+        project.write(channel=channel)
+        with pytest.raises(ReleaseError, match="withdrawn"):
+            project.release("2")
 
 
 def test_nothing_is_published_over_a_release_that_came_meanwhile(project, monkeypatch):

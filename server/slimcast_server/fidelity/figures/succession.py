@@ -17,8 +17,8 @@ from slimcast_server.fidelity.figures.fidelity import Fidelity
 from slimcast_server.fidelity.figures.gate import Gate
 
 MIN_KEPT = 75.0  # percent
-# A class is lost if under this share of its answers are still found. That takes confident answers
-# in so many samples, or any answers in so many, since a better model drops a few false ones.
+# A class is lost if it had confident answers in so many samples, and under this share are still
+# found; or if it had any in so many, and none is. A better model drops most false ones.
 CLASS_SHARE, CONFIDENT_SAMPLES, ANY_SAMPLES = 0.2, 4, 10
 MOST_GROWTH = 3  # times the live release's answers, and one more in each sample
 # Masks, keypoints and angles may move as the boxes do, but their agreement must be this share of
@@ -34,7 +34,7 @@ class Succession:
     samples: int
     live_answers: int
     new_answers: int
-    confident: int  # the surer half of the live release's
+    confident: int  # of the live release's
     kept: float  # the share of those that the new release still gives
     lost_classes: tuple[str, ...]
 
@@ -113,12 +113,12 @@ def _faults(succession: Succession | None, fidelity: Fidelity | None) -> Iterato
 def _lost(found: Retention) -> Iterator[int]:
     confident = found.confident
     for index in np.unique(found.classes).tolist():
-        own = found.classes == index
-        for rows, least in ((own & confident, CONFIDENT_SAMPLES), (own, ANY_SAMPLES)):
-            if len(np.unique(found.images[rows])) >= least:
-                if found.found[rows].mean() < CLASS_SHARE:
-                    yield index
-                break
+        sure = (own := found.classes == index) & confident
+        if len({*found.images[sure]}) >= CONFIDENT_SAMPLES:
+            if found.found[sure].mean() < CLASS_SHARE:
+                yield index
+        elif len({*found.images[own]}) >= ANY_SAMPLES and not found.found[own].any():
+            yield index
 
 
 def _renumbered(boxes: Boxes, own: Sequence[str], names: Sequence[str]) -> Boxes:
