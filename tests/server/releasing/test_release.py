@@ -97,6 +97,9 @@ def test_two_weeks_of_variants_through_s3(tmp_path, photos, bucket):
     assert patch < second.published.stable.package.size / 3
     pulled = project.do(publishing.pull, tmp_path / "live.slim", secrets=secret)
     assert file_sha256(pulled.path) == second.release
+    project.write(**{"for": ["cpu"]}, lossless=True, data=None)
+    with pytest.raises(InterfaceError, match="jetpack6"):
+        project.release("3", dry_run=True)
 
 
 def test_a_better_model_passes_and_a_blind_one_does_not(project):
