@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,7 @@ FAMILIES = {
         lambda f: finished(f, f.box(shares=True), f.join(spare(f), f.logits)),
     ),
     "SSD": (
-        "yolo-nas",
+        "ssd",
         lambda f: [f.Softmax(f.join(constant(f, 0.5), f.logits), axis=2), f.box("xyxy", True)],
     ),
 }
@@ -145,6 +146,7 @@ def test_a_family_is_read_unnamed_by_its_name_and_from_its_own_file(read, name):
     lines = re.findall("`(.*?)`", as_option(found.head))
     for each in (found, named, read(family(name), "\n".join(lines))):
         each.assert_right()
+    assert found.head.overlap == named.head.overlap
     new = name in ("PP-YOLOE", "TensorFlow", "torchvision")
     assert found.head.format_version == named.head.format_version == (3 if new else 2)
 
@@ -177,7 +179,8 @@ def test_every_other_name_leads_to_a_head():
         ("DETR", {"head": "rf-detr"}, "a softmax's last score"),
         ("TensorFlow", {"head": "d-fine"}, "does not follow a shift: only 0 of"),
         ("YOLO-NAS", {"toml": 'columns = [["box"], ["scores"]]\nbox = "cxcywh"'}, "follow a shift"),
-        ("TFLite", {"toml": 'columns = ["box", "scores"]\nunits = "pixels"'}, "do not show"),
+        ("TFLite", {"toml": 'columns = ["box", "scores"]\nunits = "pixels"'}, "but not its values"),
+        ("YOLOv8", {"toml": 'columns = ["box", "scores 9"]'}, "No output has its count of columns"),
     ],
 )
 def test_a_wrong_head_is_refused_with_advice_that_works(read, name, wrong, fault):
@@ -301,6 +304,21 @@ def test_a_file_describes_a_layout_that_has_no_name(read):
     with pytest.raises(OptionError, match=r"give --data.*box and units"):
         read(model_of(faces), text, data=None)
     assert read(model_of(faces), f'{text}units = "pixels"', data=None).head == found.head
+
+
+def test_the_file_on_the_page_reads_its_face_detector(read):
+    def faces(f):
+        points = f.table(np.tile(f.centres + 0.5, 5))
+        return [
+            f.join(
+                f.box(), f.score, points, f.Add(f.Mul(f.score, f.constant(0.1)), constant(f, 0.9))
+            )
+        ]
+
+    page = (Path(__file__).parents[3] / "docs" / "heads.md").read_text()
+    found = read(model_of(faces), re.search("```toml(.*?)```", page, re.S)[1], class_names=None)
+    for index, boxes in found.boxes():
+        np.testing.assert_allclose(boxes.keypoints, [5 * [np.add(square(index), 0.5)]])
 
 
 def test_a_top_left_corner_is_not_taken_for_a_centre(read):

@@ -20,6 +20,7 @@ from slimcast_server.fidelity.recognising.heads.proof import FEWEST, NO_BOX, Pro
 from slimcast_server.fidelity.recognising.heads.readings import (
     columns_hold,
     needs_nms,
+    placements,
     readings,
     with_extras,
 )
@@ -132,6 +133,8 @@ def _tried(evidence: Evidence, wanted: str | StatedHead | None) -> Iterator[_Rea
             continue  # with its grids decoded, it is a YOLOv5 in all but name
         kind = cast(HeadName, name) if name in get_args(HeadName) else None
         for head in readings(evidence, stated, kind):
+            if name == "ssd" and not head.scores.start:
+                continue  # with no background, it is a YOLO-NAS, whose NMS is gentler
             if (unnamed := replace(head, kind="boxes")) in done:
                 continue
             done.add(unnamed)
@@ -242,6 +245,17 @@ def _how_to_ask(reading: _Reading, tried: Sequence[_Reading]) -> str:
     return as_option(reading.head)
 
 
+def _unmet(evidence: Evidence, wanted: str | StatedHead | None) -> str:
+    if not isinstance(wanted, StatedHead):
+        return f"a {wanted or 'known'} head"
+    if not any(placements(evidence, wanted)):
+        return "the described head. No output has its count of columns, or its name"
+    return (
+        "the described head. They have its columns, but not its values: scores from 0 to 1 unless "
+        "it has an activation, whole class numbers, and boxes in its units"
+    )
+
+
 def _refusal(
     evidence: Evidence, wanted: str | StatedHead | None, tried: Sequence[_Reading]
 ) -> OptionError:
@@ -251,8 +265,7 @@ def _refusal(
         cause = f"Read {'; '.join(list(dict.fromkeys(faults))[:LISTED])}."
     else:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in evidence.outputs[0].items())
-        head = "the described" if isinstance(wanted, StatedHead) else f"a {wanted or 'known'}"
-        cause = f"The outputs ({shapes}) do not show {head} head."
+        cause = f"The outputs ({shapes}) do not show {_unmet(evidence, wanted)}."
     if wanted and evidence.real:
         loosely = [replace(wanted, box=None, units=None)] if isinstance(wanted, StatedHead) else []
         for other in (*(each for each in loosely if each.prove), None):

@@ -32,7 +32,7 @@ Parts = dict[str, Columns]
 
 def readings(evidence: Evidence, stated: StatedHead, kind: HeadName | None) -> Iterator[Head]:
     """Yield the heads that fit what is stated and what each column holds, the likeliest first."""
-    for parts, columns_first in _placements(evidence, stated):
+    for parts, columns_first in placements(evidence, stated):
         extra = next((parts[word] for word in EXTRAS if word in parts), None)
         angle = parts.get("angle")
         if evidence.rotated and not angle:
@@ -157,7 +157,7 @@ def with_extras(evidence: Evidence, head: Head, stated: StatedHead | None = None
         yield from _with_keypoints(evidence, head, [values] if values else (3, 2), stated)
 
 
-def _placements(evidence: Evidence, stated: StatedHead) -> Iterator[tuple[Parts, bool]]:
+def placements(evidence: Evidence, stated: StatedHead) -> Iterator[tuple[Parts, bool]]:
     """Share the fields out among the tables. Each way has the columns, and the boxes' order."""
     choices = [
         [
