@@ -12,11 +12,12 @@ SIDE, CELLS = 32, 16
 TO_LAYOUT = {"nchw": [0, 1, 2, 3], "nhwc": [0, 2, 3, 1], "ncwh": [0, 1, 3, 2]}
 
 
-def segmenter(count, takes="nchw", gives="nchw", prior=0.0, ending="Identity"):
+def segmenter(count, takes="nchw", gives="nchw", prior=0.0, ending="Identity", region=1):
     """`prior` is the size of a pattern that stays in its place whatever the image."""
     b = Builder()
     image = b.Transpose("x", perm=np.argsort(TO_LAYOUT[takes]).tolist())
     logits = b.Conv(image, b.weight(count, 3, 2, 2, name="scores", gain=20), strides=[2, 2])
+    logits = b.Mul(logits, b.constant(region))
     fixed = np.random.default_rng(0).normal(0, prior, (count, CELLS, CELLS))
     b.Transpose(
         getattr(b, ending)(b.Add(logits, b.constant(fixed))), perm=TO_LAYOUT[gives], out="y"
@@ -45,6 +46,14 @@ def test_classes_as_many_as_a_side_are_told_from_it(maps_in, takes, gives, count
 
 def test_what_stays_in_its_place_does_not_hide_what_moves(maps_in):
     assert maps_in(segmenter(CELLS, gives="nhwc", prior=100)).layout == "nhwc"
+
+
+@pytest.mark.parametrize("rows", [2, 6])
+def test_maps_that_are_masked_but_for_a_band_are_proved_in_it(maps_in, rows):
+    band = np.arange(CELLS)[:, None] < rows
+    assert maps_in(segmenter(CELLS, gives="nhwc", region=band)).layout == "nhwc"
+    with pytest.raises(packing.OptionError, match="No maps move"):
+        maps_in(segmenter(3, gives="ncwh", region=band))
 
 
 def test_maps_on_their_side_are_refused(maps_in):

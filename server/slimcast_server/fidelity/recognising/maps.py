@@ -93,7 +93,9 @@ def _proved(
             [_misfits(maps, seen, shifter, batch, axis, side) for axis, side in enumerate(size)]
             for maps in rivals
         ]
-        following = np.flatnonzero((misfits[..., 0] < MOST_MISFIT * misfits[..., 1]).all(1))
+        follows = misfits[..., 0] < MOST_MISFIT * misfits[..., 1]
+        untested = ~misfits.any(2)  # as across a band that is narrower than the shift
+        following = np.flatnonzero((follows | untested).all(1) & follows.any(1))
         if len(following) == 1:
             return rivals[int(following[0])]
     return None
@@ -111,9 +113,7 @@ def _misfits(
 
     def lines(output: Array) -> Array:
         planes = planes_of(maps, output).astype(np.float32).clip(-LARGEST_LOGIT, LARGEST_LOGIT)
-        # A shift keeps each line's mean, but for the model's opinion of the whole scene.
-        centred: Array = planes - planes.mean(3 - axis, keepdims=True)
-        return np.moveaxis(centred, 3 - axis, 0)
+        return np.moveaxis(planes, 3 - axis, 0)
 
     still = lines(seen.outputs[batch][maps.output])
     pixels = max(step_along(side), round(side / len(still)))
@@ -122,7 +122,16 @@ def _misfits(
         lines(shifter(batch, (0, far) if axis else (far, 0))[maps.output])
         for far in (pixels, 2 * pixels)
     )
-    first, second = once - still, twice - once
-    moved, unmoved = (np.square(second - each).sum() for each in (np.roll(first, cells, 0), first))
+    # Cells that the model masks out never change, so nothing can be followed into or out of them.
+    others = (lines(each[maps.output]) for each in seen.outputs[:BATCHES])
+    live = np.any([each != still for each in (once, twice, *others)], 0)
+    live &= np.roll(live, cells, 0)
+
+    def centred(change: Array) -> Array:
+        """A shift keeps each line's mean, but for the model's opinion of the whole scene."""
+        return np.asarray(live * (change - (live * change).sum(0) / live.sum(0).clip(1)))
+
+    first, second = centred(once - still), centred(twice - once)
+    moved = np.square(second - centred(np.roll(once - still, cells, 0))).sum()
     unrelated = np.square(first).sum() + np.square(second).sum()
-    return [float(moved), float(min(unmoved, unrelated))]
+    return [float(moved), float(min(np.square(second - first).sum(), unrelated))]
