@@ -19,6 +19,7 @@ Array = NDArray[Any]
 Pixels = NDArray[np.bool_]  # (height, width)
 
 STEPS = 128  # to which the way from one cell to the next is rounded, so that it fits in 7 bits
+SLACK = 1e-3  # pixels by which rounding may have pushed a box's side past a whole number
 LEVEL = 1e-12  # stands in for a slope of 0, as a divisor
 
 
@@ -33,12 +34,12 @@ class _Span:
 
     @staticmethod
     def of(low: float, high: float, origin: float, step: float, count: int) -> _Span:
-        """Take the pixels whose centres are from `low` to `high`, and in sight of the model.
+        """Take the pixels from `low` to `high`, as Ultralytics does, that the model has seen.
 
         Pixel 0 begins `origin` cells into the `count` that there are, and is `step` cells long.
         """
-        first = math.ceil(max(low, -origin / step) - 0.5)
-        stop = max(first, math.ceil(min(high, (count - origin) / step) - 0.5))
+        first = math.ceil(max(low - SLACK, -origin / step - 0.5))
+        stop = max(first, math.ceil(min(high - SLACK, (count - origin) / step - 0.5)))
         begin, end = (origin + (pixel + 0.5) * step - 0.5 for pixel in (first, stop))
         start = min(max(math.floor(begin), 0), count - 2)
         cells = slice(start, min(max(math.ceil(end), start + 1), count - 1) + 1)

@@ -55,7 +55,7 @@ def inked(described, found):
 def random_masks(image, place, size=None):
     rng = np.random.default_rng(0)
     corners = np.sort(rng.uniform(-0.3, 1.3, (30, 2, 2)).clip(0, 1) * image, 1).reshape(-1, 4)
-    corners[:2] = (0, 0, *image), (5.6, 5.6, 5.9, 9)  # every pixel, and the centre of none
+    corners[:2] = (0, 0, *image), (5.6, 5.6, 5.9, 9)  # every pixel, and none
     boxes = Boxes(corners, np.ones(30), np.zeros(30, int), rng.normal(size=(30, 3)))
     prototypes = rng.normal(size=(3, 12, 16)).astype(np.float32)
     return boxes, prototypes, instance_masks(boxes, prototypes, (64, 48), place, size)
@@ -66,8 +66,9 @@ def random_masks(image, place, size=None):
 def test_a_mask_is_where_the_bilinear_logits_are_over_0_in_the_box(resize, image, size):
     place = Placement.of(image, Preprocessing(48, 64, resize))
     boxes, prototypes, masks = random_masks(image, place, size)
-    x, y = ((np.arange(count) + 0.5) / count for count in size or image)
-    seen_x, seen_y = place.left + x * place.width, place.top + y * place.height
+    x, y = (np.arange(count) / count for count in size or image)  # where each pixel begins
+    seen_x = place.left + (x + 0.5 / len(x)) * place.width
+    seen_y = place.top + (y + 0.5 / len(y)) * place.height
     across, down = (
         np.array([np.interp(seen / 4 - 0.5, range(cells), one) for one in np.eye(cells)])
         for seen, cells in ((seen_x, 16), (seen_y, 12))
@@ -132,7 +133,7 @@ def test_masks_that_are_not_numbers_are_refused():
 
 
 def test_a_mask_that_is_thinner_than_a_pixel_is_empty():
-    found = detect(MASKS, [[40, 32, 0.1, 16, 0.9, 1], [40, 32, 16, 0.1, 0.9, 1]], p=RAMP)
+    found = detect(MASKS, [[40.1, 32, 0.1, 16, 0.9, 1], [40, 32.1, 16, 0.1, 0.9, 1]], p=RAMP)
     assert [each.mask.sum() for each in found] == [0, 0] and inked(MASKS, found).any()
     assert len({each.as_json()["mask"]["counts"] for each in found}) == 1
 
