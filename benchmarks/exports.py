@@ -8,6 +8,8 @@ MODELS/options.toml may give `pack` options for each file, under its name withou
 """
 
 import argparse
+import logging
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -37,14 +39,6 @@ def on_a_device(path, photos, work, preprocess=None, size=None, class_names=None
     return device.load("m", "cpu")
 
 
-def reading(described):
-    """Return the task, and whatever the head or the maps state."""
-    read = described.head or described.maps
-    fields = msgspec.structs.fields(read) if read else ()
-    stated = (f"{f.name}={v}" for f in fields if (v := getattr(read, f.name)) != f.default)
-    return f"{described.task}; {', '.join(stated)}"
-
-
 def commonest(model, photos):
     found = (each for photo in photos for each in model.detect(photo, THRESHOLD))
     counts = Counter(each.name or each.index for each in found)
@@ -57,6 +51,9 @@ def main():
     parser.add_argument("photos", type=Path, help="a folder of a dozen JPEG files")
     parser.add_argument("names", nargs="*", help="of the models to try, if not all")
     given = parser.parse_args()
+    heads = logging.getLogger("slimcast_server.fidelity.recognising.heads")
+    heads.setLevel(logging.INFO)
+    heads.addHandler(logging.StreamHandler(sys.stdout))
     listed = given.models / "options.toml"
     options = msgspec.toml.decode(listed.read_bytes()) if listed.exists() else {}
     for name in given.names or sorted(path.stem for path in given.models.glob("*.onnx")):
@@ -67,9 +64,8 @@ def main():
             except SlimcastError as error:
                 print(f"{name}: refused. {error}")
                 continue
-            print(f"{name}: {reading(model.description)}")
-            if model.description.head:
-                print("   ", commonest(model, sorted(given.photos.glob("*.jpg"))))
+            photos, task = sorted(given.photos.glob("*.jpg")), model.description.task
+            print(f"{name}: {commonest(model, photos) if task == 'detector' else task}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """A device's boxes, masks, keypoints and angles beside Ultralytics' own for the same file.
 
+    python -m benchmarks.ultralytics_answers MODEL.onnx PHOTOS
+
 It also times all the work around the inference. It needs `pip install ultralytics`, which
 Slimcast itself never does.
 """
@@ -16,20 +18,12 @@ import onnx
 import torch
 from ultralytics import YOLO
 
-from slimcast_client import Device
+from benchmarks.exports import on_a_device
 from slimcast_client.serving import detections_in
-from slimcast_server import packing, publishing
 
 FRAME, OBJECTS = (1920, 1080), 20
 FAINTEST = 1e-4  # the lowest threshold at which a frame's objects are looked for
 NEAR = 2  # pixels within which two boxes are taken for the same
-
-
-def on_a_device(path, work):
-    packed, keys = packing.pack(path, work / "m.slim", lossless=True), publishing.keygen(work / "k")
-    publishing.publish(packed.path, work / "store", "m", key=keys.private)
-    Device(work / "device").update(work / "store", "m", trust=keys.public, runtime="cpu")
-    return Device(work / "device").load("m", "cpu")
 
 
 def corner_gap(found, result, row):
@@ -150,7 +144,7 @@ def main():
     def theirs(frame, **options):
         return yolo(frame, device="cpu", verbose=False, **options)
 
-    with tempfile.TemporaryDirectory() as work, on_a_device(args.model, Path(work)) as ours:
+    with tempfile.TemporaryDirectory() as work, on_a_device(args.model, None, Path(work)) as ours:
         compare_answers(ours, theirs, frames, args.threshold)
         compare_times(ours, yolo.predictor, frames[: args.timed])
 
