@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slimcast_client.vision import Candidates, grid_cells
+from slimcast_client.vision import THRESHOLD, Candidates, grid_cells
 from slimcast_codec.packages.description import Head, Scores
 from slimcast_server.fidelity.measures.instances import ExtraLoss, extra_losses
 from slimcast_server.fidelity.measures.measure import Array, Errors, Measure, Odds
-from slimcast_server.fidelity.measures.probabilities import bernoulli_kl, uncertainty
+from slimcast_server.fidelity.measures.probabilities import bernoulli_kl, clipped, uncertainty
 from slimcast_server.graphs import Tensors
 
 DEFAULT_DETECTION = 0.032
 BOX_WEIGHT = 10.0  # of a box's squared error, as a share of its size
+LOST_BOX = 1.0  # a box that has moved so far is lost, and moving further costs no more
+MOST_MATCHED = 300  # rows of a set, since the time to match them grows as their cube
 FAINTEST = 1e-3  # a row in which neither model scores more is left out of the loss
 SMALLEST_SIDE = 4.0  # pixels
 
@@ -81,11 +83,50 @@ def _odds(head: Head) -> dict[str, list[Odds]]:
 
 def _loss(original: Candidates, other: Candidates, extras: Sequence[ExtraLoss]) -> float:
     rows = np.union1d(original.over(FAINTEST), other.over(FAINTEST))
+    its_rows = rows if original.head.overlap else _partners(original, other, rows)
     scores, (boxes, sides) = original.scores(rows), _centres_and_sides(original, rows)
-    missed = BOX_WEIGHT * np.square((_centres_and_sides(other, rows)[0] - boxes) / sides).sum(1)
+    missed = _moves(boxes, _centres_and_sides(other, its_rows)[0], sides)
     for extra in extras:
-        missed += extra.missed(original, rows, other, rows, sides)
-    return float(bernoulli_kl(scores, other.scores(rows)).sum() + scores.max(1) @ missed)
+        missed += extra.missed(original, rows, other, its_rows, sides)
+    by_scores = bernoulli_kl(scores, other.scores(its_rows)).sum()
+    return float(by_scores + _importances(original.head, scores)[:, 0] @ missed)
+
+
+def _importances(head: Head, scores: Array) -> Array:
+    """Return how much each row's box counts, (rows, 1).
+
+    Before NMS, faint rows lie on objects too. A set's lie on nothing, and any noise moves them.
+    """
+    best = scores.max(1, keepdims=True)
+    return np.asarray(best if head.overlap else best * np.minimum(best / THRESHOLD, 1))
+
+
+def _moves(boxes: Array, others: Array, sides: Array) -> Array:
+    return np.asarray(
+        np.minimum(BOX_WEIGHT * np.square((others - boxes) / sides).sum(-1), LOST_BOX)
+    )
+
+
+def _partners(original: Candidates, other: Candidates, rows: Array) -> Array:
+    """Return the other model's row for each of these, such that their loss is the least.
+
+    The rows of a head that needs no NMS are a set. Two of them may swap objects, unseen by users.
+    """
+    from scipy.optimize import linear_sum_assignment  # which is slow to import
+
+    best = np.maximum(original.scores(rows).max(1), other.scores(rows).max(1))
+    places = np.argsort(-best, kind="stable")[:MOST_MATCHED]
+    some, partners = rows[places], rows.copy()
+    p, q = (clipped(each.scores(some)).astype(float) for each in (original, other))
+    (boxes, sides), (others, _) = (_centres_and_sides(each, some) for each in (original, other))
+    # (rows, its rows). Cross-entropy differs from KL only by a constant for each row.
+    losses = -p @ np.log(q).T - (1 - p) @ np.log1p(-q).T
+    losses += _importances(original.head, p) * _moves(boxes[:, None], others, sides[:, None])
+    if labels := original.head.labels:
+        classes = original[labels][some]
+        losses[classes != classes.T] = np.inf
+    partners[places] = some[linear_sum_assignment(losses)[1]]
+    return partners
 
 
 def _fill_weights(original: Candidates, out: Candidates, extras: Sequence[ExtraLoss]) -> None:
@@ -100,7 +141,7 @@ def _fill_weights(original: Candidates, out: Candidates, extras: Sequence[ExtraL
         scores_and_rest = np.hstack([scores, 1 - scores.sum(1, keepdims=True)])
         by_score = uncertainty(scores_and_rest) / 2
     out[head.scores][:] = uncertainty(scores) / 2 if head.activation == "sigmoid" else by_score
-    best, (_, sides) = scores.max(1, keepdims=True), _centres_and_sides(original, rows)
+    best, (_, sides) = _importances(head, scores), _centres_and_sides(original, rows)
     pixels: Array = np.array(2 * original.size if head.normalised else 1.0)  # in a stored unit
     if head.strides:
         pixels = np.hstack([grid_cells(original.size, head.strides)[:, [2, 2]], sides[:, 2:]])
