@@ -74,7 +74,7 @@ def echo_bundle(found: BundleInspection, echo_part: Callable[[Inspection], None]
         ]
     )
     for name, part in (found.parts | found.variants).items():
-        click.echo(f"\n== {name} ==")
+        click.echo(f"\n== {printable(name)} ==")
         echo_part(part)
 
 

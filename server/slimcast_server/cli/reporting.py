@@ -97,7 +97,7 @@ def report(as_json: bool, **options: Any) -> None:
     else:
         for target, each in reports.items():
             if target:
-                click.echo(printable(f"\n== {target} =="))
+                click.echo(f"\n== {printable(target)} ==")
             _echo_report(each)
     if options["output"]:
         click.echo(printable(f"Wrote {options['output']}."), err=True)

@@ -46,6 +46,7 @@ from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
 from slimcast_server.packing.bundles import is_one_model, write_variants
 from slimcast_server.packing.calibrated import Calibrated, calibrate
 from slimcast_server.packing.exact import LeftExact, left_exact
+from slimcast_server.packing.loading import lossless_task
 from slimcast_server.packing.options import Goal, Int8Choice, Precision, check_options
 from slimcast_server.packing.search.goals import SIZE_TOLERANCE
 from slimcast_server.packing.splits import CHECKING_QUARTERS
@@ -183,7 +184,8 @@ def _loss(precision: Precision) -> tuple[str, bool]:
 def _lossless(original: Original, variants: Sequence[Variant]) -> list[_Made]:
     graphs = [variant.lowered(original.model) for variant in variants]
     distinct = {id(graph): graph for graph in graphs}
-    packages = {key: lossless_package(original, graph) for key, graph in distinct.items()}
+    described, feeds = lossless_task(original), original.feeds or None
+    packages = {key: lossless_package(graph, described, feeds) for key, graph in distinct.items()}
     return [_Made(v, g, packages[id(g)]) for v, g in zip(variants, graphs, strict=True)]
 
 

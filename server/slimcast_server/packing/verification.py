@@ -11,10 +11,9 @@ from msgspec.structs import replace
 
 from slimcast_codec.packages.description import Description, Drift, Scenes, SelfTest
 from slimcast_server.errors import TargetError, UnloadableError
-from slimcast_server.fidelity import Evaluator, Fidelity, Original
+from slimcast_server.fidelity import Evaluator, Fidelity
 from slimcast_server.graphs import computes_in_half, guard_for, has_custom_operators, opset_of
 from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
-from slimcast_server.packing.loading import lossless_task
 from slimcast_server.packing.self_test.probes import candidate_probes, shape_ranges
 from slimcast_server.packing.self_test.recording import record_self_test
 from slimcast_server.progress import Progress
@@ -95,10 +94,10 @@ class Verifier:
         return self._last
 
 
-def lossless_package(original: Original, model: onnx.ModelProto) -> Verified:
-    """`model` is the original's, or that as it was lowered for a target."""
-    feeds = original.feeds or None
-    described = replace(lossless_task(original), shape_ranges=shape_ranges(feeds) if feeds else ())
+def lossless_package(
+    model: onnx.ModelProto, described: Description, feeds: Feeds | None
+) -> Verified:
+    described = replace(described, shape_ranges=shape_ranges(feeds) if feeds else ())
     try:
         self_test, weak = record_self_test(model, described, candidate_probes(described, feeds))
     except UnloadableError as error:

@@ -114,6 +114,7 @@ def test_a_report_judges_and_gates_each_variant(first, quick_reports):
         cuda, jetpack5, _ = packages
         write_variants({cuda: packages[cuda], jetpack5: Path("other.slim")}, Path("b.slim"))
     output = run("report a.slim b.slim --data new.npy --max-drop 0", code=1)
+    assert "\n== jetpack5 ==\n" in output
     assert "Error: jetpack5: Failed" in output and "fp32: Failed" not in output
 
 
