@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,7 +81,8 @@ def plan_variants(
         base = bases.get(None)
         precision = Precision.of(fp16, int8, model, base)
         if precision.int8 != "cpu":
-            _warn_of_jetpack(model)
+            with suppress(Exception):  # onnx's, on an odd graph: advice must not stop a pack
+                _warn_of_jetpack(model)
         return [Variant(None, precision, base)]
     if fp16 is not None or int8 is not None:
         raise UsageError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,8 @@ class Lowering(Graph):
         self.rewritten |= {v.name: label(node) for v in node.outputs if v.name}
 
     def infer_types(self) -> None:
-        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(self.model)
+        with suppress(ir.serde.SerdeError):  # it has inferred a map, which onnx-ir cannot hold
+            ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(self.model)
 
     def put(self, node: ir.Node, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Put a part of `node`'s replacement before it."""
