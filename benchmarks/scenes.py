@@ -34,6 +34,7 @@ def main():
     arguments.add_argument("validation", type=Path)
     arguments.add_argument("data", type=Path, nargs="+")
     arguments.add_argument("--preprocess")
+    arguments.add_argument("--task")
     arguments.add_argument("--ratio", type=float)
     arguments.add_argument("--int8")
     arguments.add_argument("--same-scenes", action="store_true")
@@ -41,7 +42,10 @@ def main():
     model, validation, sets = (options.pop(name) for name in ("model", "validation", "data"))
 
     with tempfile.TemporaryFile() as scratch, tempfile.TemporaryDirectory() as name:
-        folder, spec = Path(name), Spec.of_options(None, None, options["preprocess"], None)
+        folder, spec = (
+            Path(name),
+            Spec.of_options(options["task"], None, options["preprocess"], None),
+        )
         judge, _ = load_original(read_onnx(model), spec, find_samples(validation), scratch).settle()
         print("| data | scenes | times smaller | stated drift | on others: drift | points lost |")
         for data in sets:
