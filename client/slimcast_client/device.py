@@ -12,7 +12,7 @@ from slimcast_client.install.state import Failure, Installed, PassedOver, State
 from slimcast_client.runtimes import Prepared, Skipped
 from slimcast_client.stores import Link, open_store
 from slimcast_client.system.paths import local_path
-from slimcast_client.usage import Figures
+from slimcast_client.usage import Figures, FrameCheck
 from slimcast_codec.redaction import refuse_secret
 from slimcast_codec.releases.records import check_name
 from slimcast_codec.releases.targets import listed
@@ -55,6 +55,7 @@ class Status:
     passed_over: tuple[PassedOver, ...] = ()  # why it has no better one
     figures: Optional[Figures] = None  # of the active release
     previous_figures: Optional[Figures] = None  # of the one that it replaced
+    frame_check: Optional[FrameCheck] = None  # of the channel's release, or else the active one
 
 
 class Device:

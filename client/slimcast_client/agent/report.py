@@ -19,7 +19,7 @@ from slimcast_client.errors import (
     UnhealthyError,
 )
 from slimcast_client.runtimes import ReleaseRejectedError, ResourcesError, RuntimeUnavailableError
-from slimcast_client.usage import Figures
+from slimcast_client.usage import Figures, FrameCheck
 from slimcast_codec.errors import ChecksumError, PackageError, UnsupportedVersionError
 from slimcast_codec.packages.parcels import MissingSecretError
 from slimcast_codec.releases.documents import Document
@@ -75,6 +75,7 @@ class DeviceReport(Document, frozen=True, kw_only=True):
     encrypted_variant: Optional[bytes] = None  # in its place, for an encrypted model
     figures: Optional[Figures] = None  # of the release that it runs
     previous_figures: Optional[Figures] = None  # of the one that it ran before
+    frame_check: Optional[FrameCheck] = None  # of the last release that it checked on its frames
 
     def __post_init__(self) -> None:
         if not 0 <= self.saved_bytes <= MAX_SAVED_BYTES:

@@ -10,10 +10,12 @@ from slimcast_client.usage.figures import (
     Usage,
     bucket_start_ms,
 )
+from slimcast_client.usage.frame_check import FrameCheck
 
 __all__ = [
     "ClassCount",
     "Figures",
+    "FrameCheck",
     "Latency",
     "Period",
     "Tally",
