@@ -40,7 +40,8 @@ def with_boxes(
         else:
             pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
         _draw_pose(pen, each.keypoints, skeleton, colour, line)
-        text, corner = f"{each.name or each.index} {each.score:.2f}", (x1 + line, y1)
+        text = f"{each.name or each.index} {each.score:.2f}"
+        corner = max(min(x1 + line, drawn.width - pen.textlength(text, font)), 0), y1
         pen.rectangle(pen.textbbox(corner, text, font), colour)
         pen.text(corner, text, "black", font)
     return drawn

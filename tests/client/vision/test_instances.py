@@ -170,6 +170,11 @@ def test_crossed_boxes_are_both_kept_with_their_corners(resize, zoom):
     assert ink[y, x] and not ink[round(found.box[3]), round(found.box[0])]
 
 
+def test_a_label_at_the_right_edge_is_drawn_whole():
+    found = detect(describe(5), [[63, 32, 2, 16, 0.9]])
+    assert inked(describe(5), found)[:, : int(found[0].box[0]) - 10].any()
+
+
 def test_a_classifiers_best_class_is_written_in_the_corner():
     described = replace(MASKS, task="classifier", head=None)
     best, second = Prediction(3, "cat", 0.9), Prediction(1, "a much longer name", 0.1)
