@@ -19,6 +19,7 @@ from slimcast_client import Device
 from slimcast_client.agent.config import load_config
 from slimcast_codec.files import file_sha256
 from slimcast_server import packing, publishing
+from slimcast_server.fidelity import Spec
 from slimcast_server.training import load_run
 from tests.server.training import toys
 from tests.support import released
@@ -336,7 +337,10 @@ def test_every_command_option_and_python_name_in_its_docs_is_still_there(old):
     changelog = (ROOT / "CHANGELOG.md").read_text()
     listed = [names for step, names in BREAKS.items() if step in changelog]
     lost = before.difference(map(" ".join, interface()), *listed)
-    assert not lost
+    # --head takes a file too, so it lists no choices, and its names must be tried.
+    heads = {each for each in lost if " --head " in each}
+    assert all(Spec.of_options(head=each.split()[-1]).head for each in heads)
+    assert not lost - heads
 
     for variable in filter(re.compile("SLIMCAST_[A-Z]").match, named):
         subprocess.run(["git", "grep", "-q", variable, "client", "server"], cwd=ROOT, check=True)
