@@ -259,6 +259,8 @@ class Device:
             target=listed(state.targets) or None,
             variant=active.variant if active else None,
             passed_over=active.passed_over if active else (),
+            figures=folder.figures(active) if active else None,
+            previous_figures=folder.figures(state.previous) if state.previous else None,
         )
 
     def folder(self, name: str) -> ModelFolder:

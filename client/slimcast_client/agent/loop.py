@@ -10,8 +10,6 @@ import time
 from dataclasses import fields, replace
 from typing import NoReturn, Optional
 
-import msgspec
-
 from slimcast_client.agent.config import Config, ModelConfig, Window
 from slimcast_client.agent.report import DeviceReport
 from slimcast_client.device import Device
@@ -104,7 +102,7 @@ class _Watch:
         make_folder(agent.device.directory)
         self._error: Optional[str] = None
         self._cause: type = Exception
-        self._in_rollout = False
+        self._in_rollout = self._channel_has_rollout = False
         self._sent: Optional[DeviceReport] = None
         self._verified_at = self._failed_at = self._sent_at = -math.inf
 
@@ -124,14 +122,15 @@ class _Watch:
                 self._failed_at = time.monotonic()
             return
         self._error, self._cause = None, Exception
-        self._in_rollout = update.in_rollout
+        self._in_rollout, self._channel_has_rollout = update.in_rollout, update.channel_has_rollout
         if update.outcome == "installed":
             log.info("%s is now release %s.", self._name, title(update.release or "", update.label))
 
     def report(self) -> None:
         """Send a report when it has changed, and now and then to show that the device lives.
 
-        In a rollout that is at every poll, since `rollout --watch` waits to hear it again.
+        In a rollout that is at every poll, since `rollout --watch` waits to hear it again. A
+        device that stays behind then sends its new figures too, to be compared with.
         """
         agent = self._agent
         if not agent.config.report or agent.id is None:
@@ -144,12 +143,18 @@ class _Watch:
             if begun and (secret := self._updater.folder.state().secret):
                 report = report.concealed(self._cause, secret, agent.secrets)
             due = time.monotonic() - self._sent_at >= agent.config.report_interval
-            if due or self._in_rollout or report != self._sent:
+            if due or self._in_rollout or self._is_news(report):
                 key = report_key(agent.id, self._name)
-                agent.report_store.write(key, msgspec.json.encode(report))
+                agent.report_store.write(key, report.encoded())
                 self._sent, self._sent_at = report, time.monotonic()
         except (SlimcastError, OSError, MemoryError) as error:
             log.warning("The report on %s was not sent. %s", self._name, error)
+
+    def _is_news(self, report: DeviceReport) -> bool:
+        sent = self._sent
+        if sent is None or report.without_figures() != sent.without_figures():
+            return True
+        return self._channel_has_rollout and _calls(report) != _calls(sent)
 
     def _allowed(self, failure: Optional[Failure], urgent: bool) -> bool:
         """Tries after a passing failure are spread out, to give its cause time to pass.
@@ -164,3 +169,7 @@ class _Watch:
                 return False
         window = self._agent.window
         return urgent or window is None or window.contains(datetime.datetime.now().time())
+
+
+def _calls(report: DeviceReport) -> int:
+    return sum(each.total.calls for each in report.figures.parts.values()) if report.figures else 0

@@ -9,8 +9,8 @@ from typing import Sequence
 
 import click
 
+from slimcast_client.serving.answers import TASKS
 from slimcast_client.serving.model import Model
-from slimcast_client.serving.streams.pipeline import TASKS
 from slimcast_client.system.output_files import OutputError
 
 

@@ -11,9 +11,9 @@ import click
 
 from slimcast_client.cli.destinations import drawings_in, refuse_overwrites, refuse_undrawable
 from slimcast_client.serving import answers
+from slimcast_client.serving.answers import TASKS
 from slimcast_client.serving.model import Model
 from slimcast_client.serving.run_files import Answer, are_answers, listed, run_file, save_answers
-from slimcast_client.serving.streams.pipeline import TASKS
 from slimcast_client.system.output_files import check_destination
 from slimcast_client.system.terminal import echo_json, echo_table, printable
 from slimcast_client.vision.drawing import is_drawing, save_drawing
@@ -66,7 +66,7 @@ def run_on_files(
             continue
         for answer, image, batch in calls:
             if image and described.task in TASKS:
-                seen = answers.seen_in(described, batch, image.size, threshold, top)
+                seen = model.decode(batch, image.size, threshold, top)
                 if drawings:
                     save_drawing(answers.drawn(described, image, seen), drawings[path])
                 results.append({"input": path, **answers.as_json(described, seen)})

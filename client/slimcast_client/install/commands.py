@@ -82,14 +82,16 @@ class Remembered(Document, frozen=True):
     def of(cls, command: Sequence[str], timeout: float, told: str = "") -> Remembered:
         return cls(tuple(map(os.fsencode, command)), os.fsencode(Path.cwd()), timeout, told)
 
-    def run(self, folder: ModelFolder, active: Optional[Installed]) -> Optional[Complaint]:
+    def run(
+        self, folder: ModelFolder, active: Optional[Installed], **variables: str
+    ) -> Optional[Complaint]:
         """Run it with no shell, and say how it failed. Its output goes to stderr alone."""
         cwd = Path(os.fsdecode(self.cwd))
         try:
             process = subprocess.Popen(
                 list(map(os.fsdecode, self.command)),
                 cwd=cwd if cwd.is_dir() else None,
-                env={**os.environ, **_variables_for(folder, active)},
+                env={**os.environ, **_variables_for(folder, active), **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
                 start_new_session=True,

@@ -15,6 +15,8 @@ from slimcast_client.install.state import Installed, place_of
 from slimcast_client.runtimes.choice import ENGINES_FOLDER
 from slimcast_client.stores.download import Downloader
 from slimcast_client.system.disk import make_folder
+from slimcast_client.usage import UpdateCost
+from slimcast_client.usage.stopwatch import Stopwatch
 from slimcast_codec.errors import PackageError
 from slimcast_codec.files import atomic_write, sync_folder
 from slimcast_codec.packages.file_patch import expand_file
@@ -54,11 +56,19 @@ class Fetcher:
         self._kept = [slot for each in folder.state().kept for slot in slots_of(folder, each)]
         self.patched = False  # whether a patch, or a member that was here, spared a download
         self.cost = 0  # the sizes of the blobs that were used
+        self.accounted = False  # whether an installed release bears what was `spent`
+        self._before = folder.state().spent.get(release.id, UpdateCost(0, 0))
+        self.stopwatch = Stopwatch(self._before.seconds)
 
     @property
     def received(self) -> int:
         """The bytes that have been downloaded."""
         return self._downloader.received
+
+    def spent(self, onnx_bytes: int = 0) -> UpdateCost:
+        """What this try and those before it took. Of a killed one, only the bytes are known."""
+        fetched = max(self._before.fetched_bytes + self.received, self.cost)
+        return UpdateCost(fetched, onnx_bytes, dict(self.stopwatch.seconds))
 
     def parcels(self, here: Optional[Installed]) -> Sequence[Parcel]:
         """Find out what the release consists of. One that is still `here` needs no download."""
@@ -68,7 +78,7 @@ class Fetcher:
             return [Parcel(member, member.content) for member in here.members]
         secret, index = self._secret(), index_blob(self._release)
         make_folder(self._place)
-        self._downloader.fetch(index, self._partial(index))
+        self._download(index)
         return open_index(self._release, self._partial(index).read_bytes(), secret)
 
     def make_room(self, parcels: Sequence[Parcel]) -> None:
@@ -98,7 +108,8 @@ class Fetcher:
             for blob in (parcel.blob, *(patch.blob for patch in parcel.patches)):
                 self._discard(blob)
             if slot.member.model and not slot.has_served():
-                rebuild_model(slot.place, slot.member.model)
+                with self.stopwatch.step("rebuild"):
+                    rebuild_model(slot.place, slot.member.model)
         for place in {self._place, *(slot.place for slot in slots if slot.member.model)}:
             for partial in place.glob(f"*{PARTIAL_SUFFIX}"):
                 partial.unlink()
@@ -154,9 +165,10 @@ class Fetcher:
             fetched = self._fetch(patch.blob)
             if slot.member.model:
                 patched = slot.place / f"patched{PARTIAL_SUFFIX}"
-                with Package(base.content) as old, atomic_write(patched) as out:
-                    apply_patch(old, fetched, out)
-                rebuild_model(slot.place, slot.member.model, patched.name)
+                with self.stopwatch.step("rebuild"):
+                    with Package(base.content) as old, atomic_write(patched) as out:
+                        apply_patch(old, fetched, out)
+                    rebuild_model(slot.place, slot.member.model, patched.name)
                 patched.replace(slot.content)
             else:
                 with atomic_write(slot.content) as out:
@@ -191,13 +203,17 @@ class Fetcher:
 
     def _fetch(self, blob: Blob) -> Path:
         """Download a blob, check its signed hash, and only then decrypt it."""
-        self._downloader.fetch(blob, self._partial(blob))
+        self._download(blob)
         secret = self._secret()
         if secret is None:
             return self._partial(blob)
         with self._partial(blob).open("rb") as source, atomic_write(self._plain(blob)) as out:
             secret.decrypt(source, out)
         return self._plain(blob)
+
+    def _download(self, blob: Blob) -> None:
+        with self.stopwatch.step("download"):
+            self._downloader.fetch(blob, self._partial(blob))
 
     def _discard(self, blob: Blob) -> None:
         for path in (self._partial(blob), self._plain(blob)):

@@ -4,6 +4,7 @@ models/NAME/state.json, state.copy.json, current
 models/NAME/releases/ID/package.slim, manifest.json.zst, model.onnx, runtime/, and *.part
 models/NAME/releases/ID/parts/PART/ and files/, in a bundle
 models/NAME/releases/ID-MARK/, the same for one choice of a release's variants
+models/NAME/usage/, where applications leave their figures
 """
 
 from __future__ import annotations
@@ -22,6 +23,9 @@ from slimcast_client.install.links import CURRENT, point_links
 from slimcast_client.install.state import Installed, State
 from slimcast_client.runtimes.release_files import FILES, MODEL_FILE, PARTS, RELEASE_FOLDER
 from slimcast_client.system.disk import locked, replace_or_overwrite
+from slimcast_client.usage import Figures
+from slimcast_client.usage.handed_in import collect
+from slimcast_client.usage.ledgers import UsageFolder
 from slimcast_codec.files import TEMPORARY_SUFFIX
 from slimcast_codec.releases.documents import Document, DocumentError, NewerDocumentError, decode
 from slimcast_codec.releases.records import NAME, check_name
@@ -50,6 +54,7 @@ class ModelFolder:
         self.path = device / MODELS / check_name(name, "model name")
         self.cache = device / CACHE
         self.current = self.path / CURRENT
+        self.usage = UsageFolder(self.path / "usage")
         self._releases = self.path / "releases"
         self._copies = (self.path / "state.json", self.path / "state.copy.json")
 
@@ -120,6 +125,21 @@ class ModelFolder:
             for parent in (".", "releases/*", f"releases/*/{FILES}", f"releases/*/{PARTS}/*"):
                 for leftover in list(self.path.glob(f"{parent}/.*{TEMPORARY_SUFFIX}")):
                     leftover.unlink()
+
+    def tend_usage(self) -> None:
+        """Count the figures that programs have handed in, and drop those of releases that went."""
+        kept = {release.place: release.runtimes for release in self.state().kept}
+        if kept:
+            with suppress(OSError):
+                self.usage.make()
+            collect(self.usage, kept)
+            self.usage.keep_only(kept)
+
+    def figures(self, installed: Installed) -> Figures:
+        usage = self.usage.read(installed.place)
+        parts = {part: usage[part] for part in installed.runtimes if part in usage}
+        runtime = installed.prepared.runtime
+        return Figures(installed.id, installed.label, runtime, installed.cost, parts)
 
     def uses(self, place: Path) -> bool:
         """Say whether this is a kept release's folder, or one that `current` could not leave."""

@@ -66,7 +66,7 @@ class Judge:
             self._wait(release, "the on-switch command has not run yet; update again")
         elif not (command := self._file.read()):
             self._wait(release, "this user has not given that command; update with --health")
-        elif complaint := command.run(self._folder, release):
+        elif complaint := command.run(self._folder, release, SLIMCAST_FIGURES="0"):
             self._take_back(release, complaint.text, "release" if complaint.ran else "resources")
         else:
             self._folder.change(State.passing_its_trial)

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slimcast_client.runtimes import Prepared
+from slimcast_client.usage import UpdateCost
 from slimcast_codec.releases.records import (
     SHA256,
     SOLE,
@@ -55,6 +56,7 @@ class Installed(Struct, frozen=True, omit_defaults=True):
     sole: Optional[Member] = None  # the variant, if the release is one model that has several
     chosen_for: Tuple[Target, ...] = ()  # what the device was, if the release has variants
     passed_over: Tuple[PassedOver, ...] = ()
+    cost: Optional[UpdateCost] = None
 
     def __post_init__(self) -> None:
         if not SHA256.fullmatch(self.id):
@@ -123,6 +125,7 @@ class State(Struct, frozen=True, kw_only=True):
     switches: int = 0  # how often the served files have changed, repairs included
     stated: Tuple[Target, ...] = ()  # the last targets that an update was given
     found: Tuple[Target, ...] = ()  # what the device was when its channel last offered variants
+    spent: Dict[str, UpdateCost] = {}  # by release, on the one whose download was last cut short
 
     @property
     def targets(self) -> Tuple[Target, ...]:

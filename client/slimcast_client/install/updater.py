@@ -53,6 +53,7 @@ class Update:
     label: Optional[str] = None
     in_rollout: bool = False  # the channel names a release that not every device has yet
     variant: Optional[str] = None
+    channel_has_rollout: bool = False  # whether or not this device is in it
 
 
 class _Postponed(Exception):
@@ -122,6 +123,7 @@ class Updater:
                 label=active.label if active else None,
                 in_rollout=release != record.stable,
                 variant=active.variant if active else None,
+                channel_has_rollout=record.candidate is not None,
             )
 
     def _commands(self) -> tuple[Announcer, Judge]:
@@ -157,7 +159,15 @@ class Updater:
         except NoVariantError:
             survey.cache_clear()  # a driver may be late to start, and a runtime may be repaired
             raise
+        finally:
+            self._note_spending(release, fetcher)
         return "installed", fetcher
+
+    def _note_spending(self, release: Release, fetcher: Fetcher) -> None:
+        """Remember what a try has fetched without a switch, for the one that succeeds."""
+        if fetcher.received and not fetcher.accounted:
+            with suppress(OSError):
+                self.folder.change(lambda now: replace(now, spent={release.id: fetcher.spent()}))
 
     def _choose_variants(
         self, release: Release, fetcher: Fetcher, here: Optional[Installed], retry: bool
@@ -186,7 +196,8 @@ class Updater:
             with failures.counted_against(self.folder, release.id):
                 slots = fetcher.obtain(choice.parcels)
             try:
-                with failures.counted_against(self.folder, release.id, self.runtime):
+                timed = fetcher.stopwatch.step("prepare")
+                with failures.counted_against(self.folder, release.id, self.runtime), timed:
                     parts = preparer.self_test(slots)
             except VariantFailed as failed:
                 fetcher.give_up(failed.slot, slots)
@@ -195,8 +206,12 @@ class Updater:
         if not (cost or fetcher.patched):  # it was here, and an earlier update paid for it
             cost = sum(slot.member.content.size for slot in slots) or release.package.size
         cost += release.shipment.index.size if release.shipment else 0
-        saved = max(0, sum(slot.original_bytes for slot in slots) - cost)
-        self._switch(self._installed(release, choice, parts), saved)
+        spent = fetcher.spent(sum(slot.original_bytes for slot in slots))
+        installed = self._installed(release, choice, parts)
+        kept = (each.cost for each in self.folder.state().kept if each.place == installed.place)
+        installed = replace(installed, cost=spent if spent.fetched_bytes else next(kept, spent))
+        self._switch(installed, max(0, spent.onnx_bytes - cost))
+        fetcher.accounted = True
 
     def _follow_up(self, announcer: Announcer, judge: Judge) -> None:
         """Do what needs no store: leave a withdrawn release, end a trial, and tell applications."""
@@ -205,6 +220,7 @@ class Updater:
             self.folder.settle_links()
         judge.judge()
         announcer.announce()
+        self.folder.tend_usage()
 
     def _leave_withdrawn(self) -> None:
         """While the channel's release cannot be had, an earlier one replaces a withdrawn one."""
@@ -328,6 +344,7 @@ class Updater:
         def switch(state: State) -> State:
             if state.held == installed.id and not state.damaged:  # rolled back a moment ago
                 raise _Postponed
+            state = replace(state, spent={})
             return state.switched_to(installed, on_trial=bool(self.health), saved_bytes=saved)
 
         self.folder.change(switch)

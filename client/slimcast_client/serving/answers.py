@@ -29,6 +29,7 @@ class Prediction:
     probability: float
 
 
+TASKS = ("classifier", "detector", "segmenter")  # those whose outputs `seen_in` decodes
 Seen = Union[List[Prediction], List[Detection], Mask]  # the answer for one image, by its task
 
 
@@ -50,7 +51,7 @@ def top_classes(described: Description, scores: NDArray[Any], top: int) -> list[
         raise InferenceError("The model's scores are not numbers; check the input's range.")
     names = dict(enumerate(described.class_names))
     order = np.argsort(-probabilities, kind="stable")
-    best = order[_are_kept(described, order)][:top].tolist()
+    best = order[are_kept(described, order)][:top].tolist()
     return [Prediction(index, names.get(index), float(probabilities[index])) for index in best]
 
 
@@ -64,7 +65,7 @@ def detections_in(
         raise InputError(f"A threshold is from 0 to 1, not {threshold}.")
     candidates = Candidates(head, outputs, (how.width, how.height), 0, _batch(described))
     boxes, place = candidates.boxes(threshold), Placement.of(image, how)
-    boxes = boxes[_are_kept(described, boxes.classes)].in_image(place)
+    boxes = boxes[are_kept(described, boxes.classes)].in_image(place)
     if not head.prototypes:
         return detections(boxes, described.class_names)
     masks = instance_masks(boxes, candidates.prototypes(), candidates.size, place)
@@ -120,7 +121,7 @@ def _batch(described: Description) -> int:
     return (port and port.fixed_batch) or 1
 
 
-def _are_kept(described: Description, classes: NDArray[Any]) -> Any:
+def are_kept(described: Description, classes: NDArray[Any]) -> Any:
     return np.isin(classes, described.kept_classes) if described.kept_classes else slice(None)
 
 

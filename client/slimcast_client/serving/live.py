@@ -17,6 +17,7 @@ from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.state import Installed
 from slimcast_client.runtimes import ReleaseRejectedError
 from slimcast_client.serving.model import Model
+from slimcast_client.usage.meter import meter_for
 from slimcast_codec.errors import SelfTestError, SlimcastError
 from slimcast_codec.releases.records import SOLE
 
@@ -91,7 +92,8 @@ class _Follower:
         slot = find_slot(self.folder, active, part, model=True)
         prepared = active.runtimes[slot.member.name].runtime
         runtime = prepared if self._runtime == "auto" else self._runtime
-        return Model(slot.place, runtime=runtime, cache=self.folder.cache)
+        meter = meter_for(self.folder.usage, active.place, slot.member.name)
+        return Model(slot.place, runtime=runtime, cache=self.folder.cache, meter=meter)
 
 
 class LiveModel(Model):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping, TypeVar
+from typing import Any, List, Mapping, TypeVar, cast
 
 from numpy.typing import ArrayLike
 
@@ -15,13 +15,9 @@ from slimcast_client.runtimes.feeds import conform
 from slimcast_client.runtimes.interface import ModelFiles, Session, Tensors
 from slimcast_client.runtimes.loading import load
 from slimcast_client.runtimes.names import require_known
-from slimcast_client.serving.answers import (
-    Prediction,
-    batch_of,
-    detections_in,
-    mask_in,
-    top_classes,
-)
+from slimcast_client.serving.answers import Prediction, Seen, batch_of, seen_in
+from slimcast_client.serving.counting import Counter
+from slimcast_client.usage.meter import Meter
 from slimcast_client.vision.boxes import THRESHOLD
 from slimcast_client.vision.detections import Detection
 from slimcast_client.vision.images import AnyImage, open_image
@@ -41,16 +37,20 @@ CALLS: dict[TaskName, str] = {
 class Model:
     """A release loaded in one runtime, after passing its self-test there.
 
-    It needs no file once it is constructed, and several threads may call it at once.
+    It needs no file once it is constructed, and several threads may call it at once. With a
+    `meter`, it counts its calls and their answers.
     """
 
-    def __init__(self, release: Path, *, runtime: str, cache: Path) -> None:
+    def __init__(
+        self, release: Path, *, runtime: str, cache: Path, meter: Meter | None = None
+    ) -> None:
         require_known(runtime)
         source = ModelFiles.of(release, release / ENGINES_FOLDER, cache)
         self.description = source.description
         self.runtime = runtime
         self.sha256 = source.sha256
         self._session: Session | None = _load_or_rebuild(runtime, source)
+        self._counter = Counter(meter, self.description) if meter else None
 
     def __call__(
         self, inputs: ArrayLike | Mapping[str, ArrayLike] | None = None, /, **named: ArrayLike
@@ -61,12 +61,18 @@ class Model:
         outputs = self.run(named if inputs is None else inputs)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
-    def run(self, inputs: ArrayLike | Mapping[str, ArrayLike]) -> Tensors:
-        """Like calling the model, but the outputs always come by name."""
+    def run(
+        self, inputs: ArrayLike | Mapping[str, ArrayLike], *, to_decode: bool = False
+    ) -> Tensors:
+        """Like calling the model, but the outputs always come by name.
+
+        `to_decode` says that they will be given to `decode`, which then counts their answers.
+        """
         session = self._session
         if session is None:
             raise InferenceError("The model has been closed; load it again.")
-        return session.run(conform(self.description.inputs, inputs))
+        feed, counter = conform(self.description.inputs, inputs), self._counter
+        return counter.run(session, feed, not to_decode) if counter else session.run(feed)
 
     def prepare(self, image: AnyImage, *, channels: str | None = None) -> Any:
         """Return the model's input for an image, preprocessed as it was when packing.
@@ -81,33 +87,53 @@ class Model:
         self, image: AnyImage, top: int = 5, *, channels: str | None = None
     ) -> list[Prediction]:
         """Return the likeliest classes of an image."""
-        (scores,) = self._see(image, channels, "classifier")[0].values()
-        return top_classes(self.description, scores[0], top)
+        return cast(List[Prediction], self._see(image, channels, "classifier", top=top))
 
     def detect(
         self, image: AnyImage, threshold: float = THRESHOLD, *, channels: str | None = None
     ) -> list[Detection]:
         """Return the objects in an image that score over `threshold`, best first."""
-        return detections_in(self.description, *self._see(image, channels, "detector"), threshold)
+        return cast(List[Detection], self._see(image, channels, "detector", threshold))
 
     def segment(self, image: AnyImage, *, channels: str | None = None) -> Mask:
         """Return the class of each of the image's own pixels, as (height, width)."""
-        return mask_in(self.description, *self._see(image, channels, "segmenter"))
+        return cast(Mask, self._see(image, channels, "segmenter"))
 
     def _see(
-        self, image: AnyImage, channels: str | None, task: TaskName
-    ) -> tuple[Tensors, tuple[int, int]]:
+        self,
+        image: AnyImage,
+        channels: str | None,
+        task: TaskName,
+        threshold: float = THRESHOLD,
+        top: int = 1,
+    ) -> Seen:
         if (own := self.description.task) != task:
             advice = CALLS.get(own, f"call it on arrays, or pack it with --task {task}")
             raise InputError(f"This model is not a {task}; {advice}.")
         picture = open_image(image, channels)
-        return self.run(batch_of(self.description, picture)), picture.size
+        outputs = self.run(batch_of(self.description, picture), to_decode=True)
+        return self.decode(outputs, picture.size, threshold, top)
+
+    def decode(self, outputs: Tensors, size: tuple[int, int], threshold: float, top: int) -> Seen:
+        """Turn the outputs for an image of this width and height into its answer, and count it."""
+        counter = self._counter
+        try:
+            seen = seen_in(self.description, outputs, size, threshold, top)
+        except InferenceError:
+            if counter:
+                counter.saw_no_numbers()
+            raise
+        if counter:
+            counter.saw(seen)
+        return seen
 
     def close(self) -> None:
         """Free the model's memory now. Otherwise it goes when the model is collected."""
         session, self._session = self._session, None
         if session is not None:
             session.close()
+            if self._counter:
+                self._counter.meter.flush()
 
     def __enter__(self: Self) -> Self:
         return self

@@ -46,7 +46,7 @@ def run_file(model: Model, path: Path) -> Iterator[tuple[Answer, Optional[Image]
             image = read_image(path)
             batches = iter([(1, batch_of(described, image))])
         for samples, feeds in batches:
-            outputs = model.run(feeds)
+            outputs = model.run(feeds, to_decode=image is not None)
             yield Answer(path, samples, _without_padding(outputs, samples, feeds)), image, outputs
     except ImageError:
         raise

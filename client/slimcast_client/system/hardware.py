@@ -35,20 +35,28 @@ class Hardware:
     @property
     def jetpack(self) -> int | None:
         """JetPack's major version, if this is a Jetson whose Jetson Linux is known."""
-        return JETPACKS.get(int(self.l4t.split(".")[0])) if self.l4t else None
+        return jetpack_of(self.l4t)
 
 
 def this_machine() -> Hardware:
     processor = re.search(r"^model name\s*: (.+)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
-    l4t = re.search(r"R(\d+) .*REVISION: ([\d.]+)", _read(L4T_FILE))
     return Hardware(
         name=_read(BOARD_FILE).rstrip("\0") or (processor[1] if processor else "unknown"),
         architecture=platform.machine(),
         cores=os.cpu_count() or 1,
         memory_bytes=memory_bytes(),
-        l4t=f"{l4t[1]}.{l4t[2]}" if l4t else None,
+        l4t=l4t_version(),
         gpu=first_gpu(),
     )
+
+
+def l4t_version() -> str | None:
+    l4t = re.search(r"R(\d+) .*REVISION: ([\d.]+)", _read(L4T_FILE))
+    return f"{l4t[1]}.{l4t[2]}" if l4t else None
+
+
+def jetpack_of(l4t: str | None) -> int | None:
+    return JETPACKS.get(int(l4t.split(".")[0])) if l4t else None
 
 
 def saturates_int8() -> bool:

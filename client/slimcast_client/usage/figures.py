@@ -192,7 +192,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class UpdateCost(Struct, frozen=True, gc=False):
-    """What it took to install a release."""
+    """What it took to install a release, over all tries."""
 
     fetched_bytes: int  # as received, so with whatever was fetched in vain
     onnx_bytes: int  # of the files that were packed, which a plain download would have fetched

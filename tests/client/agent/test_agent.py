@@ -319,7 +319,7 @@ def test_the_golden_state_and_report(tmp_path):
 
     report = DeviceReport.of(Device(tmp_path).status("model", verify=False), None)
     golden = decode((GOLDEN / "store/report.json").read_bytes(), DeviceReport, "It")
-    assert msgspec.structs.replace(report, client="0.1.0") == golden
+    assert msgspec.structs.replace(report.without_figures(), client="0.1.0", target=None) == golden
 
 
 def test_the_golden_state_with_a_withdrawal(tmp_path):

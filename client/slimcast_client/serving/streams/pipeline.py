@@ -6,7 +6,7 @@ import copy
 import os
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Callable, Generator, Iterable, Mapping, Optional, Sequence, TypeVar, Union
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from slimcast_client.runtimes.errors import InputError
 from slimcast_client.runtimes.interface import Tensors
-from slimcast_client.serving.answers import Seen, batch_of, seen_in
+from slimcast_client.serving.answers import TASKS, Seen, batch_of
 from slimcast_client.serving.model import Model
 from slimcast_client.serving.streams.addresses import Address, live_address
 from slimcast_client.serving.streams.cameras import Camera
@@ -25,8 +25,6 @@ from slimcast_client.system.paths import local_path
 from slimcast_client.vision.boxes import THRESHOLD
 from slimcast_client.vision.images import Frame, Picture
 from slimcast_codec.packages.description import Description
-
-TASKS = ("classifier", "detector", "segmenter")
 
 T = TypeVar("T")
 Source = Union[str, "os.PathLike[str]"]
@@ -124,14 +122,15 @@ class _Work:
 
     def infer(self) -> Tensors:
         if self._outputs is None:
-            self._outputs = self._timed("inference", self.model.run, self._feed)
+            run = partial(self.model.run, to_decode=True)
+            self._outputs = self._timed("inference", run, self._feed)
         return self._outputs
 
     def answered(self, threshold: float, top: int, skipped: int) -> AnsweredFrame:
         frame, described, outputs = self.frame, self.model.description, self.infer()
         size, answer = frame.picture.size, None
         if described.task in TASKS:
-            answer = self._timed("answer", seen_in, described, outputs, size, threshold, top)
+            answer = self._timed("answer", self.model.decode, outputs, size, threshold, top)
         return AnsweredFrame(
             source=frame.source,
             number=frame.number,
