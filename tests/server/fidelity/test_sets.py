@@ -74,3 +74,22 @@ def test_a_faint_box_counts_little_and_the_weights_say_so():
     outputs = {"y": original[None]}
     weights = detection(Reader(FINISHED, (320, 320), 1), [outputs]).weights(outputs)["y"]
     assert (weights * (moved - original) ** 2).sum() == pytest.approx(0.025 / 10 * 0.1, rel=1e-3)
+
+
+def test_one_unsteady_photo_counts_less_but_two_count_in_full():
+    def drift(head, *worst):
+        measure = detection(Reader(head, (320, 320), 1), [{"y": queries()[None]}])
+        return measure.drift(np.array([*worst, *[0.01] * (20 - len(worst))])[:, None])
+
+    head = HEADS["sigmoid"]
+    assert drift(head, 0.04) == pytest.approx(0.01)
+    assert drift(head, 0.84) == pytest.approx(0.02)
+    assert drift(head, 0.41, 0.41) == pytest.approx(0.05)
+    assert drift(replace(head, overlap=0.7), 0.81) == pytest.approx(0.05)
+    assert drift(head, np.inf) == np.inf
+
+
+def test_only_a_set_under_a_softmax_has_the_larger_budget():
+    heads = HEADS["softmax"], HEADS["sigmoid"], replace(HEADS["softmax"], overlap=0.7)
+    measures = (detection(Reader(h, (320, 320), 1), [{"y": queries()[None]}]) for h in heads)
+    assert [each.default_budget for each in measures] == [0.12, 0.032, 0.032]

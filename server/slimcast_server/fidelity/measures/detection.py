@@ -15,8 +15,11 @@ from slimcast_server.fidelity.measures.probabilities import bernoulli_kl, clippe
 from slimcast_server.graphs import Tensors
 
 DEFAULT_DETECTION = 0.032
+# For a set under a softmax, as in the first DETR. Its sure boxes are steady but its other queries
+# are not: one grey level of noise in the pixels drifts DETR-ResNet-50 by twice the usual budget.
+DEFAULT_SOFTMAX_SET = 0.12
 BOX_WEIGHT = 10.0  # of a box's squared error, as a share of its size
-LOST_BOX = 1.0  # a box that has moved so far is lost, and moving further costs no more
+LOST_BOX = 1.0  # a set's box that has moved so far is lost, and going further costs no more
 MOST_MATCHED = 300  # rows of a set, since the time to match them grows as their cube
 FAINTEST = 1e-3  # a row in which neither model scores more is left out of the loss
 SMALLEST_SIDE = 4.0  # pixels
@@ -67,7 +70,9 @@ def detection(read: Reader, originals: Sequence[Tensors]) -> Measure:
             _fill_weights(candidates, out, extras)
         return {name: weight / (total * batches) for name, weight in found.items()}
 
-    return Measure("detection", errors, read.outputs, DEFAULT_DETECTION, 1, weights, _odds(head))
+    is_set, odds = not head.overlap, _odds(head)
+    budget = DEFAULT_SOFTMAX_SET if is_set and head.activation == "softmax" else DEFAULT_DETECTION
+    return Measure("detection", errors, read.outputs, budget, 1, weights, odds, unsteady=is_set)
 
 
 def _odds(head: Head) -> dict[str, list[Odds]]:
@@ -85,7 +90,7 @@ def _loss(original: Candidates, other: Candidates, extras: Sequence[ExtraLoss]) 
     rows = np.union1d(original.over(FAINTEST), other.over(FAINTEST))
     its_rows = rows if original.head.overlap else _partners(original, other, rows)
     scores, (boxes, sides) = original.scores(rows), _centres_and_sides(original, rows)
-    missed = _moves(boxes, _centres_and_sides(other, its_rows)[0], sides)
+    missed = _moves(original.head, boxes, _centres_and_sides(other, its_rows)[0], sides)
     for extra in extras:
         missed += extra.missed(original, rows, other, its_rows, sides)
     by_scores = bernoulli_kl(scores, other.scores(its_rows)).sum()
@@ -101,10 +106,9 @@ def _importances(head: Head, scores: Array) -> Array:
     return np.asarray(best if head.overlap else best * np.minimum(best / THRESHOLD, 1))
 
 
-def _moves(boxes: Array, others: Array, sides: Array) -> Array:
-    return np.asarray(
-        np.minimum(BOX_WEIGHT * np.square((others - boxes) / sides).sum(-1), LOST_BOX)
-    )
+def _moves(head: Head, boxes: Array, others: Array, sides: Array) -> Array:
+    moves = BOX_WEIGHT * np.square((others - boxes) / sides).sum(-1)
+    return np.asarray(moves if head.overlap else np.minimum(moves, LOST_BOX))
 
 
 def _partners(original: Candidates, other: Candidates, rows: Array) -> Array:
@@ -121,7 +125,8 @@ def _partners(original: Candidates, other: Candidates, rows: Array) -> Array:
     (boxes, sides), (others, _) = (_centres_and_sides(each, some) for each in (original, other))
     # (rows, its rows). Cross-entropy differs from KL only by a constant for each row.
     losses = -p @ np.log(q).T - (1 - p) @ np.log1p(-q).T
-    losses += _importances(original.head, p) * _moves(boxes[:, None], others, sides[:, None])
+    moves = _moves(original.head, boxes[:, None], others, sides[:, None])
+    losses += _importances(original.head, p) * moves
     if labels := original.head.labels:
         classes = original[labels][some]
         losses[classes != classes.T] = np.inf

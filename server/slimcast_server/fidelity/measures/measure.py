@@ -17,6 +17,10 @@ Errors = NDArray[np.float64]
 # Takes the original's and the rebuilt model's outputs for one sample, by name.
 UserMeasure = Callable[[Tensors, Tensors], float]
 
+# An unsteady model's worst sample counts as its second worst does. It keeps this share of its own
+# loss, though, since it may be the only one that shows an object.
+LEAST_OF_THE_WORST, FEWEST_TO_TEMPER = 0.25, 16
+
 
 @dataclass(frozen=True)
 class Odds:
@@ -46,11 +50,16 @@ class Measure:
     odds: Mapping[str, Sequence[Odds]] = field(default_factory=dict)  # by the tensor's name
     # Whether the other model runs with the original's choices. If so, it must read their scores.
     held: bool = False
+    # Whether the least noise can upset one sample's outputs. If so, the worst sample counts less.
+    unsteady: bool = False
 
     def drift(self, errors: Errors, margin: float = 0.0) -> float:
         """Sum up errors of shape (samples, entries), plus `margin` standard errors."""
         if not np.isfinite(errors).all():
             return float("inf")
+        if self.unsteady and len(errors) >= FEWEST_TO_TEMPER:
+            second, worst = np.sort(errors, 0)[-2:]
+            errors = np.minimum(errors, np.maximum(second, LEAST_OF_THE_WORST * worst))
         bounds = errors.mean(0) + margin * errors.std(0) / np.sqrt(max(len(errors) - 1, 1))
         return float(max(bounds.max(initial=0), 0) ** (1 / self.power))
 
