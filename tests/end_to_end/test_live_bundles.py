@@ -55,3 +55,18 @@ def test_a_part_that_came_later_is_needed_only_while_it_is_held(site):
     assert not bundle.refresh() and extra(images()).shape == (1, 10)
     del extra
     assert bundle.refresh() and bundle.label == "1"
+
+
+def test_each_part_counts_its_own_calls_for_the_release_that_answered(site):
+    with site.device().load_bundle(NAME) as bundle:
+        det = bundle["det"]
+        det(images())
+        add_a_part(site)
+        bundle.refresh()
+        for model in (det, det, bundle.snapshot()["extra"]):
+            model(images())
+    status = site.device().status(NAME)
+    assert [
+        {name: usage.total.calls for name, usage in figures.parts.items()}
+        for figures in (status.previous_figures, status.figures)
+    ] == [{"det": 1}, {"det": 2, "extra": 1}]
