@@ -15,10 +15,20 @@ from botocore.exceptions import ClientError
 from botocore.utils import parse_timestamp
 
 from slimcast_client import MissingError, SettingError
-from slimcast_client.stores import FolderStore, Link, S3Store, Store, Version, scheme_of, status_of
+from slimcast_client.stores import (
+    REPORTS,
+    FolderStore,
+    Link,
+    S3Store,
+    Store,
+    Version,
+    scheme_of,
+    status_of,
+)
 from slimcast_client.system import locked, make_folder
 from slimcast_codec.releases.records import MAX_RECORD_BYTES
 from slimcast_server.publishing.errors import PublishError, UnsafeStoreError
+from slimcast_server.publishing.store.shortcut import Shortcut
 
 CACHE_FOR_EVER = "public, max-age=31536000, immutable"
 LINK = Link(stall=60)
@@ -119,6 +129,14 @@ class WritableFolder(FolderStore):
 
 class WritableBucket(S3Store):
     attempts = 5
+
+    def __init__(self, address: str, link: Link) -> None:
+        super().__init__(address, link)
+        self._shortcut = Shortcut(self._client)
+
+    def read(self, key: str, limit: int, known: Version | None = None) -> Version:
+        quick = self._shortcut.read(self._prefix + key, limit) if key.startswith(REPORTS) else None
+        return quick or super().read(key, limit, known)
 
     def swap(self, key: str, data: bytes, tag: str | None) -> bool:
         with self._explaining(key):
