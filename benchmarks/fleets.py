@@ -24,13 +24,13 @@ import onnx
 from PIL import Image, ImageDraw, ImageFont
 
 from benchmarks.updates import RESNET_WIDTH, new_site
-from slimcast_client.agent.report import DeviceReport
 from slimcast_client.stores.layout import report_key
 from slimcast_client.system.terminal import echo_table, human_bytes
 from slimcast_codec.releases.records import Blob, Release
 from slimcast_server import packing, publishing
 from slimcast_server.publishing.channels.channel import Signer, editing
 from slimcast_server.publishing.store.writable import open_writable
+from tests.support.field import fleets
 from tests.support.site import NAME
 
 SERVER_COMMAND = [Path(sys.executable).with_name("slimcast")]
@@ -180,7 +180,7 @@ def scale(devices, releases):
 
         def timed(*words):
             run = measured([*SERVER_COMMAND, *words])
-            options = (w for w in map(str, words) if w in ("--label", "--to", "--watch"))
+            options = (w for w in map(str, words) if w in ("--label", "--to", "--watch", "-o"))
             times = (f"{seconds:.1f}" for seconds in (run.seconds, run.cpu_seconds))
             rows.append((" ".join([words[0], *options]), *times))
             return run.result
@@ -192,15 +192,16 @@ def scale(devices, releases):
         channel = timed("promote", *place, *key, "--label", "new", "--rollout", "50")
 
         def write_report(number):
-            said = {"channel": "stable", "sequence": channel["sequence"], "saved_bytes": number}
             release = channel["candidate"]["release"]["package"]["sha256"]
-            report = DeviceReport(client="0.1.0", standing="current", release=release, **said)
+            old = channel["stable"]["package"]["sha256"]
+            report = fleets.report(number, old, release, updated=True, sequence=channel["sequence"])
             store.write(report_key(f"unit-{number}", NAME), msgspec.json.encode(report))
 
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(write_report, range(devices)))
         listed = len(timed("releases", *place)["releases"])
         read = len(timed("fleet", site.store)["models"][0]["devices"])
+        timed("fleet", *place, "-o", site.folder / "fleet.html")
         timed("export", *place, "-o", site.folder / "stick")
         outcome = timed("rollout", *place, *key, "--watch", "--soak", "0")["outcome"]
         timed("rollback", *place, *key, "--to", "first")

@@ -12,6 +12,7 @@ from slimcast_codec.errors import SlimcastError
 
 if TYPE_CHECKING:
     from slimcast_client.device import Device, Status
+    from slimcast_client.diagnosis.metrics import device_metrics
     from slimcast_client.install.health import HealthCheck
     from slimcast_client.install.on_switch import OnSwitch
     from slimcast_client.install.updater import Update
@@ -34,6 +35,7 @@ __all__ = [
     "Status",
     "StoreError",
     "Update",
+    "device_metrics",
     "stream",
 ]
 
@@ -44,6 +46,7 @@ __getattr__ = on_first_use(
     ".install.on_switch",
     ".install.health",
     ".install.updater",
+    ".diagnosis.metrics",
     ".serving.live",
     ".serving.streams.pipeline",
 )

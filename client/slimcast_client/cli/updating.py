@@ -20,10 +20,14 @@ from slimcast_client.system.terminal import (
     echo_json,
     echo_table,
     human_bytes,
+    human_milliseconds,
+    human_seconds,
     json_option,
     printable,
+    prometheus_option,
     secrets_option,
 )
+from slimcast_client.usage import Figures, Tally
 from slimcast_codec.releases.records import DEFAULT_CHANNEL, title
 
 if TYPE_CHECKING:
@@ -171,12 +175,19 @@ def path(name: str, engine: bool, directory: Path, as_json: bool) -> None:
 @click.argument("name", required=False)
 @dir_option
 @json_option
-def status(name: Optional[str], directory: Path, as_json: bool) -> None:
-    """Show what each model runs and on which runtime, and what has failed."""
+@prometheus_option
+def status(name: Optional[str], directory: Path, as_json: bool, prometheus: bool) -> None:
+    """Show what each model runs and on which runtime, how its calls go, and what has failed."""
+    if as_json and prometheus:
+        raise click.UsageError("Give --json or --prometheus, not both.")
     device = Device(directory)
     statuses = [device.status(each) for each in ([name] if name else device.names())]
     if as_json:
         echo_json({"models": statuses})
+    elif prometheus:
+        from slimcast_client.diagnosis.metrics import device_metrics
+
+        click.echo(device_metrics(statuses).encode(), nl=False)
     elif not statuses:
         click.echo("There are no models in this folder; `slimcast-device update` brings one.")
     else:
@@ -209,8 +220,32 @@ def _rows(status: Status) -> Iterator[tuple[str, object]]:
     if status.release and not status.parts:
         yield "  runtime", status.runtime
         yield from ((f"  not {each.runtime}", each.reason) for each in status.skipped)
+    if status.figures:
+        yield from _figure_rows(status.figures, status.previous_figures)
     if status.error:
         yield "  error", status.error
+
+
+def _figure_rows(now: Figures, before: Optional[Figures]) -> Iterator[tuple[str, object]]:
+    if cost := now.update:
+        sizes = f"{human_bytes(cost.fetched_bytes)} fetched for {human_bytes(cost.onnx_bytes)}"
+        steps = (f"{step} {human_seconds(seconds)}" for step, seconds in cost.seconds.items())
+        yield "  update", ", ".join([f"{sizes} of ONNX", *steps])
+    for part, usage in now.parts.items():
+        yield f"  calls of {part}" if part else "  calls", _calls(usage.total)
+        if before and part in before.parts:
+            yield "    previous", _calls(before.parts[part].total)
+
+
+def _calls(tally: Tally) -> str:
+    phrases = [f"{tally.calls:,}, of which {tally.errors:,} failed"]
+    p50, p99 = tally.latency.quantile_ms(0.5), tally.latency.quantile_ms(0.99)
+    if p50 and p99:
+        phrases.append(f"p50 {human_milliseconds(p50)} ms, p99 {human_milliseconds(p99)} ms")
+    if tally.decoded:
+        score = f", mean score {tally.mean_score:.2f}" if tally.answers else ""
+        phrases.append(f"{tally.answers_per_call:.2f} answers a call{score}")
+    return "; ".join(phrases)
 
 
 @click.command()

@@ -15,6 +15,7 @@ from slimcast_client.system.output_files import (
 from slimcast_client.system.paths import local_path
 
 if TYPE_CHECKING:
+    from slimcast_client.system.exposition import Exposition
     from slimcast_client.system.keyfiles import (
         FROM_ENVIRONMENT,
         KeyFiles,
@@ -29,14 +30,18 @@ if TYPE_CHECKING:
         echo_table,
         force_option,
         human_bytes,
+        human_milliseconds,
+        human_seconds,
         json_option,
         printable,
+        prometheus_option,
         secrets_option,
     )
 
 __all__ = [
     "FROM_ENVIRONMENT",
     "Commands",
+    "Exposition",
     "KeyFiles",
     "OutputError",
     "check_destination",
@@ -44,6 +49,8 @@ __all__ = [
     "echo_table",
     "force_option",
     "human_bytes",
+    "human_milliseconds",
+    "human_seconds",
     "json_option",
     "layer_precision",
     "list_files",
@@ -56,6 +63,7 @@ __all__ = [
     "plain",
     "precision_name",
     "printable",
+    "prometheus_option",
     "read_pem",
     "read_public_keys",
     "read_secrets",
@@ -66,4 +74,6 @@ __all__ = [
 ]
 
 # These import libraries that take longer than most commands need to start.
-__getattr__ = on_first_use(__name__, __all__, ".terminal", ".precisions", ".keyfiles")
+__getattr__ = on_first_use(
+    __name__, __all__, ".terminal", ".exposition", ".precisions", ".keyfiles"
+)

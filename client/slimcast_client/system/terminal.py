@@ -17,6 +17,7 @@ from slimcast_codec.redaction import redacted, refuse_private_key
 Command = Callable[..., None]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+prometheus_option = click.option("--prometheus", is_flag=True, help="Print Prometheus metrics.")
 force_option = click.option(
     "--force", is_flag=True, help="Replace a file that is not this command's own kind of result."
 )
@@ -87,7 +88,11 @@ def printable(text: str) -> str:
 
 def echo_json(result: object) -> None:
     """Print dataclasses, structs and plain values. Paths become strings."""
-    click.echo(json.dumps(msgspec.to_builtins(result, enc_hook=str), indent=2))
+    plain = msgspec.to_builtins(result, enc_hook=str)
+    try:  # `json` escapes all that a terminal might obey, but is ten times slower if it indents
+        click.echo(msgspec.json.format(json.dumps(plain), indent=2))
+    except msgspec.DecodeError:  # at a NaN, an infinity or half a surrogate pair
+        click.echo(json.dumps(plain, indent=2))
 
 
 def echo_table(rows: Iterable[Sequence[object]]) -> None:
@@ -100,7 +105,17 @@ def echo_table(rows: Iterable[Sequence[object]]) -> None:
 
 def human_bytes(count: float) -> str:
     """Decimal units, as networks are billed: 1 MB is 1,000,000 bytes."""
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if abs(count) >= size:
             return f"{count / size:.2f} {unit}"
     return f"{count:.0f} B"
+
+
+def human_milliseconds(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def human_seconds(seconds: float) -> str:
+    if abs(seconds) >= 120:
+        return f"{seconds / 60:,.{1 if abs(seconds) < 60_000 else 0}f} min"
+    return f"{seconds:.{2 if abs(seconds) < 10 else 1}f} s"

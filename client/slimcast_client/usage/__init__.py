@@ -1,6 +1,7 @@
 """Figures from the field: counting a model's calls, and keeping the counts on the device."""
 
 from slimcast_client.usage.figures import (
+    BUCKETS_PER_DOUBLING,
     ClassCount,
     Figures,
     Latency,
@@ -13,6 +14,7 @@ from slimcast_client.usage.figures import (
 from slimcast_client.usage.frame_check import FrameCheck
 
 __all__ = [
+    "BUCKETS_PER_DOUBLING",
     "ClassCount",
     "Figures",
     "FrameCheck",

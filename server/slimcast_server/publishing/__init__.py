@@ -10,7 +10,11 @@ from slimcast_server.publishing.errors import (
     SecretError,
     UnverifiedError,
 )
-from slimcast_server.publishing.fleets.reports import Fleet, Sighting, fleet, fleets
+from slimcast_server.publishing.fleets.cohorts import Checked, Cohort, Comparison, Share
+from slimcast_server.publishing.fleets.metrics import fleet_metrics
+from slimcast_server.publishing.fleets.overview import Fleet, fleet, fleets
+from slimcast_server.publishing.fleets.reports import Sighting
+from slimcast_server.publishing.fleets.savings import Savings
 from slimcast_server.publishing.fleets.verdicts import Policy, Tally
 from slimcast_server.publishing.fleets.watching import Watched, watch
 from slimcast_server.publishing.keys import (
@@ -30,7 +34,10 @@ from slimcast_server.publishing.shipping.uploading import PATCH_PAYS
 
 __all__ = [
     "PATCH_PAYS",
+    "Checked",
+    "Cohort",
     "Collected",
+    "Comparison",
     "Exported",
     "Fleet",
     "InterfaceError",
@@ -43,8 +50,10 @@ __all__ = [
     "PublishError",
     "Published",
     "Pulled",
+    "Savings",
     "SecretError",
     "SecretFile",
+    "Share",
     "Sighting",
     "Standing",
     "Tally",
@@ -52,6 +61,7 @@ __all__ = [
     "Watched",
     "export",
     "fleet",
+    "fleet_metrics",
     "fleets",
     "gc",
     "keygen",

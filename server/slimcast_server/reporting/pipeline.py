@@ -45,7 +45,7 @@ from slimcast_server.reporting.errors import ReportError
 from slimcast_server.reporting.following import ASKING, succession
 from slimcast_server.reporting.inference import benches_of, inference, read_benches
 from slimcast_server.reporting.links import NAMED_LINKS, Connection
-from slimcast_server.reporting.page import Section, is_page, render
+from slimcast_server.reporting.pages.report import Section, is_page, render
 from slimcast_server.reporting.results import Download, Report, VariantReports
 from slimcast_server.reporting.subjects import Subject, pair_up
 from slimcast_server.samples import MAX_SAMPLES, SampleFiles, choose_samples, find_samples

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slimcast_client.system import human_bytes
+from slimcast_client.system import human_bytes, human_milliseconds, human_seconds
 from slimcast_server.fidelity import Fidelity, Score
 from slimcast_server.reporting.results import Report
 
@@ -62,16 +62,6 @@ def drift_text(value: float) -> str:
     return "under 0.0001" if 0 < value < 0.0001 else f"{value:.4f}"
 
 
-def milliseconds(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 120:
-        return f"{seconds / 60:.1f} min"
-    return f"{seconds:.{2 if seconds < 10 else 1}f} s"
-
-
 def points(change: float) -> str:
     return f"{round(100 * change, 1) + 0:+.1f}"  # adding 0 takes the sign off a negative zero
 
@@ -108,15 +98,16 @@ def _sooner(report: Report) -> Headline:
     before, after = first.original.total, first.package.total
     if report.against_release:
         detail = f"With the whole package fetched, computed for {first.link.name}."
-        return Headline("First answer", duration(after), detail)
-    detail = f"{duration(after)} in place of {duration(before)}, computed for {first.link.name}."
+        return Headline("First answer", human_seconds(after), detail)
+    now, was = human_seconds(after), human_seconds(before)
+    detail = f"{now} in place of {was}, computed for {first.link.name}."
     return Headline("First answer", _times(before / after, "sooner", "later"), detail)
 
 
 def _faster(report: Report) -> Headline:
     inference, timed = report.inference, report.inference.timed[0]
-    now = f"{milliseconds(timed.rebuilt.p50_ms)} ms"
-    was = f" in place of {milliseconds(timed.original.p50_ms)} ms" if timed.original else ""
+    now = f"{human_milliseconds(timed.rebuilt.p50_ms)} ms"
+    was = f" in place of {human_milliseconds(timed.original.p50_ms)} ms" if timed.original else ""
     where = f"{now}{was}, on {timed.machine}."
     halved = report.precision == "fp16" and timed.runtime != "cpu" and timed.original
     if report.int8 == "tensorrt" and timed.runtime in ("cpu", "cuda"):

@@ -25,7 +25,8 @@ from slimcast_server.cli import main
 from slimcast_server.fidelity import Gate, narrowed
 from slimcast_server.fidelity.figures import intervals
 from slimcast_server.graphs import Notes, count_macs, parameters, write_notes
-from slimcast_server.reporting import Connection, chart, report
+from slimcast_server.reporting import Connection, report
+from slimcast_server.reporting.pages import chart
 from slimcast_server.reporting.results import Download
 from slimcast_server.reporting.throttling import throttled
 from slimcast_server.reporting.wording import caveat, headlines, savings, verdict

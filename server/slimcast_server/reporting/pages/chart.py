@@ -1,9 +1,11 @@
-"""Laying out the page's chart of drift against size, so that no label hides another."""
+"""Laying out the plots, so that no label hides another and no stray figure squashes the rest."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from slimcast_client.usage import BUCKETS_PER_DOUBLING
+from slimcast_server.publishing import Cohort
 from slimcast_server.reporting.results import Download
 
 # In the units of size_plot.html, which draws the axes.
@@ -12,7 +14,17 @@ ROOM = (52.0, 0.0, 420.0, 213.0)  # for labels: left, top, right, bottom
 LETTER, LINE, POINT = 9.0, 16.0, 8.0  # a wide font's letter and line, and the largest point's reach
 BESIDE = 17.0  # from a point to the middle of a label that needs no line to it
 
+# In the units of the latency plot in fleet.html.
+PLOT_LEFT, PLOT_WIDTH, PLOT_FOOT, PLOT_HEIGHT = 20, 400, 150, 115
+FARTHEST = 8  # times the figure of the release that the most devices have called
+
 Box = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class LatencyPlot:
+    outlines: list[str]  # SVG paths, one for each release
+    ticks: list[tuple[float, float]]  # a place, and its milliseconds
 
 
 @dataclass(frozen=True)
@@ -76,3 +88,39 @@ def _box(x: float, y: float, across: float, up: float) -> Box:
 
 def _meet(one: Box, other: Box) -> bool:
     return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
+
+
+def bar_widths(values: Sequence[float | None], devices: Sequence[int]) -> list[float]:
+    """Return shares of the full width. A bar far beyond that of the most devices is cut short."""
+    known = [value or 0 for value in values]
+    surest = known[devices.index(max(devices))]
+    full = min(max(known), FARTHEST * surest) or max(known) or 1
+    return [min(value / full, 1) for value in known]
+
+
+def latency_plot(cohorts: Sequence[Cohort]) -> LatencyPlot | None:
+    """The axis goes by the medians, and never by a stray device. Its ends hold what lies beyond."""
+    timed = [(c.devices, c.latency_p50_ms, c.latency_p99_ms) for c in cohorts]
+    spans = [(n, math.log2(p50), math.log2(p99)) for n, p50, p99 in timed if p50 and p99]
+    if not spans:
+        return None
+    centre, reach = max(spans)[1], math.log2(FARTHEST)
+    low = max(min(p50 for _, p50, _ in spans), centre - reach) - 1
+    high = min(max(p99 for _, _, p99 in spans), centre + 2 * reach) + 0.5
+    count = math.ceil(BUCKETS_PER_DOUBLING * (high - low))
+    histograms = [[0.0] * count for _ in cohorts]
+    for cohort, columns in zip(cohorts, histograms, strict=True):
+        for ms, share in cohort.latency_shares:
+            column = math.floor(BUCKETS_PER_DOUBLING * (math.log2(ms) - low) + 0.5)
+            columns[min(max(column, 0), count - 1)] += share
+    width, tallest = PLOT_WIDTH / count, max(map(max, histograms))
+
+    def outline(columns: Sequence[float]) -> str:
+        tops = (PLOT_FOOT - PLOT_HEIGHT * share / tallest for share in columns)
+        steps = "".join(f"V{top:.1f}h{width:.2f}" for top in tops)
+        return f"M{PLOT_LEFT} {PLOT_FOOT}{steps}V{PLOT_FOOT}"
+
+    round_times = (digit * 10.0**power for power in range(-4, 8) for digit in (1, 2, 5))
+    ticks = ((BUCKETS_PER_DOUBLING * (math.log2(ms) - low), ms) for ms in round_times)
+    shown = [(round(PLOT_LEFT + at * width, 1), ms) for at, ms in ticks if 0 <= at <= count]
+    return LatencyPlot([outline(columns) for columns in histograms], shown)

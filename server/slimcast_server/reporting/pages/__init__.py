@@ -1,0 +1,1 @@
+"""The HTML pages, which need no other file, no network and no script."""
