@@ -98,6 +98,15 @@ def test_this_release_stands_beside_the_last_on_each_target(site):
     assert sum(n for name, n in metrics.items() if name.startswith("slimcast_fleet_devices")) == 20
 
 
+def test_a_classifiers_headline_is_its_score_and_a_collapse_is_marked(site):
+    def figures(release, score_sum):
+        return Figures(release, parts={"": Usage(Tally(100, 0, 100, 0, 100, score_sum))})
+
+    site.says(0, figures=figures(site.new, 20), previous_figures=figures(site.old, 80))
+    page = site.page()
+    assert "on one device, 75% lower than with 1.0" in page and 'class="bad">-75%' in page
+
+
 def test_time_saved_goes_by_each_devices_own_link(site):
     for number, update in enumerate(
         [
@@ -120,11 +129,20 @@ def test_one_report_owns_no_total_and_squashes_no_plot(site):
     honest = site.fleet()
     slow = Tally(MAX_COUNT, 0, 1, 0, MAX_COUNT, 0, Latency(BUCKETS - 1, (MAX_COUNT,)))
     absurd = {"update": cost(1, MAX_COUNT, MAX_SECONDS), "parts": {"": Usage(slow)}}
+    site.says(
+        6,
+        updated=False,
+        figures=Figures(site.old, parts={"mine": Usage(slow)}),
+        saved_bytes=0,
+        previous_figures=None,
+    )
+    site.says(11, updated=False, figures=fleets.figures(site.old, 31), saved_bytes=0)
     site.says(5, saved_bytes=10**10, figures=Figures(site.new, **absurd), label="mine")
     site.says(7, updated=False, figures=Figures(site.old, **absurd))
     found = site.fleet()
     assert (found.saved_bytes, found.latest_updates) == (honest.saved_bytes, honest.latest_updates)
     assert found.doubted == ("unit-5", "unit-7") and "leave out unit-5, unit-7" in site.page()
+    assert {each.part for each in found.comparisons} == {""}
     pair = found.comparisons[0]
     assert pair.this.label == "2.0" and pair.last.latency_p99_ms < 50
     assert chart.latency_plot([pair.this, pair.last]).ticks[-1][1] <= 1000

@@ -53,6 +53,7 @@ class Cohort(Named):
     devices: int
     devices_with_errors: int
     calls: int | None
+    decoded: int | None  # the calls whose answers were counted
     latency_p50_ms: float | None
     latency_p99_ms: float | None
     answers_per_call: float | None
@@ -181,9 +182,12 @@ def _comparisons(
                     tallies[_target(report), part[:MAX_LABEL]][figures.release].append(usage.total)
     found: list[Comparison] = []
     parts: Counter[str] = Counter()
-    for target, part in sorted(tallies, key=lambda key: -sum(map(len, tallies[key].values()))):
+    devices = Counter({key: max(map(len, called.values())) for key, called in tallies.items()})
+    on_target = Counter(map(_target, reports))
+    for (target, part), count in devices.most_common():
         parts[target] += 1
-        if parts[target] <= MOST_PARTS:
+        on_one_devices_word = count == 1 and on_target[target] > 2 and parts[target] > 1
+        if parts[target] <= MOST_PARTS and not on_one_devices_word:
             called = tallies[target, part]
             newest = [named for release, named in releases.items() if release in called][:2]
             this, *last = (_cohort(named, called[named.release]) for named in newest)
@@ -239,6 +243,7 @@ def _cohort(named: Named, tallies: Sequence[Tally]) -> Cohort:
         devices=len(tallies),
         devices_with_errors=sum(each.errors > 0 for each in tallies),
         calls=middle(each.calls for each in tallies),
+        decoded=middle(each.decoded for each in tallies),
         latency_p50_ms=middle(each.latency.quantile_ms(0.5) for each in tallies),
         latency_p99_ms=middle(each.latency.quantile_ms(0.99) for each in tallies),
         answers_per_call=middle(each.answers_per_call for each in tallies),

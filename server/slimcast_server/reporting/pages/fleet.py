@@ -24,6 +24,7 @@ from slimcast_server.reporting.wording import Headline
 TITLE = "Slimcast fleet: "
 MOST_DEVICES = 25
 SILENT_AFTER = timedelta(days=1)  # behind the newest report
+MARKED = 1.25  # times slower, or fewer, at which a change is shown in red
 NOISE = 0.03  # a change in a median that the latency histogram's buckets can cause
 
 
@@ -47,6 +48,7 @@ def fleet_page(fleets: Fleet | Iterable[Fleet], output: str | Path, *, force: bo
         views=[_View(each) for each in found],
         name=_name,
         change=_change,
+        is_worse=_is_worse,
         some_of=some_of,
     )
     with atomic_write(page) as out:
@@ -100,9 +102,10 @@ class _View:
         failing = sum(each.failing for each in self.followings)
         state = f"{failing:,} with errors" if failing else "None with errors"
         state += f", {len(self.silent):,} silent for a day." if self.silent else "."
-        return Headline(
-            f"Devices on {_name(first.first)}", f"{first.devices:,} of {count:,}", state
-        )
+        topic, share = f"Devices on {_name(first.first)}", f"{first.devices:,} of {count:,}"
+        if count < 100:
+            return Headline(topic, share, state)
+        return Headline(topic, f"{1000 * first.devices // count / 10:g}%", f"{share}. {state}")
 
     def _bytes(self) -> Headline:
         detail = "In all updates, against downloading the ONNX files."
@@ -134,6 +137,11 @@ class _View:
 
     def _answers(self) -> Headline:
         for each in self.fleet.comparisons:
+            counts = {cohort.answers_per_call for cohort in (each.this, each.last) if cohort}
+            if counts == {1} and (now := each.this.mean_score) is not None:  # as a classifier has
+                before = each.last.mean_score if each.last else None
+                answer, topic = f"{now:.2f}", f"Mean score on {self.where(each)}"
+                return Headline(topic, answer, _against(each, now, before, "higher", "lower"))
             if (now := each.this.answers_per_call) is not None:
                 before = each.last.answers_per_call if each.last else None
                 answer, topic = f"{now:.3g} a call", f"Answers on {self.where(each)}"
@@ -167,8 +175,15 @@ def _change(now: float | None, before: float | None) -> str:
     return f"{now / before:.1f} times" if now >= 2 * before else f"{now / before - 1:+.0%}"
 
 
+def _is_worse(field: str, now: float | None, before: float | None) -> bool:
+    if now is None or before is None:
+        return False
+    return now > MARKED * before if field.startswith("latency") else before > MARKED * now
+
+
 def _against(pair: Comparison, now: float, before: float | None, up: str, down: str) -> str:
-    this = _name(pair.this)
+    few = {1: " on one device", 2: " on two devices"}.get(pair.this.devices, "")
+    this = _name(pair.this) + few
     if not pair.last or before is None:
         return f"With {this}. No other release has figures here."
     last = _name(pair.last)
@@ -176,4 +191,6 @@ def _against(pair: Comparison, now: float, before: float | None, up: str, down: 
         return f"With {this}, about the same as with {last}."
     if now >= 2 * before:
         return f"With {this}, up from {human_milliseconds(before)} with {last}."
-    return f"With {this}, {abs(now / before - 1):.0%} {up if now > before else down} than {last}."
+    return (
+        f"With {this}, {abs(now / before - 1):.0%} {up if now > before else down} than with {last}."
+    )
