@@ -1,10 +1,15 @@
 """A report's four answers in words, for its page and for a terminal."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from slimcast_client.system import human_bytes, human_milliseconds, human_seconds
-from slimcast_server.fidelity import Fidelity, Score
-from slimcast_server.reporting.results import Report
+
+if TYPE_CHECKING:
+    from slimcast_server.fidelity import Fidelity, Score
+    from slimcast_server.reporting.results import Report
 
 SURPRISING = 5  # times the drift that `pack` measured
 ROUNDING = 1e-4  # a drift that the order of a sum can cause

@@ -1,12 +1,17 @@
 """Laying out the plots, so that no label hides another and no stray figure squashes the rest."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from slimcast_client.usage import BUCKETS_PER_DOUBLING
 from slimcast_server.publishing import Cohort
-from slimcast_server.reporting.results import Download
+
+if TYPE_CHECKING:
+    from slimcast_server.reporting.results import Download
 
 # In the units of size_plot.html, which draws the axes.
 LEFT, RIGHT, TOP, BOTTOM = 90.0, 380.0, 35.0, 185.0  # of the points
