@@ -105,7 +105,9 @@ class _View:
         topic, share = f"Devices on {_name(first.first)}", f"{first.devices:,} of {count:,}"
         if count < 100:
             return Headline(topic, share, state)
-        return Headline(topic, f"{1000 * first.devices // count / 10:g}%", f"{share}. {state}")
+        return Headline(
+            topic, f"{1000 * first.devices // count / 10:g}%", f"{share}; {state.lower()}"
+        )
 
     def _bytes(self) -> Headline:
         detail = "In all updates, against downloading the ONNX files."
