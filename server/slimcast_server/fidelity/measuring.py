@@ -13,7 +13,10 @@ from slimcast_server.fidelity.measures.measure import Measure
 from slimcast_server.fidelity.measures.ranking import ranking
 from slimcast_server.fidelity.measures.relative import relative
 from slimcast_server.fidelity.recording import Recording
-from slimcast_server.graphs import Part, observed_tensors, output_ports
+from slimcast_server.graphs import Graph, Part, nested, observed_tensors, operator, output_ports
+
+# An NMS in the graph hides most rows, and their loss. This packs such a model as it would without.
+DEFAULT_AFTER_NMS = 0.02
 
 
 def observed(seen: Recording, names: Sequence[str]) -> Observed:
@@ -32,7 +35,10 @@ def detector_measure(read: Reader, seen: Recording) -> Measure:
     steady = observed_tensors(seen.model, holding=True)
     if not {read.head.boxes.output, read.head.scores.output} <= set(steady):
         return relative_measure(seen)
-    return guarded(replace(detection(read, seen.outputs), held=True), seen)
+    measure = guarded(replace(detection(read, seen.outputs), held=True), seen)
+    kinds = {operator(inner) for node in Graph(seen.model).main for inner in nested(node)}
+    suppresses = "NonMaxSuppression" in kinds
+    return replace(measure, default_budget=DEFAULT_AFTER_NMS) if suppresses else measure
 
 
 def guarded(measure: Measure, seen: Recording) -> Measure:

@@ -1,11 +1,20 @@
 """The rows of a head that needs no NMS are a set, so their order is no loss."""
 
+import io
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from slimcast_codec.packages.description import Columns, Head
+from slimcast_server.fidelity import record
 from slimcast_server.fidelity.measures.detection import Reader, detection
+from slimcast_server.fidelity.measuring import detector_measure
+from slimcast_server.graphs import input_ports
+from slimcast_server.progress import silent
+from slimcast_server.samples.feeds import spool_samples
+from slimcast_server.samples.files import Origin, Sample
+from tests.support.detectors import detector, with_nms
 
 QUERIES = 12
 BOXES = Columns("y", 8, 0, 4)
@@ -93,3 +102,13 @@ def test_only_a_set_under_a_softmax_has_the_larger_budget():
     heads = HEADS["softmax"], HEADS["sigmoid"], replace(HEADS["softmax"], overlap=0.7)
     measures = (detection(Reader(h, (320, 320), 1), [{"y": queries()[None]}]) for h in heads)
     assert [each.default_budget for each in measures] == [0.12, 0.032, 0.032]
+
+
+def test_a_model_with_its_own_nms_has_a_smaller_budget():
+    model, file = with_nms(detector()), io.BytesIO()
+    images = np.random.default_rng(0).random((4, 1, 3, 64, 64), np.float32)
+    samples = (Sample(Origin(str(i)), {"x": x}) for i, x in enumerate(images))
+    seen = record(model, spool_samples(samples, input_ports(model), file), file, silent)
+    labels, scores, boxes = (Columns("rows", 6, *each) for each in ((0, 1), (1, 2), (2, 6)))
+    head = Head(kind="boxes", boxes=boxes, scores=scores, labels=labels, corners=True)
+    assert detector_measure(Reader(head, (64, 64), 1), seen).default_budget == 0.02
