@@ -23,6 +23,7 @@ from scipy.signal import resample_poly
 from skimage.measure import label, regionprops
 from tokenizers import Tokenizer
 
+from slimcast_client.vision import overlaps
 from slimcast_client.vision.images import read_image
 from slimcast_client.vision.preprocessing import preprocess
 from slimcast_server.graphs import open_session
@@ -76,17 +77,10 @@ def boxes(probabilities):
     return [r.bbox for r in regions if r.intensity_mean > 0.5 and r.area >= 9]
 
 
-def overlap(first, second):
-    def area(box):
-        return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
-
-    shared = area((*np.maximum(first[:2], second[:2]), *np.minimum(first[2:], second[2:])))
-    return shared / (area(first) + area(second) - shared)
-
-
 def same_boxes(pairs):
     pairs = [(boxes(a), boxes(b)) for a, b in pairs]
-    kept = sum(any(overlap(x, y) > 0.5 for y in new) for old, new in pairs for x in old)
+    tables = ([np.reshape(each, (-1, 4)) for each in pair] for pair in pairs)
+    kept = sum(int((overlaps(old, new) > 0.5).any(1).sum()) for old, new in tables)
     before, after = (sum(map(len, side)) for side in zip(*pairs, strict=True))
     return f"{kept} of {before} boxes found again, and {after - kept} others"
 

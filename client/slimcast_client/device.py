@@ -55,7 +55,7 @@ class Status:
     passed_over: tuple[PassedOver, ...] = ()  # why it has no better one
     figures: Optional[Figures] = None  # of the active release
     previous_figures: Optional[Figures] = None  # of the one that it replaced
-    frame_check: Optional[FrameCheck] = None  # of the channel's release, or else the active one
+    frame_check: Optional[FrameCheck] = None  # of the last release that was prepared
 
 
 class Device:
@@ -142,6 +142,7 @@ class Device:
         secrets: KeyFiles = (),
         on_switch: Optional[OnSwitch] = None,
         target: Optional[str] = None,
+        frames: str | Path | None = None,
     ) -> Update:
         """Move to the release that the channel names for this device.
 
@@ -150,9 +151,11 @@ class Device:
         `on_switch` is remembered too. `secrets` is the `.secret` files for encrypted releases.
         `target`, such as "jetpack5" or "jetpack6,cpu", chooses among a release's variants. It is
         remembered, and at first is "auto", which goes by the hardware and the installed runtimes.
+        `frames` is a folder of this device's images or videos, to check a new release on.
         `retry` takes a release that was rolled back or has failed here. Whatever this raises, a
         device that was serving a model still serves one, and `status` says which.
         """
+        from slimcast_client.frames import checker_on
         from slimcast_client.install.channel import Subscription
         from slimcast_client.install.targets import stated_targets
         from slimcast_client.install.updater import Updater
@@ -175,6 +178,7 @@ class Device:
             secrets=read_secrets(secrets),
             on_switch=on_switch,
             targets=stated_targets(target),
+            on_frames=checker_on(frames),
         )
         return updater.update(retry=retry)
 
@@ -261,6 +265,7 @@ class Device:
             passed_over=active.passed_over if active else (),
             figures=folder.figures(active) if active else None,
             previous_figures=folder.figures(state.previous) if state.previous else None,
+            frame_check=state.frame_check,
         )
 
     def folder(self, name: str) -> ModelFolder:

@@ -8,11 +8,12 @@ from typing import Iterator
 
 import click
 
-from slimcast_client.cli.checking import echo_benchmark, echo_findings
+from slimcast_client.cli.checking import data_option, echo_benchmark, echo_findings
 from slimcast_client.diagnosis.bench import Benchmark, bench
 from slimcast_client.diagnosis.doctor import RUNS, examine
 from slimcast_client.runtimes.names import FASTEST_FIRST
 from slimcast_client.system.terminal import printable
+from slimcast_client.usage.frame_check import PASSED
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.rebuild import rebuild
@@ -25,11 +26,14 @@ TOLERANCE = 0.02
 @click.command()
 @click.argument("packages", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--runs", type=click.IntRange(1), default=200, help="Timed inferences.")
-def main(packages: tuple[Path, ...], runs: int) -> None:
+@data_option
+def main(packages: tuple[Path, ...], runs: int, data: Path | None) -> None:
     """Rebuild each package, run it on every runtime, and compare with the CPU's answers.
 
     With no PACKAGES, the small ones in tests/golden are used. Exits with 1 unless all is well.
     """
+    if data and not packages:
+        raise click.UsageError("Name the packages to run on --data.")
     packages = packages or tuple(sorted(GOLDEN.glob("*.slim")))
     if not packages:
         raise click.UsageError(f"There are no packages in {GOLDEN}; name one.")
@@ -42,7 +46,7 @@ def main(packages: tuple[Path, ...], runs: int) -> None:
     for path in packages:
         click.echo(f"\n{printable(path.name)}")
         try:
-            result = measure(path, working, runs)
+            result = measure(path, working, runs, data)
         except SlimcastError as error:
             problems.append(f"{path.name}: {error}")
         else:
@@ -52,13 +56,13 @@ def main(packages: tuple[Path, ...], runs: int) -> None:
     raise SystemExit(bool(problems))
 
 
-def measure(path: Path, runtimes: list[str], runs: int) -> Benchmark:
+def measure(path: Path, runtimes: list[str], runs: int, data: Path | None) -> Benchmark:
     with TemporaryDirectory(prefix="slimcast-") as folder:
         release = Path(folder)
         (release / "package.slim").symlink_to(path.resolve())
         with Package(path) as package, (release / "model.onnx").open("wb") as out:
             rebuild(package, out)
-        return bench(release, cache=release / "cache", runtimes=runtimes, runs=runs)
+        return bench(release, cache=release / "cache", runtimes=runtimes, runs=runs, data=data)
 
 
 def problems_in(result: Benchmark) -> Iterator[str]:
@@ -69,6 +73,8 @@ def problems_in(result: Benchmark) -> Iterator[str]:
     for timing in result.timings:
         if timing.difference is not None and not timing.difference <= TOLERANCE:
             yield f"{timing.runtime} is off the CPU's answers by {timing.difference:.2g}."
+        if timing.frame_check and timing.frame_check.verdict != PASSED:
+            yield f"{timing.runtime} did not pass on the frames ({timing.frame_check})."
 
 
 if __name__ == "__main__":

@@ -54,6 +54,7 @@ class ModelConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     channel: Optional[str] = None  # the one that the device follows
     runtime: str = "auto"
     target: Optional[str] = None  # in place of the device's
+    frames: Optional[str] = None  # the same
     health: Tuple[str, ...] = ()
     health_timeout: float = 300
     on_switch: Tuple[str, ...] = ()
@@ -77,6 +78,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     client_key: Optional[str] = None
     device_id: Optional[str] = None
     target: Optional[str] = None
+    frames: Optional[str] = None
     interval: float = 300
     window: Optional[str] = None
     max_rate: Optional[float] = None
@@ -138,7 +140,8 @@ def load_config(path: str | Path) -> Config:
 
     def anchored_model(model: ModelConfig) -> ModelConfig:
         health, on_switch = map(anchored_command, (model.health, model.on_switch))
-        return replace(model, health=health, on_switch=on_switch)
+        frames = model.frames and anchored(model.frames)
+        return replace(model, health=health, on_switch=on_switch, frames=frames)
 
     return replace(
         config,
@@ -148,6 +151,7 @@ def load_config(path: str | Path) -> Config:
         trust=tuple(map(anchored, config.trust)),
         root=tuple(map(anchored, config.root)),
         secrets=tuple(map(anchored, config.secrets)),
+        frames=config.frames and anchored(config.frames),
         ca=config.ca and anchored(config.ca),
         client_cert=config.client_cert and anchored(config.client_cert),
         client_key=config.client_key and anchored(config.client_key),

@@ -14,6 +14,7 @@ from slimcast_client.agent.config import Config, ModelConfig, Window
 from slimcast_client.agent.report import DeviceReport
 from slimcast_client.device import Device
 from slimcast_client.errors import LinkError, OnSwitchError, PortalError, SettingError
+from slimcast_client.frames import checker_on
 from slimcast_client.install.channel import Subscription
 from slimcast_client.install.health import HealthCheck
 from slimcast_client.install.on_switch import OnSwitch
@@ -98,6 +99,7 @@ class _Watch:
             secrets=agent.secrets,
             on_switch=OnSwitch(model.on_switch, model.on_switch_timeout),
             targets=stated_targets(model.target or config.target),
+            on_frames=checker_on(config.frames if model.frames is None else model.frames),
         )
         make_folder(agent.device.directory)
         self._error: Optional[str] = None
@@ -125,6 +127,8 @@ class _Watch:
         self._in_rollout, self._channel_has_rollout = update.in_rollout, update.channel_has_rollout
         if update.outcome == "installed":
             log.info("%s is now release %s.", self._name, title(update.release or "", update.label))
+        if update.frame_check:
+            log.info("The check of %s on its frames: %s.", self._name, update.frame_check)
 
     def report(self) -> None:
         """Send a report when it has changed, and now and then to show that the device lives.

@@ -21,7 +21,12 @@ from slimcast_client.errors import (
     StoreError,
     UnhealthyError,
 )
-from slimcast_client.runtimes import ReleaseRejectedError, ResourcesError, RuntimeUnavailableError
+from slimcast_client.runtimes import (
+    FindsLessError,
+    ReleaseRejectedError,
+    ResourcesError,
+    RuntimeUnavailableError,
+)
 from slimcast_client.system.hardware import jetpack_of, l4t_version
 from slimcast_client.usage import Figures, FrameCheck, Usage
 from slimcast_client.usage.history import MOST_PERIODS, shortened
@@ -54,6 +59,7 @@ _PUBLIC = (
 )
 _SUMMARIES = {
     FailedBeforeError: "The release has failed on this device before",
+    FindsLessError: "The release finds much less than the serving one in the device's frames",
     NoVariantError: "The release has no variant for this device",
     ReleaseRejectedError: "The release failed its self-test, or the runtime rejected it",
     ResourcesError: "Memory, disk or time ran out",
@@ -119,6 +125,7 @@ class DeviceReport(Document, frozen=True, kw_only=True):
             variant=variant and variant[:MAX_VARIANT_BYTES],
             figures=status.figures,
             previous_figures=status.previous_figures,
+            frame_check=status.frame_check,
         )
 
     def encoded(self) -> bytes:

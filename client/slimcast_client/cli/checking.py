@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     from slimcast_client.diagnosis.bench import Benchmark
     from slimcast_client.diagnosis.doctor import Finding
 
+data_option = click.option(
+    "--data",
+    type=click.Path(exists=True, path_type=Path),
+    metavar="FRAMES",
+    help="Images or videos on which to compare each runtime's answers with the CPU's.",
+)
+
 
 @click.command()
 @click.argument("name", required=False)
@@ -37,9 +44,15 @@ if TYPE_CHECKING:
 @click.option(
     "--runs", type=click.IntRange(1), default=200, show_default=True, help="Timed inferences."
 )
+@data_option
 @json_option
 def bench(
-    name: Optional[str], directory: Path, runtimes: tuple[str, ...], runs: int, as_json: bool
+    name: Optional[str],
+    directory: Path,
+    runtimes: tuple[str, ...],
+    runs: int,
+    data: Optional[Path],
+    as_json: bool,
 ) -> None:
     """Time model NAME, a bundle's NAME/PART, or the only model, on each runtime that works."""
     from slimcast_client.diagnosis.bench import bench
@@ -50,7 +63,9 @@ def bench(
             raise click.UsageError(f"This folder has {len(device.names())} models; name one.")
         (name,) = device.names()
     release = device.package_folder(name)
-    result = bench(release, cache=device.cache, runtimes=runtimes or FASTEST_FIRST, runs=runs)
+    result = bench(
+        release, cache=device.cache, runtimes=runtimes or FASTEST_FIRST, runs=runs, data=data
+    )
     if as_json:
         echo_json(result)
     else:
@@ -76,6 +91,7 @@ def echo_benchmark(result: Benchmark) -> None:
         for timing in result.timings
     ]
     echo_table([heading, *rows])
+    echo_table((each.runtime, each.frame_check) for each in result.timings if each.frame_check)
     echo_table((f"not {each.runtime}", each.reason) for each in result.skipped)
 
 

@@ -68,6 +68,11 @@ def _seconds(flag: str, default: float, text: str) -> Callable[[Command], Comman
     "--device-id", help="For rollouts; remembered.  [default at first: the serial number]"
 )
 @click.option(
+    "--frames",
+    metavar="FOLDER",
+    help="Run a new release on these images or videos first, and refuse it if it is broken.",
+)
+@click.option(
     "--health",
     type=shlex.split,
     metavar="COMMAND",
@@ -120,6 +125,8 @@ def update(
         echo_json(result)
     else:
         click.echo(printable(_summary(result)))
+        if result.frame_check:
+            click.echo(printable(f"The check on frames: {result.frame_check}."))
 
 
 def _summary(update: Update) -> str:
@@ -222,6 +229,8 @@ def _rows(status: Status) -> Iterator[tuple[str, object]]:
         yield from ((f"  not {each.runtime}", each.reason) for each in status.skipped)
     if status.figures:
         yield from _figure_rows(status.figures, status.previous_figures)
+    if check := status.frame_check:
+        yield "  frames", f"{check.release} {check}"
     if status.error:
         yield "  error", status.error
 

@@ -16,20 +16,27 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from slimcast_client.frames import check_on_frames
 from slimcast_client.runtimes.child import in_child
 from slimcast_client.runtimes.choice import Skipped, prepare_engine, writable_folders
+from slimcast_client.runtimes.errors import InputError
 from slimcast_client.runtimes.interface import ModelFiles
 from slimcast_client.runtimes.loading import load
 from slimcast_client.runtimes.manifest_copy import read_manifest
 from slimcast_client.runtimes.names import FASTEST_FIRST
 from slimcast_client.system.hardware import Hardware, memory_figure, this_machine
 from slimcast_client.system.precisions import precision_name
+from slimcast_client.usage.frame_check import GAPS, FrameCheck
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.packages import selftest
 
 log = logging.getLogger(__name__)
 
 WARM_UP_SHARE = 0.2  # of the timed runs, during which a Jetson raises its clocks
+
+
+class UnusableFramesError(InputError):
+    """No runtime could be compared on this `data`."""
 
 
 class Timing(msgspec.Struct, frozen=True):
@@ -42,6 +49,7 @@ class Timing(msgspec.Struct, frozen=True):
     peak_memory_bytes: Optional[int]  # resident in the process
     system_memory_bytes: Optional[int]  # taken from the machine, so with a Jetson's GPU memory
     difference: Optional[float] = None  # of the worst output from the CPU's, relative to its norm
+    frame_check: Optional[FrameCheck] = None  # as an update makes it, if there is `data`
 
 
 @dataclass(frozen=True)
@@ -56,9 +64,17 @@ class Benchmark:
 
 
 def bench(
-    release: Path, *, cache: Path, runtimes: Sequence[str] = FASTEST_FIRST, runs: int = 200
+    release: Path,
+    *,
+    cache: Path,
+    runtimes: Sequence[str] = FASTEST_FIRST,
+    runs: int = 200,
+    data: Optional[Path] = None,
 ) -> Benchmark:
-    """Time the self-test's input on each runtime that works, after building any engine."""
+    """Time the self-test's input on each runtime that works, after building any engine.
+
+    With `data`, a folder of frames or a video, each is also compared with the CPU on those.
+    """
     timings: list[Timing] = []
     skipped: list[Skipped] = []
     with writable_folders(release, cache) as (engines, cache), TemporaryDirectory() as answers:
@@ -67,7 +83,8 @@ def bench(
             log.info("Trying %s.", runtime)
             try:
                 prepare_engine(release, runtime, engines, cache)
-                timings += in_child(
+                check = _check_on(data, release, runtime, engines) if data else None
+                (timing,) = in_child(
                     f"{__name__}:measure",
                     Timing,
                     release=str(release),
@@ -76,6 +93,9 @@ def bench(
                     runs=runs,
                     answers=answers,
                 )
+                timings.append(msgspec.structs.replace(timing, frame_check=check))
+            except UnusableFramesError:
+                raise
             except SlimcastError as error:
                 skipped.append(Skipped(runtime, str(error)))
         compared = tuple(_compared_with_cpu(timing, Path(answers)) for timing in timings)
@@ -84,6 +104,13 @@ def bench(
     return Benchmark(
         source.sha256, precision, shapes, this_machine(), compared, tuple(skipped), runs_in
     )
+
+
+def _check_on(data: Path, release: Path, runtime: str, engines: Path) -> FrameCheck:
+    check = check_on_frames(data, release, runtime, engines=engines, repeat_cpu=True)
+    if not check.frames:
+        raise UnusableFramesError(f"{data} cannot be used: {GAPS[check.gaps[0]]}.")
+    return check
 
 
 def measure(release: str, engines: str, runtime: str, runs: int, answers: str) -> Iterator[Timing]:

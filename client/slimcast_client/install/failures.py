@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slimcast_client.errors import AlteredError, DiskFullError
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.state import Fault
-from slimcast_client.runtimes import ReleaseRejectedError, ResourcesError
+from slimcast_client.runtimes import FindsLessError, ReleaseRejectedError, ResourcesError
 from slimcast_client.system.disk import NO_ROOM
 from slimcast_codec.errors import PackageError, SlimcastError
 
@@ -35,8 +35,9 @@ def counted_against(
     except tuple(_FAULTS) as error:
         cause = _text(error)
         fault = next(fault for kind, fault in _FAULTS.items() if isinstance(error, kind))
+        less = isinstance(error, FindsLessError)
         with suppress(OSError):
-            folder.change(lambda state: state.failing(release, cause, fault, runtime))
+            folder.change(lambda state: state.failing(release, cause, fault, runtime, less))
             folder.clean_up()
         raise
 

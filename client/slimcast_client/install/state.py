@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from slimcast_client.runtimes import Prepared
-from slimcast_client.usage import UpdateCost
+from slimcast_client.usage import FrameCheck, UpdateCost
 from slimcast_codec.releases.records import (
     SHA256,
     SOLE,
@@ -98,6 +98,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     fault: Fault
     tries: int
     runtime: Optional[str] = None  # the one that was asked for, if another might succeed
+    finds_less: bool = False  # than the release that was serving, which is no fault in a way back
 
     @property
     def final(self) -> bool:
@@ -126,6 +127,7 @@ class State(Struct, frozen=True, kw_only=True):
     stated: Tuple[Target, ...] = ()  # the last targets that an update was given
     found: Tuple[Target, ...] = ()  # what the device was when its channel last offered variants
     spent: Dict[str, UpdateCost] = {}  # by release, on the one whose download was last cut short
+    frame_check: Optional[FrameCheck] = None  # of the last release that was prepared
 
     @property
     def targets(self) -> Tuple[Target, ...]:
@@ -198,6 +200,18 @@ class State(Struct, frozen=True, kw_only=True):
         )
         cornered = state.serves_withdrawn and not state.ways_back
         return replace(state, held=None) if cornered and state.held == release else state
+
+    def goes_back_to(self, named: Release, record: Record) -> bool:
+        """Say whether the channel sends the device back, or leaves it where it is."""
+        if not self.active:
+            return False
+        candidate = record.candidate.release.id if record.candidate else None
+        left = self.active.id == candidate or self.serves_withdrawn
+        return left or named.id in (each.id for each in (self.active, *self.ways_back))
+
+    def going_back(self) -> State:
+        """Forget what was refused for finding less, since an older release may well do so."""
+        return replace(self, failures=tuple(each for each in self.failures if not each.finds_less))
 
     def failure_of(self, release: Optional[str]) -> Optional[Failure]:
         return next((failure for failure in self.failures if failure.release == release), None)
@@ -275,13 +289,18 @@ class State(Struct, frozen=True, kw_only=True):
         )
 
     def failing(
-        self, release: str, cause: str, fault: Fault, runtime: Optional[str] = None
+        self,
+        release: str,
+        cause: str,
+        fault: Fault,
+        runtime: Optional[str] = None,
+        finds_less: bool = False,
     ) -> State:
         """Record a failure. Only those of one kind in a row count toward `MAX_TRIES`."""
         before = self.failure_of(release)
         again = before and (before.fault, before.runtime) == (fault, runtime)
         failure = Failure(
-            release, cause, fault, before.tries + 1 if before and again else 1, runtime
+            release, cause, fault, before.tries + 1 if before and again else 1, runtime, finds_less
         )
         others = tuple(other for other in self.failures if other is not before)
         return replace(self, failures=(*others, failure)[-FAILURES_KEPT:])

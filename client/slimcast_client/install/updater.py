@@ -18,13 +18,14 @@ from slimcast_client.install.fetching import Fetcher
 from slimcast_client.install.folder import ModelFolder
 from slimcast_client.install.health import HealthCheck, Judge
 from slimcast_client.install.on_switch import Announcer, OnSwitch
-from slimcast_client.install.preparing import Preparer, VariantFailed
+from slimcast_client.install.preparing import FrameJudge, OnFrames, Preparer, VariantFailed
 from slimcast_client.install.state import Failure, Installed, State
 from slimcast_client.install.targets import survey, targets_of
 from slimcast_client.install.variants import Choice
 from slimcast_client.runtimes import Prepared, prepare
 from slimcast_client.stores.download import Downloader, OnBytes
 from slimcast_client.system.identity import device_identity
+from slimcast_client.usage import FrameCheck
 from slimcast_codec.errors import SlimcastError, UnsupportedVersionError
 from slimcast_codec.packages.bundle import VARIANTS_FORMAT
 from slimcast_codec.packages.container import FORMAT_VERSION
@@ -54,6 +55,7 @@ class Update:
     in_rollout: bool = False  # the channel names a release that not every device has yet
     variant: Optional[str] = None
     channel_has_rollout: bool = False  # whether or not this device is in it
+    frame_check: Optional[FrameCheck] = None  # if it installed a release, and was given frames
 
 
 class _Postponed(Exception):
@@ -74,6 +76,7 @@ class Updater:
     secrets: Sequence[Secret] = ()
     on_switch: Optional[OnSwitch] = None  # by default the last one given
     targets: Optional[Tuple[Target, ...]] = None  # the same; with none, they are found
+    on_frames: Optional[OnFrames] = None
 
     def update(self, *, retry: bool = False, verify: bool = True) -> Update:
         """`retry` takes a held or failed release again.
@@ -90,12 +93,12 @@ class Updater:
             try:
                 # The channel comes first, so that nothing falls back on what it has withdrawn.
                 record = self.subscription.verified_record(self.folder)
-                release = self._choose_release(record, retry)
+                release, goes_back = self._choose_release(record, retry)
                 self._note_targets(record)
                 serves = self._mend_active(verify)
                 if not self.folder.state().serves_withdrawn:
                     self._follow_up(announcer, judge)  # whatever an earlier run left unfinished
-                outcome, fetcher = self._move_to(release, serves, retry)
+                outcome, fetcher = self._move_to(release, serves, retry, goes_back)
             except (SlimcastError, OSError, MemoryError):
                 if serves is None:
                     self._mend_active(verify)
@@ -109,7 +112,8 @@ class Updater:
             judge.require_success()
             announcer.require_success()
 
-            active = self.folder.state().active
+            state = self.folder.state()
+            active = state.active
             return Update(
                 name=record.name,
                 channel=record.channel,
@@ -124,6 +128,7 @@ class Updater:
                 in_rollout=release != record.stable,
                 variant=active.variant if active else None,
                 channel_has_rollout=record.candidate is not None,
+                frame_check=state.frame_check if outcome == "installed" else None,
             )
 
     def _commands(self) -> tuple[Announcer, Judge]:
@@ -135,7 +140,9 @@ class Updater:
             judge.remember(self.health)
         return announcer, judge
 
-    def _move_to(self, release: Release, serves: bool, retry: bool) -> tuple[Outcome, Fetcher]:
+    def _move_to(
+        self, release: Release, serves: bool, retry: bool, goes_back: bool
+    ) -> tuple[Outcome, Fetcher]:
         self.folder.clean_up()
         state = self.folder.state()
         failure = state.failure_on(release.id, self.runtime)
@@ -153,7 +160,7 @@ class Updater:
             self._require_known_format(release)
             require_allowed()
             choice = self._choose_variants(release, fetcher, here, retry)
-            self._install(release, choice, fetcher, require_allowed)
+            self._install(release, choice, fetcher, require_allowed, goes_back)
         except _Postponed:
             return "postponed", fetcher
         except NoVariantError:
@@ -188,8 +195,15 @@ class Updater:
         choice: Choice,
         fetcher: Fetcher,
         require_allowed: Callable[[], None],
+        goes_back: bool,
     ) -> None:
-        preparer, parts = Preparer(self.folder, self.runtime, choice, prepare), None
+        self.folder.change(lambda state: replace(state, frame_check=None))
+        on_frames = None
+        if self.on_frames:
+            on_frames = FrameJudge(
+                self.folder, release.id, goes_back, self.on_frames, fetcher.stopwatch
+            )
+        preparer, parts = Preparer(self.folder, self.runtime, choice, prepare, on_frames), None
         while not parts:
             preparer.skip_failed()
             fetcher.make_room(choice.parcels)
@@ -258,7 +272,8 @@ class Updater:
             lambda now: now.falling_back(earlier) if now.active == state.active else now
         )
 
-    def _choose_release(self, record: Record, retry: bool) -> Release:
+    def _choose_release(self, record: Record, retry: bool) -> tuple[Release, bool]:
+        """Return the release that the channel names, and whether that is no step forward."""
         given = self.device_id or self.folder.state().device_id
         identity = device_identity(given)
         release = record.release_for(identity)
@@ -269,12 +284,15 @@ class Updater:
         if record.candidate and not identity:
             log.warning("This device has no identity, so it takes no part in the rollout.")
 
+        goes_back = self.folder.state().goes_back_to(release, record)
+
         def want(state: State) -> State:
+            state = state.going_back() if goes_back else state
             state = replace(state.wanting(release, record.stable), device_id=given)
             return state.forgiving(release.id) if retry else state
 
         self.folder.change(want)
-        return release
+        return release, goes_back
 
     def _note_targets(self, record: Record) -> None:
         """Find what the device is if its channel may offer variants, for reports as well."""

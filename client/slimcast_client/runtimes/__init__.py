@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from slimcast_client.runtimes.child import in_child
 from slimcast_client.runtimes.choice import Prepared, Skipped, prepare
 from slimcast_client.runtimes.errors import (
+    FindsLessError,
     InferenceError,
     InputError,
     ReleaseRejectedError,
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "RUNTIME_NAMES",
+    "FindsLessError",
     "InferenceError",
     "InputError",
     "Kernel",

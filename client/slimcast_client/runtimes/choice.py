@@ -6,13 +6,14 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Dict, Iterator, Literal, Optional, Sequence, Tuple, Type
+from typing import Callable, Dict, Iterator, Literal, Optional, Sequence, Tuple, Type
 
 from msgspec import Struct
 
 from slimcast_client.runtimes.child import in_child
 from slimcast_client.runtimes.engines.limits import record_limits
 from slimcast_client.runtimes.errors import (
+    FindsLessError,
     ReleaseRejectedError,
     ResourcesError,
     RuntimeUnavailableError,
@@ -62,30 +63,40 @@ class Verdict(Struct, frozen=True):
 
 
 def prepare(
-    release: Path, *, runtime: str = "auto", cache: Path, previous: Optional[str] = None
+    release: Path,
+    *,
+    runtime: str = "auto",
+    cache: Path,
+    previous: Optional[str] = None,
+    check: Callable[[str], None] = lambda runtime: None,
 ) -> Prepared:
     """Pick a runtime for the release folder, build its engine and pass the self-test on it.
 
     `previous` is the runtime that serves now. "auto" does not leave it for a slower one because
-    of a passing cause, and never leaves the GPU for the CPU.
+    of a passing cause, and never leaves the GPU for the CPU. `check` is given each runtime that
+    has passed the self-test, and fails it by raising.
 
     Raises `ReleaseRejectedError`, `ResourcesError` or `RuntimeUnavailableError`.
     """
     if runtime == "auto":
-        prepared = _fastest_that_passes(release, cache, previous)
+        prepared = _fastest_that_passes(release, cache, previous, check)
     else:
         prepare_engine(release, runtime, release / ENGINES_FOLDER, cache)
+        check(runtime)
         prepared = Prepared(runtime)
     if prepared.runtime in WITH_ENGINES:
         record_limits(release)
     return prepared
 
 
-def _fastest_that_passes(release: Path, cache: Path, previous: Optional[str]) -> Prepared:
+def _fastest_that_passes(
+    release: Path, cache: Path, previous: Optional[str], check: Callable[[str], None]
+) -> Prepared:
     stays_on_gpu = previous not in (None, "cpu")
     candidates = [name for name in _ranking(release) if not (stays_on_gpu and name == "cpu")]
     failures: list[Verdict] = []
-    for verdict in _trials(candidates, release, release / ENGINES_FOLDER, cache):
+    for tested in _trials(candidates, release, release / ENGINES_FOLDER, cache):
+        verdict = _checked(tested, check)
         if verdict.outcome == "passed":
             return Prepared(verdict.runtime, tuple(Skipped(f.runtime, f.reason) for f in failures))
         if verdict.outcome == "resources" and verdict.runtime == previous:
@@ -98,6 +109,17 @@ def _fastest_that_passes(release: Path, cache: Path, previous: Optional[str]) ->
             "for the cpu runtime by name."
         )
     raise telling.error()
+
+
+def _checked(tested: Verdict, check: Callable[[str], None]) -> Verdict:
+    try:
+        if tested.outcome == "passed":
+            check(tested.runtime)
+    except FindsLessError:
+        raise  # it is the model's fault, so no other runtime would do better
+    except SlimcastError as error:
+        return Verdict.of(tested.runtime, error)
+    return tested
 
 
 def prepare_engine(release: Path, runtime: str, engines: Path, cache: Path) -> None:

@@ -14,6 +14,10 @@ class ReleaseRejectedError(SlimcastError):
     """The model fails its self-test, crashes the runtime or is not supported. No retry helps."""
 
 
+class FindsLessError(ReleaseRejectedError):
+    """On the device's frames, the model has lost most of what the serving release finds."""
+
+
 class ResourcesError(SlimcastError):
     """Memory, disk or time ran out. A later try may succeed."""
 

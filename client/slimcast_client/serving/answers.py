@@ -11,12 +11,13 @@ from PIL import Image
 
 from slimcast_client.runtimes.errors import InferenceError, InputError
 from slimcast_client.runtimes.interface import Tensors
+from slimcast_client.vision.boxes import Boxes
 from slimcast_client.vision.candidates import Candidates
 from slimcast_client.vision.detections import Detection, detections
 from slimcast_client.vision.drawing import with_boxes, with_mask
 from slimcast_client.vision.images import Picture, as_pil
 from slimcast_client.vision.inputs import feed_of, image_port
-from slimcast_client.vision.instances import instance_masks
+from slimcast_client.vision.instances import InstanceMask, instance_masks
 from slimcast_client.vision.masks import Mask, mask_in_image, masks_of
 from slimcast_client.vision.preprocessing import Placement
 from slimcast_codec.packages.description import Description, Preprocessing
@@ -59,6 +60,14 @@ def detections_in(
     described: Description, outputs: Tensors, image: tuple[int, int], threshold: float
 ) -> list[Detection]:
     """Decode the outputs of `batch_of` an image of this width and height."""
+    boxes, masks = boxes_in(described, outputs, image, threshold)
+    return detections(boxes, described.class_names, masks)
+
+
+def boxes_in(
+    described: Description, outputs: Tensors, image: tuple[int, int], threshold: float
+) -> tuple[Boxes, list[InstanceMask]]:
+    """Return the boxes in the image's own pixels, and their masks if the model gives any."""
     how, head = _preprocessing(described), described.head
     assert head is not None
     if not 0 <= threshold <= 1:
@@ -67,9 +76,8 @@ def detections_in(
     boxes, place = candidates.boxes(threshold), Placement.of(image, how)
     boxes = boxes[are_kept(described, boxes.classes)].in_image(place)
     if not head.prototypes:
-        return detections(boxes, described.class_names)
-    masks = instance_masks(boxes, candidates.prototypes(), candidates.size, place)
-    return detections(boxes, described.class_names, masks)
+        return boxes, []
+    return boxes, instance_masks(boxes, candidates.prototypes(), candidates.size, place)
 
 
 def mask_in(described: Description, outputs: Tensors, image: tuple[int, int]) -> Mask:

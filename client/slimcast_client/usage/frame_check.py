@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Optional, Tuple
+from typing import NamedTuple, Optional, Tuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slimcast_client.usage.figures import MAX_COUNT
 
@@ -27,6 +28,14 @@ GAPS = {
     "serving failed": "the serving release could not be run",
     "few objects": "the frames show too few distinct objects to compare the releases",
 }
+
+
+class Serving(NamedTuple):
+    """The model that a new one is compared with."""
+
+    place: str  # the folder of its package
+    runtime: str
+    beside_others: bool  # it is one of a bundle's several models
 
 
 class FrameCheck(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,6 +62,9 @@ class FrameCheck(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def refused(self) -> bool:
         return self.verdict in (STRAYS, FINDS_LESS, BROKEN)
+
+    def lacking(self, gap: str) -> FrameCheck:
+        return replace(self, gaps=(*self.gaps, gap))
 
     def __str__(self) -> str:
         facts = []

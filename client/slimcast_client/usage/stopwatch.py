@@ -14,8 +14,10 @@ class Stopwatch:
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:
-        began = time.monotonic()
+        """Time a block, less any steps that are timed inside it."""
+        began = time.monotonic() - sum(self.seconds.values())
         try:
             yield
         finally:
-            self.seconds[name] = round(self.seconds.get(name, 0) + time.monotonic() - began, 3)
+            own = max(0, time.monotonic() - sum(self.seconds.values()) - began)
+            self.seconds[name] = round(self.seconds.get(name, 0) + own, 3)

@@ -14,9 +14,9 @@ from slimcast_client.vision.images import SUFFIXES, ImageError, read_image
 from slimcast_client.vision.inputs import SECOND_INPUTS, feed_of, image_port, second_inputs
 from slimcast_client.vision.instances import InstanceMask, instance_masks
 from slimcast_client.vision.masks import NO_CLASS, Mask, mask_in_image, masks_of, planes_of
-from slimcast_client.vision.matching import UNMATCHED, assign
+from slimcast_client.vision.matching import UNMATCHED, assign, same_class_overlaps
 from slimcast_client.vision.preprocessing import Placement, preprocess
-from slimcast_client.vision.retention import Retention
+from slimcast_client.vision.retention import Retention, boxes_of, regions_of, renumbered
 from slimcast_client.vision.rotated import quad_areas, quad_overlaps, quads_of, upright_around
 from slimcast_client.vision.video import VIDEO_SUFFIXES, Video, VideoError, is_video
 
@@ -40,6 +40,7 @@ __all__ = [
     "VideoError",
     "areas",
     "assign",
+    "boxes_of",
     "feed_of",
     "grid_cells",
     "image_port",
@@ -55,6 +56,9 @@ __all__ = [
     "quad_overlaps",
     "quads_of",
     "read_image",
+    "regions_of",
+    "renumbered",
+    "same_class_overlaps",
     "second_inputs",
     "upright_around",
 ]

@@ -6,9 +6,20 @@ from typing import Optional
 
 import numpy as np
 
-from slimcast_client.vision.boxes import Array
+from slimcast_client.vision.boxes import Array, Boxes, overlaps
 
 UNMATCHED = -1
+
+
+def same_class_overlaps(first: Boxes, second: Boxes) -> Array:
+    """Return the intersection over the union of each pair of one class, and 0 for other pairs."""
+    same = first.classes[:, None] == second.classes
+    return np.asarray(overlaps(first.corners, second.corners) * same)
+
+
+def paired(overlaps: Array, least: float) -> Array:
+    """Return each found object's true one, or `UNMATCHED`, at one threshold. See `assign`."""
+    return np.asarray(assign(overlaps, np.array([least]))[0])
 
 
 def assign(

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import onnx
 
-from slimcast_client.vision import Boxes, Placement, mask_in_image, masks_of
+from slimcast_client.vision import Boxes, Placement, boxes_of, mask_in_image, masks_of, regions_of
 from slimcast_codec.packages.description import Description
 from slimcast_server.fidelity.measures.detection import Reader
-from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.fidelity.recording import floored, require_finite
 from slimcast_server.fidelity.tasks.classifier import log_probabilities
 from slimcast_server.graphs import Runner, Tensors, emulate_half
 from slimcast_server.progress import Progress
 from slimcast_server.samples import Feeds, Origin
-
-SMALLEST_REGION = 0.001  # of an image
-REGION_BOUNDS = (5, 95)  # percentiles of its pixels' places, so that stray ones do not move its box
 
 
 def answers_of(
@@ -43,7 +38,7 @@ def _classes(
 ) -> Iterator[Boxes]:
     """The best class is one box, of the whole sample."""
     for row in log_probabilities(outputs[described.outputs[0].name], described.scores or "logits"):
-        yield _boxes([(0, 0, 1, 1, np.exp(row.max()), row.argmax())])
+        yield boxes_of([(0, 0, 1, 1, np.exp(row.max()), row.argmax())])
 
 
 def _objects(
@@ -62,20 +57,9 @@ def _objects(
 def _regions(
     described: Description, feed: Tensors, outputs: Tensors, origins: list[Origin]
 ) -> Iterator[Boxes]:
-    """Each class but the background, 0, is one box. A larger region counts as a surer one."""
     how, maps = described.preprocessing, described.maps
     assert maps
     for origin, mask in zip(origins, masks_of(maps, outputs[maps.output]), strict=False):
         if how and origin.size:
             mask = mask_in_image(mask, Placement.of(origin.size, how), how)
-        shares, rows = np.bincount(mask.ravel().clip(0)) / mask.size, []
-        for index in np.flatnonzero(shares[1:] >= SMALLEST_REGION) + 1:
-            first, last = np.percentile(np.nonzero(mask == index)[::-1], REGION_BOUNDS, axis=1)
-            rows.append((*first, *(last + 1), shares[index], index))
-        yield _boxes(rows)
-
-
-def _boxes(rows: Sequence[Sequence[Any]]) -> Boxes:
-    """Each row has the corners, the score and the class."""
-    table: Array = np.array(rows, float).reshape(-1, 6)
-    return Boxes(table[:, :4], table[:, 4], table[:, 5].astype(int), table[:, :0])
+        yield regions_of(mask)

@@ -172,7 +172,7 @@ def test_passing_causes_get_more_tries_and_no_second_download(repo, monkeypatch,
 
 
 def test_the_serving_runtime_is_passed_on_and_a_named_one_is_prepared(repo, monkeypatch):
-    def prepare(release, *, runtime, cache, previous):
+    def prepare(release, *, runtime, cache, previous, check):
         asked.append((runtime, previous))
         return Prepared("cuda" if runtime == "auto" else runtime)
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slimcast_client.vision import Boxes, Retention
+from slimcast_client.vision import Boxes, Retention, renumbered
 from slimcast_server.errors import some_of
 from slimcast_server.fidelity.figures.fidelity import Fidelity
 from slimcast_server.fidelity.figures.gate import Gate
@@ -47,7 +47,7 @@ class Succession:
     ) -> Succession:
         """Compare answers by the samples' names, and classes by their names if both have them."""
         shared = [name for name in live if name in new]
-        found = Retention.of((live[n], _renumbered(new[n], new_names, names)) for n in shared)
+        found = Retention.of((live[n], renumbered(new[n], new_names, names)) for n in shared)
         lost = tuple(names[i] if 0 <= i < len(names) else f"class {i}" for i in _lost(found))
         counts = len(shared), len(found.found), found.new_answers, int(found.confident.sum())
         return Succession(*counts, found.kept, lost)
@@ -119,12 +119,3 @@ def _lost(found: Retention) -> Iterator[int]:
                 yield index
         elif len({*found.images[own]}) >= ANY_SAMPLES and not found.found[own].any():
             yield index
-
-
-def _renumbered(boxes: Boxes, own: Sequence[str], names: Sequence[str]) -> Boxes:
-    """Give the boxes the live release's class numbers. A class that is new gets -1."""
-    if not (own and names) or own == names:
-        return boxes
-    places = {name: place for place, name in enumerate(names)}
-    classes = [places.get(own[i], -1) if 0 <= i < len(own) else -1 for i in boxes.classes.tolist()]
-    return replace(boxes, classes=np.array(classes, int))

@@ -11,7 +11,7 @@ from typing import cast, get_args
 import numpy as np
 from msgspec.structs import replace
 
-from slimcast_client.vision import overlaps
+from slimcast_client.vision import same_class_overlaps
 from slimcast_codec.packages.description import Head, HeadName
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.recognising.heads.classes import Named, class_count, with_class_names
@@ -205,8 +205,7 @@ def _agree(evidence: Evidence, first: Head, second: Head) -> bool:
     matched = []
     second = replace(second, overlap=first.overlap)
     for one, other in zip(evidence.images(first), evidence.images(second), strict=True):
-        a, b = one.boxes(), other.boxes()
-        same = (overlaps(a.corners, b.corners) > SAME_BOX) & (a.classes[:, None] == b.classes)
+        same = same_class_overlaps(one.boxes(), other.boxes()) > SAME_BOX
         matched += [same.any(0), same.any(1)]
     return bool(np.concatenate(matched).mean() >= SAME_ANSWERS)
 
