@@ -46,13 +46,13 @@ class FrameJudge:
 
     folder: ModelFolder
     release: str
-    goes_back: bool
+    may_find_less: bool
     check: OnFrames
     stopwatch: Stopwatch
     _by_part: Dict[str, FrameCheck] = field(default_factory=dict)
 
     def require_sound(self, slot: Slot, runtime: str) -> None:
-        if self.goes_back and self._has_served(slot, runtime):
+        if self.may_find_less and self._has_served(slot, runtime):
             return  # so that nothing delays a rollback or a repair, or stands in its way
         with self.stopwatch.step("frames"):
             found = self.check(slot.place, runtime, self._serving(slot.member.name))
@@ -60,11 +60,10 @@ class FrameJudge:
         worst = min(self._by_part.values(), key=_standing)
         self.folder.change(lambda state: replace(state, frame_check=worst))
         if found.refused:
-            kind = FindsLessError if found.verdict == FINDS_LESS else ReleaseRejectedError
-            raise kind(
-                f"The check on this device's frames refused the model ({found}); if that is as "
-                "intended, run `update --retry` without --frames."
-            )
+            kind, advice = ReleaseRejectedError, "try another runtime or release"
+            if found.verdict == FINDS_LESS:
+                kind, advice = FindsLessError, "if that is meant, publish with --allow-finding-less"
+            raise kind(f"The check on this device's frames refused the model ({found}); {advice}.")
 
     def _has_served(self, slot: Slot, runtime: str) -> bool:
         kept = (each for each in self.folder.state().kept if each.place == slot.release.name)
@@ -72,8 +71,8 @@ class FrameJudge:
 
     def _serving(self, name: str) -> Union[Serving, str]:
         active = self.folder.state().active
-        if not active or self.goes_back:
-            return "going back" if active else "first install"
+        if not active or self.may_find_less:
+            return "may find less" if active else "first install"
         for slot in slots_of(self.folder, active):
             if slot.member.name == name and slot.member.model:
                 runtimes = active.runtimes

@@ -209,8 +209,8 @@ class State(Struct, frozen=True, kw_only=True):
         left = self.active.id == candidate or self.serves_withdrawn
         return left or named.id in (each.id for each in (self.active, *self.ways_back))
 
-    def going_back(self) -> State:
-        """Forget what was refused for finding less, since an older release may well do so."""
+    def allowing_less(self) -> State:
+        """Forget what was refused for finding less, as a way back may."""
         return replace(self, failures=tuple(each for each in self.failures if not each.finds_less))
 
     def failure_of(self, release: Optional[str]) -> Optional[Failure]:

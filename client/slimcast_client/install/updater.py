@@ -93,12 +93,12 @@ class Updater:
             try:
                 # The channel comes first, so that nothing falls back on what it has withdrawn.
                 record = self.subscription.verified_record(self.folder)
-                release, goes_back = self._choose_release(record, retry)
+                release, may_find_less = self._choose_release(record, retry)
                 self._note_targets(record)
                 serves = self._mend_active(verify)
                 if not self.folder.state().serves_withdrawn:
                     self._follow_up(announcer, judge)  # whatever an earlier run left unfinished
-                outcome, fetcher = self._move_to(release, serves, retry, goes_back)
+                outcome, fetcher = self._move_to(release, serves, retry, may_find_less)
             except (SlimcastError, OSError, MemoryError):
                 if serves is None:
                     self._mend_active(verify)
@@ -141,7 +141,7 @@ class Updater:
         return announcer, judge
 
     def _move_to(
-        self, release: Release, serves: bool, retry: bool, goes_back: bool
+        self, release: Release, serves: bool, retry: bool, may_find_less: bool
     ) -> tuple[Outcome, Fetcher]:
         self.folder.clean_up()
         state = self.folder.state()
@@ -160,7 +160,7 @@ class Updater:
             self._require_known_format(release)
             require_allowed()
             choice = self._choose_variants(release, fetcher, here, retry)
-            self._install(release, choice, fetcher, require_allowed, goes_back)
+            self._install(release, choice, fetcher, require_allowed, may_find_less)
         except _Postponed:
             return "postponed", fetcher
         except NoVariantError:
@@ -195,13 +195,13 @@ class Updater:
         choice: Choice,
         fetcher: Fetcher,
         require_allowed: Callable[[], None],
-        goes_back: bool,
+        may_find_less: bool,
     ) -> None:
         self.folder.change(lambda state: replace(state, frame_check=None))
         on_frames = None
         if self.on_frames:
             on_frames = FrameJudge(
-                self.folder, release.id, goes_back, self.on_frames, fetcher.stopwatch
+                self.folder, release.id, may_find_less, self.on_frames, fetcher.stopwatch
             )
         preparer, parts = Preparer(self.folder, self.runtime, choice, prepare, on_frames), None
         while not parts:
@@ -273,7 +273,7 @@ class Updater:
         )
 
     def _choose_release(self, record: Record, retry: bool) -> tuple[Release, bool]:
-        """Return the release that the channel names, and whether that is no step forward."""
+        """Return the release that the channel names, and whether it may find less than now."""
         given = self.device_id or self.folder.state().device_id
         identity = device_identity(given)
         release = record.release_for(identity)
@@ -284,15 +284,15 @@ class Updater:
         if record.candidate and not identity:
             log.warning("This device has no identity, so it takes no part in the rollout.")
 
-        goes_back = self.folder.state().goes_back_to(release, record)
+        may_find_less = release.may_find_less or self.folder.state().goes_back_to(release, record)
 
         def want(state: State) -> State:
-            state = state.going_back() if goes_back else state
+            state = state.allowing_less() if may_find_less else state
             state = replace(state.wanting(release, record.stable), device_id=given)
             return state.forgiving(release.id) if retry else state
 
         self.folder.change(want)
-        return release, goes_back
+        return release, may_find_less
 
     def _note_targets(self, record: Record) -> None:
         """Find what the device is if its channel may offer variants, for reports as well."""

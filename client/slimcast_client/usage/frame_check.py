@@ -21,7 +21,7 @@ GAPS = {
     "no CPU": "ONNX Runtime cannot run the model here, so the runtime was not checked",
     "few answers": "the frames give too few answers to judge the runtime",
     "first install": "no release was serving, so none was compared",
-    "going back": "a release is not compared with the one that it goes back from",
+    "may find less": "it is an earlier release, or was published as one that may find less",
     "no task": "only detectors, classifiers and segmenters are compared with the serving release",
     "other task": "the serving release has another task or other classes, or lacks this part",
     "later stage": "a bundle's classifier may be meant for crops, so it was not compared",

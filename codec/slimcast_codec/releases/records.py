@@ -7,6 +7,7 @@ import re
 from typing import Optional, Tuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from slimcast_codec.errors import SlimcastError
 from slimcast_codec.redaction import refuse_secret
@@ -101,6 +102,11 @@ class Release(Struct, frozen=True, omit_defaults=True):
     label: Optional[str] = None
     note: Optional[str] = None
     shipment: Optional[Shipment] = None
+    may_find_less: bool = False  # so a device's check on its frames does not refuse it for that
+
+    def offered_as(self, other: Release) -> Release:
+        """Return this copy of a release, with what its publisher has said of the `other`."""
+        return replace(self, label=other.label, note=other.note, may_find_less=other.may_find_less)
 
     @property
     def id(self) -> str:

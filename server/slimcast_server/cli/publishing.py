@@ -131,6 +131,11 @@ def keys(as_json: bool, **options: Any) -> None:
 @channel_option
 @click.option("--label", help="Your own version for it, such as 1.4.2. It never names another.")
 @click.option("--note", metavar="TEXT", help="Signed with it, and never encrypted.")
+@click.option(
+    "--allow-finding-less",
+    is_flag=True,
+    help="It finds much less on purpose, so devices with --frames should not refuse it for that.",
+)
 @release_options
 @tidy_if_stopped()
 def publish(as_json: bool, **options: Any) -> None:

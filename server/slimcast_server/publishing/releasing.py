@@ -71,6 +71,7 @@ def publish(
     allow_interface_change: bool = False,
     label: str | None = None,
     note: str | None = None,
+    allow_finding_less: bool = False,
     encrypt: str | Path | None = None,
     secrets: KeyFiles = (),
     allow_plain: bool = False,
@@ -83,6 +84,7 @@ def publish(
     `encrypt` is the `.secret` file to encrypt it with. `secrets` open earlier releases that have
     another one, to patch from them. With `over`, the ids of the releases that it was judged
     against, it is refused if the channel offers any others. The history keeps the `recipe`.
+    With `allow_finding_less`, devices do not compare it with their serving release on their frames.
     """
     package, signer = local_path(package), Signer.load(key, trust)
     channel_key(name, channel)  # bad input is refused before anything is made
@@ -99,7 +101,7 @@ def publish(
     with checked, editing(open_writable(store, create=True), name, signer) as editor:
         library = Library(editor.blobs, keyring)
         shipper = Shipper(library, *library.take_in(package), secret, signer.key.own_secret())
-        release = replace(shipper.outline, label=label, note=note)
+        release = replace(shipper.outline, label=label, note=note, may_find_less=allow_finding_less)
         return _offer(editor, library, terms, lambda *_: (release, shipper))
 
 
@@ -140,10 +142,10 @@ def promote(
             if copy.secret and not anew and copy.secret not in secrecy.retired(history):
                 secrecy.require_no_change(history, copy)
             if not anew and not library.can_open(copy):
-                return replace(copy, label=named.label, note=named.note), None
+                return copy.offered_as(named), None
             members, secret = library.take_from_store(copy), anew or secret_for(copy, keyring)
             shipper = Shipper(library, copy.package, members, secret, own)
-            return replace(shipper.outline, label=named.label, note=named.note), shipper
+            return shipper.outline.offered_as(named), shipper
 
         return _offer(editor, library, terms, goods)
 
@@ -320,7 +322,7 @@ def _offer(
         retired = secret is not None and secret in secrecy.retired(history)
         shipped = shipper.ship(history, retired=retired) if shipper else release
         labels.claim(store, name, release)
-        shipped = replace(shipped, label=release.label, note=release.note)
+        shipped = shipped.offered_as(release)
         ousted = history.rollout and history.rollout.release
         if ousted and ousted.id != release.id:
             notices.append(f"The rollout of {ousted.title} has ended, and it is withdrawn.")

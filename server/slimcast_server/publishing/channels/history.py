@@ -109,7 +109,8 @@ class ChannelHistory(Struct, frozen=True):
         before = self.find(release.id)
         if before:
             label, note = release.label or before.release.label, release.note or before.release.note
-            release = replace(release, label=label, note=note)
+            less = release.may_find_less or before.release.may_find_less
+            release = replace(release, label=label, note=note, may_find_less=less)
         former = tuple(each for each in (before.labels if before else ()) if each != release.label)
         on_offer = before is not None and before.role in ("stable", "candidate")
         published = before.published if before and on_offer else _now()
@@ -137,7 +138,7 @@ class ChannelHistory(Struct, frozen=True):
         """Point a release's item at another copy of it. Its label and its note stay."""
 
         def pointed(item: Item) -> Item:
-            release = replace(copy, label=item.release.label, note=item.release.note)
+            release = copy.offered_as(item.release)
             return replace(item, release=release) if item.release.id == copy.id else item
 
         return replace(self, items=tuple(map(pointed, self.items)))

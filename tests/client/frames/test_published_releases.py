@@ -1,4 +1,4 @@
-"""Bundles and variants are published by the server, which a device's own Python may lack."""
+"""These releases are published by the server, which a device's own Python may lack."""
 
 import pytest
 
@@ -36,3 +36,13 @@ def test_each_part_is_compared_with_its_own_but_a_later_stage_is_not(site, frame
     site.publish(site.bundle(finder=detector(tmp_path / "spots-3.slim", blind=(0, 1, 2)), namer=2))
     with pytest.raises(FindsLessError, match="Part finder"):
         site.update(frames=frames)
+
+
+def test_a_publisher_can_lift_a_refusal_without_reaching_the_device(site, frames, tmp_path):
+    site.publish(detector(tmp_path / "keen.slim"))
+    site.update()
+    site.publish(quiet := detector(tmp_path / "quiet.slim", blind=(0, 1, 2)))
+    with pytest.raises(FindsLessError, match="--allow-finding-less"):
+        site.update(frames=frames)
+    site.publish(quiet, allow_finding_less=True)
+    assert site.update(frames=frames).frame_check.gaps == ("may find less",)
