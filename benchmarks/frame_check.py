@@ -26,6 +26,7 @@ from slimcast_server.graphs import emulate_half, to_half
 
 FP16_FRAMES = 4  # by which the layers that stay FP32 are chosen
 OTHER_PAIRS = [("MobileNetV2", "ResNet-18"), ("ResNet-18", "MobileNetV2")]
+OTHER_PAIRS += [(name, f"{name}, ruined") for name in ("MobileNetV2", "YOLOv8n", "DeepLabv3")]
 
 
 def opened(path):
@@ -88,8 +89,10 @@ def compare_releases(work, models, frames, pairs):
 
     def run(name):
         if name not in runs:
-            source = name.partition(",")[0] if name in changed else name
+            source = name.partition(",")[0] if name in changed else name.removesuffix(", ruined")
             described, model = opened(work / f"{source}.slim")
+            if name.endswith(", ruined"):
+                model = with_noisy_weights(model, 0.5)
             runs[name] = described, answers_of(runner(changed.get(name, model)), described, frames)
         return runs[name]
 
