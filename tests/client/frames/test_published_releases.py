@@ -1,14 +1,19 @@
-"""These releases are published by the server, which a device's own Python may lack."""
+"""These releases are published by the server, which a device's own Python may not run."""
+
+import sys
 
 import pytest
 
 from slimcast_client.runtimes import FindsLessError
 from tests.client.frames.spots import detector
 
+pytestmark = pytest.mark.skipif(
+    sys.version_info < (3, 10), reason="the server needs a newer Python"
+)
+
 
 @pytest.fixture
 def site(tmp_path, machine):
-    pytest.importorskip("slimcast_server.publishing")
     from tests.support.site import Site
 
     return Site(tmp_path, tmp_path / "store")
