@@ -1,6 +1,6 @@
 """The drills whose results are in docs/benchmarks.md: real processes, and MinIO on loopback.
 
-    python -m benchmarks.updates kills|faults|storm|cuts|agents
+    python -m benchmarks.updates kills|faults|storm|cuts|agents|served
 
 It needs `minio` on PATH, and `faults` needs `strace`. `storm` needs a small file system
 of its own to fill, such as a tmpfs of 8 MB. It exits with 1 if a target is missed.
@@ -18,8 +18,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import click
+import onnx
 
 from slimcast_client.system.terminal import echo_table, human_bytes
+from slimcast_server import packing
 from tests.support.drills import fault_drill, fleet_drills
 from tests.support.drills.relay import relay_to
 from tests.support.s3 import SAFE_AWS, s3_server
@@ -137,6 +139,32 @@ def agents(count):
     with new_site() as (site, _):
         for stage, takers in fleet_drills.follow_a_rollout(site, count, [10, 50, 100], interval=10):
             click.echo(f"{stage}: all {count} where they should be, {takers} on the new release")
+
+
+@main.command()
+@click.argument("model", type=click.Path(exists=True))
+@click.argument("photos", type=click.Path(exists=True, path_type=Path))
+@click.option("--preprocess", help="As in `pack`.")
+@click.option("--head", help="As in `pack`.")
+@click.option("--count", default=50)
+def served(model, photos, count, **described):
+    """Watch a blind, a slow and a good release of a detector, while applications serve PHOTOS."""
+    changes = {"first": {}, "blind": {"brightness": 0}, "slow": {"copies": 2}}
+    changes["good"] = {"brightness": 0.95}
+    with new_site() as (site, _):
+        packages, outcomes = [], []
+        for kind, change in changes.items():
+            path, package = site.folder / f"{kind}.onnx", site.folder / f"{kind}.slim"
+            onnx.save(fleet_drills.altered(onnx.load(model), **change), path)
+            given = {"base": packages[0]} if packages else {"task": "detector", **described}
+            packages.append(packing.pack(path, package, lossless=True, **given).path)
+        pace = {"steps": [50, 100], "interval": 10, "pause": 1.2}
+        results = fleet_drills.watch_served_releases(site, count, packages, photos, **pace)
+        for kind, watched in zip(("blind", "slow", "good"), results, strict=True):
+            outcomes.append(watched["outcome"])
+            devices = watched["tally"]["healthy"] + watched["tally"]["soaking"]
+            click.echo(f"{kind}: {outcomes[-1]}, judged on {devices}. {watched['cause'] or ''}")
+    sys.exit(outcomes != ["withdrawn", "withdrawn", "complete"])
 
 
 if __name__ == "__main__":

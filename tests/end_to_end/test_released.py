@@ -18,6 +18,7 @@ import torch
 from slimcast_client import Device
 from slimcast_client.agent.config import load_config
 from slimcast_codec.files import file_sha256
+from slimcast_codec.releases.records import MAX_CANARIES
 from slimcast_server import packing, publishing
 from slimcast_server.fidelity import Spec
 from slimcast_server.training import load_run
@@ -249,6 +250,15 @@ def test_its_devices_serve_on_through_variants_and_their_rollout(old, tmp_path):
 
     publishing.rollback("store", "classifier", key="team.key")
     assert old.answer(UPDATE)["outcome"] == "current"
+
+
+def test_its_devices_ignore_the_most_canaries_and_follow_the_channel(old):
+    ids = ["gate-7", *(f"{number:064}" for number in range(MAX_CANARIES - 1))]
+    publishing.set_canaries("store", "classifier", ids, key="team.key")
+    new, line = publish("exact.slim", allow_interface_change=True), f"{UPDATE} --device-id gate-7"
+    assert old.answer(line)["outcome"] == "current"
+    publishing.rollout("store", "classifier", 100, key="team.key")
+    assert old.answer(line)["release"] == new
 
 
 @only("0.2.0")

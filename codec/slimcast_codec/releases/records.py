@@ -17,6 +17,10 @@ from slimcast_codec.releases.targets import Target
 DEFAULT_CHANNEL = "stable"
 MAX_RECORD_BYTES = 64_000  # a record with a rollout, its patches and a key list is under 4 kB
 MAX_WITHDRAWN = 100  # ids in a record, at 67 bytes each
+MAX_CANARIES = 500  # tags in a record, at 19 bytes each
+# The percentage of a rollout to the canaries alone. Released devices refuse 0, and this one
+# includes one device in four billion.
+CANARIES_ONLY = 1e-9
 MAX_LABEL, MAX_NOTE = 64, 1000  # characters
 MAX_SEQUENCE = 2**63 - 1
 SOLE = ""  # the name of the one member of a release that is no bundle
@@ -47,6 +51,16 @@ def short(digest: str) -> str:
 def title(release: str, label: Optional[str]) -> str:
     """Return a release as people are shown it: its label, if it has one, and its short id."""
     return f"{label} ({short(release)})" if label else short(release)
+
+
+def reach(percent: float) -> str:
+    """Say how far a rollout has got."""
+    return "the canaries" if percent == CANARIES_ONLY else f"{round(percent, 6):g}%"
+
+
+def canary_tag(name: str, device: str) -> str:
+    """What stands for a device in model `name`'s records, which anyone may be able to read."""
+    return hashlib.sha256(f"canary:{name}:{device}".encode()).hexdigest()[:16]
 
 
 class Blob(Struct, frozen=True):
@@ -162,6 +176,7 @@ class Record(Document, frozen=True, kw_only=True, omit_defaults=True):
     first_epoch: int = 0  # in which the channel began or was emptied: all before that is withdrawn
     encrypted: bool = False  # for publishers: a plain release needs their consent
     secrets: Tuple[str, ...] = ()  # for publishers: the channel's, then those that it has replaced
+    canaries: Tuple[str, ...] = ()  # the tags of the devices that are in every rollout
 
     def __post_init__(self) -> None:
         if not 0 <= self.sequence <= MAX_SEQUENCE:
@@ -178,9 +193,17 @@ class Record(Document, frozen=True, kw_only=True, omit_defaults=True):
         """The id of the channel's secret, if it has ever had one."""
         return next(filter(None, (*self.secrets, *(each.secret for each in self.offered))), None)
 
+    def is_canary(self, device: str) -> bool:
+        return bool(self.canaries) and canary_tag(self.name, device) in self.canaries
+
+    def includes(self, device: str) -> bool:
+        """Whether there is a rollout, and `device` is in it, by its draw or as a canary."""
+        rollout = self.candidate
+        return rollout is not None and (rollout.includes(device) or self.is_canary(device))
+
     def release_for(self, device: Optional[str]) -> Optional[Release]:
         """A device without an identity takes part in no rollout."""
-        if self.candidate and device and self.candidate.includes(device):
+        if self.candidate and device and self.includes(device):
             return self.candidate.release
         return self.stable
 

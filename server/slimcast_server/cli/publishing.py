@@ -1,4 +1,4 @@
-"""`keygen`, `keys`, `publish`, `promote`, `rollout`, `rollback`, `releases`, `gc` and `export`."""
+"""The commands that make keys, publish releases, and move and tidy a store's channels."""
 
 from __future__ import annotations
 
@@ -19,7 +19,14 @@ from slimcast_client.system import (
     printable,
     secrets_option,
 )
-from slimcast_codec.releases.records import DEFAULT_CHANNEL, Shipment, short, title
+from slimcast_codec.releases.records import (
+    CANARIES_ONLY,
+    DEFAULT_CHANNEL,
+    Shipment,
+    reach,
+    short,
+    title,
+)
 
 if TYPE_CHECKING:
     from slimcast_server.publishing import Listed, Published, Watched
@@ -31,6 +38,9 @@ WHEN = "%Y-%m-%d %H:%M UTC"
 
 key_option = click.option("--key", required=True, metavar="KEY", help="The key to sign with.")
 channel_option = click.option("--channel", default=DEFAULT_CHANNEL, show_default=True)
+trust_option = click.option(
+    "--trust", multiple=True, metavar="PUB", help="A colleague's key, whose records you accept."
+)
 plain_option = click.option(
     "--allow-plain", is_flag=True, help="Offer a plain release of a model that is kept secret."
 )
@@ -41,19 +51,16 @@ def store_and_name(command: Command) -> Command:
 
 
 def signing_options(command: Command) -> Command:
-    trust = click.option(
-        "--trust", multiple=True, metavar="PUB", help="A colleague's key, whose records you accept."
-    )
-    return key_option(trust(json_option(command)))
+    return key_option(trust_option(json_option(command)))
 
 
 def release_options(command: Command) -> Command:
     share = click.option(
         "--rollout",
         type=click.FloatRange(0, 100, min_open=True),
-        default=100,
         metavar="PERCENT",
-        help="Give it to this share of the devices; the others keep the release before.",
+        help="Give it to this share of the devices; the others keep the release before.  "
+        "[default: the channel's canaries, or 100 if it has none]",
     )
     meant = click.option(
         "--allow-interface-change",
@@ -161,6 +168,43 @@ def promote(as_json: bool, **options: Any) -> None:
     echo_channel(publishing.promote(**options), as_json)
 
 
+@click.command()
+@store_and_name
+@click.argument("devices", nargs=-1)
+@channel_option
+@click.option("--clear", is_flag=True, help="Leave the channel with no canaries.")
+@click.option("--key", metavar="KEY", help="The key to sign with, to change the list.")
+@trust_option
+@json_option
+def canaries(
+    devices: tuple[str, ...], clear: bool, key: str | None, trust: Any, as_json: bool, **place: Any
+) -> None:
+    """Name the DEVICES that go first in every release of a channel, or with none, list them.
+
+    The ids replace the whole list.
+    """
+    from slimcast_server import publishing
+
+    ids = " ".join(devices).replace(",", " ").split()
+    if devices and (clear or not ids):
+        raise click.UsageError("Give either the devices' ids, or --clear.")
+    if not (ids or clear):
+        group = publishing.canaries(**place)
+    elif key:
+        group = publishing.set_canaries(devices=ids, key=key, trust=trust, **place)
+    else:
+        raise click.UsageError("Changing the canaries needs --key.")
+    if as_json:
+        return echo_json(group)
+    count = len(group.devices) + group.unheard
+    noun = "canary" if count == 1 else "canaries"
+    click.echo(f"{group.name}/{group.channel} has {count} {noun}.")
+    for device in group.devices:
+        click.echo(f"  {device}")
+    if group.unheard:
+        click.echo(f"  {group.unheard} with no report here; `slimcast fleet` shows the ids in use.")
+
+
 def percentages(text: str) -> tuple[float, ...]:
     return tuple(map(float, text.replace(",", " ").replace("%", " ").split()))
 
@@ -183,6 +227,28 @@ def percentages(text: str) -> tuple[float, ...]:
 @click.option("--min-devices", type=int, help="Healthy ones that a step needs.  [default: 1]")
 @click.option(
     "--soak", type=float, metavar="SECONDS", help="How long each must stay well.  [default: 300]"
+)
+@click.option(
+    "--max-slowdown",
+    type=float,
+    metavar="FACTOR",
+    help="Withdraw if calls take this many times as long.  [default: 1.5]",
+)
+@click.option(
+    "--min-answers",
+    type=float,
+    metavar="PERCENT",
+    help="Withdraw if it gives under this share of the answers; 0 for no check.  [default: 25]",
+)
+@click.option(
+    "--max-errors",
+    type=float,
+    metavar="PERCENT",
+    help="Withdraw if this many more of 100 calls fail.  [default: 2]",
+)
+@click.option("--min-calls", type=int, help="Before a device's figures count.  [default: 20]")
+@click.option(
+    "--ignore-figures", is_flag=True, default=None, help="Go only by how the updates went."
 )
 @click.option("--interval", type=float, metavar="SECONDS", help="Between looks.  [default: 30]")
 @click.option("--timeout", type=float, metavar="SECONDS", help="Stop watching, and change nothing.")
@@ -219,14 +285,19 @@ def echo_watched(watched: Watched) -> None:
     ending = {
         "complete": "is on offer to every device",
         "withdrawn": "has been withdrawn",
-        "paused": f"has passed the last step, and stays at {watched.percent:g}%",
-        "waiting": f"is still at {watched.percent:g}%",
+        "paused": f"has passed the last step, and stays at {reach(watched.percent)}",
+        "waiting": f"is still at {reach(watched.percent)}",
     }[watched.outcome]
     release = f"{title(watched.release, watched.label)} of {watched.name}/{watched.channel}"
     tally = f" Last seen: {watched.tally}." if watched.tally else ""
     click.echo(printable(f"Release {release} {ending}.{tally}"))
-    if watched.tally and watched.tally.cause:
-        click.echo(printable(f"  {watched.tally.cause}"))
+    if cause := watched.cause or (watched.tally and watched.tally.cause):
+        click.echo(printable(f"  {cause}"))
+    for each in watched.findings:
+        if each.state in ("well", "waiting") and watched.outcome != "withdrawn":
+            click.echo(printable(f"  {each.state.capitalize()}, {each}."))
+    for text in watched.unchecked:
+        click.echo(printable(f"  Not checked, {text}."))
 
 
 @click.command()
@@ -256,7 +327,7 @@ def echo_channel(channel: Published, as_json: bool) -> None:
     )
     echo_table(
         (
-            f"  {percent:g}%",
+            f"  {reach(percent)}",
             release.title,
             human_bytes(release.package.size),
             _form(release.shipment) if release.shipment else "",
@@ -265,6 +336,8 @@ def echo_channel(channel: Published, as_json: bool) -> None:
         for release, percent in offers
         if release
     )
+    if channel.canaries and share > CANARIES_ONLY:
+        click.echo("The rollout also includes the channel's canaries.")
 
 
 def _form(stored: Shipment | Listed) -> str:
@@ -297,7 +370,7 @@ def releases(as_json: bool, **options: Any) -> None:
             each.channel,
             short(each.release),
             each.label or "-",
-            f"{each.role} {each.percent:g}%" if each.percent else each.role,
+            f"{each.role} {reach(each.percent)}" if each.percent else each.role,
             f"{each.published:{WHEN}}",
             human_bytes(each.package_bytes) if each.stored else "removed",
             _form(each) or "plain",
@@ -363,4 +436,4 @@ def export(as_json: bool, **options: Any) -> None:
     click.echo(printable(f"{done.folder} has {done.name}/{done.channel}: {releases}, {size}."))
 
 
-COMMANDS = [keygen, keys, publish, promote, rollout, rollback, releases, gc, export]
+COMMANDS = [keygen, keys, publish, promote, rollout, canaries, rollback, releases, gc, export]

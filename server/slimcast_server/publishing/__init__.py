@@ -1,5 +1,6 @@
 """Publishing packages to a store, and operating the devices that follow it."""
 
+from slimcast_server.publishing.channels.canaries import Canaries, canaries, set_canaries
 from slimcast_server.publishing.channels.channel import Published
 from slimcast_server.publishing.channels.listing import Listed, releases
 from slimcast_server.publishing.errors import (
@@ -10,12 +11,14 @@ from slimcast_server.publishing.errors import (
     SecretError,
     UnverifiedError,
 )
+from slimcast_server.publishing.fleets.census import Tally
 from slimcast_server.publishing.fleets.cohorts import Checked, Cohort, Comparison, Share
+from slimcast_server.publishing.fleets.comparing import Finding
 from slimcast_server.publishing.fleets.metrics import fleet_metrics
 from slimcast_server.publishing.fleets.overview import Fleet, fleet, fleets
+from slimcast_server.publishing.fleets.policy import Policy
 from slimcast_server.publishing.fleets.reports import Sighting
 from slimcast_server.publishing.fleets.savings import Savings
-from slimcast_server.publishing.fleets.verdicts import Policy, Tally
 from slimcast_server.publishing.fleets.watching import Watched, watch
 from slimcast_server.publishing.keys import (
     KeyChange,
@@ -34,11 +37,13 @@ from slimcast_server.publishing.shipping.uploading import PATCH_PAYS
 
 __all__ = [
     "PATCH_PAYS",
+    "Canaries",
     "Checked",
     "Cohort",
     "Collected",
     "Comparison",
     "Exported",
+    "Finding",
     "Fleet",
     "InterfaceError",
     "KeyChange",
@@ -59,6 +64,7 @@ __all__ = [
     "Tally",
     "UnverifiedError",
     "Watched",
+    "canaries",
     "export",
     "fleet",
     "fleet_metrics",
@@ -74,6 +80,7 @@ __all__ = [
     "require_same_interface",
     "rollback",
     "rollout",
+    "set_canaries",
     "set_keys",
     "standing",
     "watch",

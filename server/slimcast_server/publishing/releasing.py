@@ -19,7 +19,7 @@ from slimcast_codec.packages.bundle import Bundle, starts_as_bundle
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.parcels import secret_for
 from slimcast_codec.releases.encryption import Secret
-from slimcast_codec.releases.records import DEFAULT_CHANNEL, Release
+from slimcast_codec.releases.records import CANARIES_ONLY, DEFAULT_CHANNEL, Release
 from slimcast_server.publishing.channels import labels
 from slimcast_server.publishing.channels.beginnings import beginning
 from slimcast_server.publishing.channels.channel import (
@@ -48,7 +48,7 @@ class _Terms:
     """Where a release is to go, and what its publisher has agreed to."""
 
     channel: str
-    percent: float
+    percent: float | None  # None for the canaries, or all devices if there are none
     allow_interface_change: bool
     allow_plain: bool
     allow_retired_secret: bool
@@ -56,7 +56,8 @@ class _Terms:
     recipe: str | None = None
 
     def __post_init__(self) -> None:
-        _require_percent(self.percent)
+        if self.percent is not None:
+            _require_percent(self.percent)
 
 
 def publish(
@@ -66,7 +67,7 @@ def publish(
     *,
     key: str | Path,
     channel: str = DEFAULT_CHANNEL,
-    rollout: float = 100,
+    rollout: float | None = None,
     trust: KeyFiles = (),
     allow_interface_change: bool = False,
     label: str | None = None,
@@ -81,6 +82,7 @@ def publish(
 ) -> Published:
     """Give a package or a bundle to `rollout` percent of a channel's devices, with patches.
 
+    With no `rollout` it goes to the channel's canaries, or to every device if there are none.
     `encrypt` is the `.secret` file to encrypt it with. `secrets` open earlier releases that have
     another one, to patch from them. With `over`, the ids of the releases that it was judged
     against, it is refused if the channel offers any others. The history keeps the `recipe`.
@@ -113,7 +115,7 @@ def promote(
     source: str | None = None,
     label: str | None = None,
     channel: str = DEFAULT_CHANNEL,
-    rollout: float = 100,
+    rollout: float | None = None,
     trust: KeyFiles = (),
     allow_interface_change: bool = False,
     encrypt: str | Path | None = None,
@@ -305,7 +307,8 @@ def _offer(
                 f"Someone has changed {name}/{terms.channel} since release {release.title} was "
                 "judged against it, so nothing was published; run the command again."
             )
-        if terms.percent < 100 and (stable is None or stable.id == release.id):
+        percent = terms.percent or history.first_step(release)
+        if percent < 100 and (stable is None or stable.id == release.id):
             raise PublishError(
                 f"A rollout of {release.title} needs another release on channel {terms.channel} "
                 "for the other devices to get; publish without --rollout."
@@ -326,7 +329,9 @@ def _offer(
         ousted = history.rollout and history.rollout.release
         if ousted and ousted.id != release.id:
             notices.append(f"The rollout of {ousted.title} has ended, and it is withdrawn.")
-        history = history.offering(shipped, terms.percent, terms.recipe)
+        if percent == CANARIES_ONLY:
+            notices.append("Only the canaries get it; `slimcast rollout` takes it further.")
+        history = history.offering(shipped, percent, terms.recipe)
         if not secret:
             return history
         for channel in secrecy.plain_copies(release):

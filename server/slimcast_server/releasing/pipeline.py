@@ -14,7 +14,7 @@ from typing import Any
 from slimcast_client.system import local_path, read_pem, read_secrets
 from slimcast_codec.errors import BadKeyError
 from slimcast_codec.files import file_sha256
-from slimcast_codec.releases.records import Release, short
+from slimcast_codec.releases.records import Release, reach, short
 from slimcast_server import packing, publishing
 from slimcast_server.progress import Progress, silent
 from slimcast_server.publishing import LabelError, Published, Standing, Watched
@@ -64,6 +64,11 @@ def release(
     """
     run = _Run(plan, label, _signing_key(plan, dry_run), progress)
     standing = run.standing()
+    if plan.watch is not None and not (plan.publish.get("rollout") or standing.canaries):
+        raise ReleaseError(
+            "There is no rollout to watch; set `rollout` to its first step, or give the channel "
+            "canaries."
+        )
     with open_folder(local_path(plan.output), plan.name, label) as folder:
         earlier = run.published_before(standing, folder)
         if earlier and plan.channel in standing.labelled:
@@ -124,9 +129,9 @@ class _Run:
     def pull_live(self, standing: Standing, folder: Folder) -> Release | None:
         if rollout := standing.candidate:
             raise ReleaseError(
-                f"Release {rollout.release.title} is at {rollout.percent:g}% of its rollout, which "
-                "a new release would withdraw; first complete it with `slimcast rollout ... 100`, "
-                "or withdraw it with `slimcast rollback`."
+                f"Release {rollout.release.title} is at {reach(rollout.percent)} in its rollout, "
+                "which a new release would withdraw; first complete it with "
+                "`slimcast rollout ... 100`, or withdraw it with `slimcast rollback`."
             )
         if not (live := standing.stable):
             log.info("The channel has no live release, so this one is held to its original alone.")

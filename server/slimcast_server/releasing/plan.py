@@ -36,7 +36,7 @@ class Plan:
     watch: Mapping[str, Any] | None = None  # None leaves a rollout where it begins
 
     def __post_init__(self) -> None:
-        if self.watch is not None and self.publish.get("rollout", 100) == 100:
+        if self.watch is not None and self.publish.get("rollout") == 100:
             raise ReleaseError("There is no rollout to watch; set `rollout` to its first step.")
         if not (self.data or self.validation):
             raise ReleaseError("A release is judged on samples; give `data` and `validation`.")

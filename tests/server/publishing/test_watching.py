@@ -1,5 +1,6 @@
 """A rollout that watches itself. test_drills.py has it with real agents."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from click.testing import CliRunner
 
 from slimcast_client.agent.report import DeviceReport
 from slimcast_client.errors import LinkError
+from slimcast_codec.releases.records import CANARIES_ONLY
 from slimcast_server import publishing
 from slimcast_server.cli import main
 from slimcast_server.publishing import Policy, PublishError
@@ -173,6 +175,46 @@ def test_the_last_step_waits_until_every_target_has_had_the_release(fleet):
     assert fleet.percents == [25, 50, rollout.percent_for(late)]
 
 
+def run(fleet, command, *words):
+    place = [fleet.site.store, NAME, "--key", str(fleet.site.pair.private)]
+    return CliRunner().invoke(main, [command, *place, *words])
+
+
+def test_canaries_are_named_once_and_go_first_in_every_release(fleet):
+    site = fleet.site
+    site.do(publishing.rollback)
+    named = run(fleet, "canaries", "unit-3,unit-4", "typo").output
+    assert "3 canaries" in named and "unit-4" in named and "1 with no report" in named
+    assert b"unit" not in read_record(fleet.store, NAME, "stable")[0].data
+    for seed in (3, 4):
+        new = site.publish(package := site.package(seed))
+        assert site.publish(package) and site.roles()[new] == "candidate"
+        assert [site.update(each).release == new for each in ("unit-3", "unit-5")] == [True, False]
+        fleet.percents.clear()
+        assert fleet.watch(steps=(50, 100)).outcome == "complete"
+        assert fleet.percents == [CANARIES_ONLY, 50]
+    assert site.publish(5, rollout=1) == site.update("unit-4").release
+    assert site.publish(6, rollout=100) == site.update("unit-5").release
+    assert "0 canaries" in run(fleet, "canaries", "--clear").output
+    assert site.publish(7) == site.update("unit-5").release
+
+
+@pytest.mark.parametrize(
+    "words", [["a/b"], [""], ["a", "--clear"], ["a", "--channel=beta"], [*map(str, range(501))]]
+)
+def test_a_bad_list_of_canaries_changes_nothing(fleet, words):
+    before = publishing.releases(fleet.site.store, NAME)
+    assert "Error: " in run(fleet, "canaries", *words).output
+    assert publishing.releases(fleet.site.store, NAME) == before
+
+
+def test_what_was_not_checked_is_in_the_log_and_the_json(fleet, caplog):
+    fleet.watch(steps=(25,))
+    assert caplog.text.count("Not checked, latency, errors and answers") == 1
+    said = json.loads(run(fleet, "rollout", "--watch", "--json", "--max-slowdown=inf").stdout)
+    assert said["outcome"] == "complete" and "send figures" in said["unchecked"][0]
+
+
 def test_it_outlasts_a_bad_link_and_leaves_a_newer_rollout_alone(fleet, monkeypatch):
     def overtaken(*arguments):
         monkeypatch.setattr(watching, "read_record", read_record)
@@ -184,7 +226,17 @@ def test_it_outlasts_a_bad_link_and_leaves_a_newer_rollout_alone(fleet, monkeypa
 
 
 @pytest.mark.parametrize(
-    "policy", [{"steps": (50, 10)}, {"min_healthy": 0}, {"min_devices": 0}, {"soak": float("nan")}]
+    "policy",
+    [
+        {"steps": (50, 10)},
+        {"min_healthy": 0},
+        {"min_devices": 0},
+        {"soak": float("nan")},
+        {"max_slowdown": 1},
+        {"min_answers": 100},
+        {"max_errors": float("nan")},
+        {"min_calls": 0},
+    ],
 )
 def test_a_policy_that_makes_no_sense(policy):
     with pytest.raises(PublishError):

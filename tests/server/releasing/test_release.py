@@ -184,7 +184,7 @@ def test_a_label_that_is_published_is_a_finished_run_or_an_error(project, work):
         project.release("1")
     project.write(rollout=10)
     assert project.release("2").published.candidate.percent == 10
-    with pytest.raises(ReleaseError, match="is at 10% of its rollout"):
+    with pytest.raises(ReleaseError, match="is at 10% in its rollout"):
         project.release("3")
     project.do(publishing.rollback)
     for channel in ("stable", "beta"):

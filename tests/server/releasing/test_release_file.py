@@ -74,7 +74,7 @@ def test_each_key_is_the_option_of_its_name(read, tmp_path):
         ('lossless = "no"', "true or false"),
         ("for = []", "empty list"),
         ("soak = 5", "needs `watch = true`"),
-        ("watch = true", "no rollout to watch"),
+        ("watch = true\nrollout = 100", "no rollout to watch"),
         ("ratio = ", "not TOML"),
     ],
 )

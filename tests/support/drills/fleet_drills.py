@@ -1,5 +1,6 @@
 """Real processes against a real S3 server. The tests run these small, the benchmarks in full."""
 
+import copy
 import itertools
 import json
 import os
@@ -11,7 +12,10 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 
-from slimcast_client import cli
+import numpy as np
+import onnx
+
+from slimcast_client import Device, cli
 from slimcast_codec.files import file_sha256
 from slimcast_codec.packages.package import Package
 from slimcast_server import publishing
@@ -23,7 +27,7 @@ from tests.support.s3 import wait_for
 from tests.support.site import DEVICE_COMMAND, NAME
 
 # An update that is to be killed starts from a process that has done its imports already.
-FORKS = forks_with(__name__, "slimcast_client.install.updater")
+FORKS = forks_with(__name__, "slimcast_client.install.updater", "slimcast_client.serving.live")
 
 
 def through(relay):
@@ -181,6 +185,84 @@ def follow_a_rollout(site, agents, steps, interval):
     assert [process.returncode for process in processes] == [0] * agents
 
 
+def altered(model, *, brightness=1.0, copies=1):
+    """Return `model` with its input scaled, and with further copies that add only time."""
+    (given,), whole = model.graph.input, copy.deepcopy(model)
+    graph, first = whole.graph, model.graph.output[0].name
+    del graph.node[:], graph.initializer[:], graph.value_info[:]
+
+    def times(tensor, factor, out):
+        graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), f"{out} by"))
+        graph.node.append(onnx.helper.make_node("Mul", [tensor, f"{out} by"], [out]))
+        return out
+
+    for number in range(copies):
+        part = onnx.compose.add_prefix_graph(model.graph, f"{number}/")
+        times(given.name, brightness * 0.99**number, part.input[0].name)
+        graph.node.extend(part.node)
+        graph.initializer.extend(part.initializer)
+    idle = [times(f"{number}/{first}", 0, f"idle {number}") for number in range(1, copies)]
+    for name in (each.name for each in graph.output):
+        terms = [f"0/{name}", *(idle if name == first else ())]
+        graph.node.append(onnx.helper.make_node("Sum", terms, [name]))
+    return whole
+
+
+def watch_served_releases(site, agents, packages, photos, *, steps, interval, pause):
+    """Give each agent an application that detects in `photos`, and watch a rollout of each package.
+
+    The first package is the stable release. Yields each later one's JSON from `rollout --watch`,
+    once every device is on the release that the channel was left with. Up to five are canaries.
+    """
+    ids, (first, *later) = [f"unit-{number:02}" for number in range(agents)], packages
+
+    def settle(calls=0):
+        def is_settled():
+            assert all(each.poll() is None for each in processes)
+            assert all(each.is_alive() for each in applications)
+            time.sleep(interval / 2)
+            reports = [each.report for each in publishing.fleet(site.store, NAME).devices]
+            return agents == sum(r.release == stable.id and _calls(r) >= calls for r in reports)
+
+        stable = read_record(open_writable(site.store), NAME, "stable")[1].stable
+        wait_for(is_settled, "the agents", seconds=900)
+
+    with ExitStack() as stack:
+        site.publish(first)
+        site.do(publishing.set_canaries, ids[:5])
+        processes = [_start_agent(stack, site, each, interval) for each in ids]
+        applications = []
+        settle()
+        for each in ids:
+            arguments = site.folder / each, photos, pause
+            applications.append(FORKS.Process(target=_serve, args=arguments))
+            applications[-1].start()
+            stack.callback(applications[-1].join)
+            stack.callback(applications[-1].kill)
+        settle(calls=publishing.Policy.min_calls)
+        for package in later:
+            site.publish(package)
+            watch = [*_watch_command(site, steps, interval), "--json"]
+            watched = json.loads(subprocess.run(watch, stdout=subprocess.PIPE).stdout)
+            settle()
+            yield watched
+
+
+def _calls(report):
+    return sum(each.total.calls for each in report.figures.parts.values()) if report.figures else 0
+
+
+def _serve(directory, photos, pause):
+    """Each device has a scene of its own: a few of the photos."""
+    rng = random.Random(directory.name)
+    scene = rng.sample(sorted(photos.iterdir()), 8)
+    model = Device(directory).load(NAME)
+    while True:
+        model.refresh()
+        model.detect(rng.choice(scene))
+        time.sleep(pause * rng.uniform(0.5, 1.5))
+
+
 def _watch_command(site, steps, interval):
     options = {"key": site.pair.private, "steps": ",".join(map(str, steps)), "soak": interval}
     options.update(interval=interval / 4, timeout=900)
@@ -203,6 +285,7 @@ def _start_agent(stack, site, device, interval):
         "device_id": device,
         "interval": interval,
         "report": True,
+        "report_interval": 3 * interval,
     }
     config = site.folder / f"{device}.toml"
     lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]

@@ -60,6 +60,7 @@ class Published:
     changed: bool
     stable: Release | None
     candidate: Rollout | None
+    canaries: int = 0  # how many devices are in every rollout
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,7 @@ class ChannelEditor:
                 first_epoch=old.record.first_epoch if old else epoch,
                 encrypted=history.encrypted,
                 secrets=history.secrets,
+                canaries=history.canaries,
             )
             data = msgspec.json.encode(ChannelFile(self.signer.key.sign(record), signed_list))
             self.lease.require_held()
@@ -235,6 +237,5 @@ def editing(store: WritableStore, name: str, signer: Signer) -> Iterator[Channel
 
 
 def _published(record: Record, *, changed: bool) -> Published:
-    return Published(
-        record.name, record.channel, record.sequence, changed, record.stable, record.candidate
-    )
+    offers = record.stable, record.candidate, len(record.canaries)
+    return Published(record.name, record.channel, record.sequence, changed, *offers)

@@ -10,7 +10,14 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from slimcast_codec.releases.records import MAX_WITHDRAWN, Record, Release, Rollout, short
+from slimcast_codec.releases.records import (
+    CANARIES_ONLY,
+    MAX_WITHDRAWN,
+    Record,
+    Release,
+    Rollout,
+    short,
+)
 
 MAX_SECRETS = 100  # ids in a record, at 15 bytes each
 
@@ -38,13 +45,14 @@ class ChannelHistory(Struct, frozen=True):
     items: tuple[Item, ...] = ()
     was_encrypted: bool = False  # before it was emptied
     secrets: tuple[str, ...] = ()  # ids: the channel's secret, then those that it has replaced
+    canaries: tuple[str, ...] = ()  # their tags
 
     @classmethod
     def stored(cls, record: Record, items: Sequence[Item]) -> ChannelHistory:
         """Join a record and its items, which give the secrets if the record does not list them."""
         used = dict.fromkeys(item.release.secret for item in items if item.release.secret)
         listed = record.secrets or tuple(used)[:MAX_SECRETS]
-        return cls(tuple(items), record.encrypted and not items, listed)
+        return cls(tuple(items), record.encrypted and not items, listed, record.canaries)
 
     @classmethod
     def salvaged(cls, record: Record, readable: Sequence[Item]) -> ChannelHistory:
@@ -99,6 +107,16 @@ class ChannelHistory(Struct, frozen=True):
         own = (item.release.id for item in self.items if item.role == "withdrawn")
         return (*own, *(each for each in earlier if not self.find(each)))[:MAX_WITHDRAWN]
 
+    def first_step(self, release: Release) -> float:
+        """Return the share that gets `release` if its publisher states none.
+
+        With canaries, publishing it a second time does not widen its rollout.
+        """
+        if not (self.canaries and self.stable and self.stable.id != release.id):
+            return 100
+        rollout = self.rollout
+        return rollout.percent if rollout and rollout.release.id == release.id else CANARIES_ONLY
+
     def offering(
         self, release: Release, percent: float, recipe: str | None = None
     ) -> ChannelHistory:
@@ -127,7 +145,7 @@ class ChannelHistory(Struct, frozen=True):
             for other in self.items
             if other is not before
         )
-        return ChannelHistory((item, *others), secrets=self.secrets)
+        return replace(self, items=(item, *others), was_encrypted=False)
 
     def under(self, secret: str, *, reinstated: bool) -> ChannelHistory:
         """Make `secret` the channel's. That retires the one before, unless it is a step back."""

@@ -2,152 +2,128 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from datetime import datetime, timedelta
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 
-from slimcast_codec.releases.records import Record
-from slimcast_codec.releases.targets import TARGETS
-from slimcast_server.publishing.errors import PublishError
+from slimcast_codec.releases.records import CANARIES_ONLY, Record, Rollout
+from slimcast_server.publishing.fleets.census import NO_TARGET, Census, Roll, Tally, target_of
+from slimcast_server.publishing.fleets.comparing import QUORUM, Finding, compare
+from slimcast_server.publishing.fleets.policy import Policy
 from slimcast_server.publishing.fleets.reports import Sighting
 
-RETIRED_AFTER = timedelta(days=7)  # of silence before the release was published
-STALE_AFTER = timedelta(hours=2)  # behind the newest report; agents report at least hourly
-
-NO_TARGET = "no target"  # for devices that have yet to meet variants, or that predate them
-
-Condition = Literal["healthy", "soaking", "failed", "silent"]
-
 
 @dataclass(frozen=True)
-class Policy:
-    """When to widen a rollout, and when to withdraw it. Shares are of the devices in the step."""
-
-    steps: Sequence[float] = (10, 25, 50, 100)
-    min_healthy: float = 90  # percent
-    max_failed: float = 5  # percent
-    min_devices: int = 1  # that must be healthy
-    soak: float = 300  # seconds over which a device must keep reporting healthy
-
-    def __post_init__(self) -> None:
-        steps = list(self.steps)
-        if not steps or steps != sorted(set(steps)) or not all(0 < s <= 100 for s in steps):
-            raise PublishError("The steps must be rising percentages, such as 10,50,100.")
-        shares = 0 < self.min_healthy <= 100 and 0 <= self.max_failed < 100
-        if not (
-            shares and self.min_devices >= 1 and 0 <= self.soak <= RETIRED_AFTER.total_seconds()
-        ):
-            raise PublishError(
-                "The healthy share must be above 0 and the failed one under 100 percent, the "
-                "devices at least 1, and the soak from 0 seconds to 7 days."
-            )
-
-    def step_after(self, percent: float) -> float | None:
-        return next((step for step in self.steps if step > percent), None)
+class Verdict:
+    tally: Tally
+    findings: tuple[Finding, ...]
+    unchecked: tuple[str, ...]
+    move: float | None = None  # the percentage to go to; 0 withdraws, and None stays
+    passed: bool = False  # with no move, it was the last step
+    cause: str | None = None  # of a withdrawal
 
 
-@dataclass(frozen=True)
-class Tally:
-    """The reporting devices that a rollout includes. A silent one is neither well nor failed."""
+class Judge:
+    """Follows one release from look to look."""
 
-    healthy: int = 0
-    soaking: int = 0
-    failed: int = 0
-    silent: int = 0
-    cause: str | None = None  # the commonest failure
-    targets: dict[str, Tally] = field(default_factory=dict)  # each one's share, if any is known
+    def __init__(self, policy: Policy, published: datetime) -> None:
+        self._policy, self._census = policy, Census(policy.soak, published)
 
-    def __str__(self) -> str:
-        if not self.devices:
-            return "no device that reports is in this step"
-        counts = f"{self.healthy} healthy, {self.soaking} soaking, {self.failed} failed"
-        shares = "; ".join(f"{target}: {tally}" for target, tally in self.targets.items())
-        total = f"{counts} and {self.silent} silent of {self.devices} devices"
-        return f"{total} ({shares})" if shares else total
+    def decide(self, record: Record, sightings: Sequence[Sighting]) -> Verdict:
+        """Judge the record's rollout by the whole fleet's reports."""
+        policy, rollout = self._policy, record.candidate
+        assert rollout
+        roll = self._census.take(record, sightings)
+        if rollout.percent == CANARIES_ONLY:  # there may be fewer of them than a step needs
+            policy = replace(policy, min_devices=min(policy.min_devices, roll.tally.devices or 1))
+        findings = () if policy.ignore_figures else tuple(compare(record, roll, policy))
+        verdict = Verdict(roll.tally, findings, tuple(_unchecked(roll, findings, policy)))
 
-    @property
-    def devices(self) -> int:
-        return self.healthy + self.soaking + self.failed + self.silent
+        # A fleet without figures has only its failures to go by, so there one is enough.
+        if roll.tally.fails(policy, seconded=bool(findings)):
+            return replace(verdict, move=0, cause=roll.tally.cause)
+        if worse := [each for each in findings if each.state == "worse"]:
+            cause = f"Worse {worse[0]}. If that is meant, set {worse[0].option}."
+            return replace(verdict, move=0, cause=cause)
 
-    def fails(self, policy: Policy) -> bool:
-        tallies = (self, *self.targets.values())
-        return any(100 * each.failed > policy.max_failed * each.devices for each in tallies)
+        step = policy.step_after(rollout.percent)
+        wanted = [*_second_opinions(rollout, roll, policy), *_more_figures(findings, step)]
+        if not roll.tally.devices:
+            return replace(verdict, move=_first_devices(record, roll, step, wanted))
+        if not (roll.tally.passes(policy, seconded=bool(findings)) or _needs_second(roll, policy)):
+            return verdict
+        if any(each.state == "waiting" and not each.wanted for each in findings):
+            return verdict
+        if wanted and step:
+            return replace(verdict, move=min(step, max(wanted)))
+        is_waiting = any(each.state == "waiting" for each in findings)
+        if is_waiting or not roll.tally.passes(policy, seconded=bool(findings)):
+            return verdict
+        if step == 100:  # after which nothing is watched, so every target must have had its turn
+            step = _step_to_every_target(rollout, roll) or step
+        return replace(verdict, move=step, passed=True)
 
-    def passes(self, policy: Policy) -> bool:
-        """Devices with no target count only in the total, as they may be just the offline ones."""
-        tallies = (self, *(tally for name, tally in self.targets.items() if name != NO_TARGET))
-        enough = all(100 * each.healthy >= policy.min_healthy * each.devices for each in tallies)
-        return enough and self.healthy >= policy.min_devices and not self.fails(policy)
+
+def _first_devices(
+    record: Record, roll: Roll, step: float | None, wanted: Sequence[float]
+) -> float | None:
+    """Widen a step that has no device, if it is the canaries' or if the figures need devices."""
+    if not (step and any(s.report and s.report.sequence == record.sequence for s in roll.behind)):
+        return None
+    if record.candidate and record.candidate.percent == CANARIES_ONLY and step < 100:
+        return step
+    return min(step, max(wanted)) if wanted else None
 
 
-class Census:
-    """Tallies reports, and remembers since when each device has been well, by the store's clock.
+def _needs_second(roll: Roll, policy: Policy) -> bool:
+    """Whether all is well but for one failure, which too few other devices contradict."""
+    tally = roll.tally
+    lone = any(each.has_lone_failure(policy) for each in (tally, *tally.targets.values()))
+    return lone and 100 * tally.healthy >= policy.min_healthy * (tally.devices - 1)
 
-    A device is healthy once two reports, a soak apart, both say so. One that reports well and then
-    goes down therefore never is.
+
+def _second_opinions(rollout: Rollout, roll: Roll, policy: Policy) -> Iterator[float]:
+    """Yield the percentages that would bring in devices to confirm a lone failure, or not."""
+    for target, tally in ((None, roll.tally), *roll.tally.targets.items()):
+        if tally.has_lone_failure(policy) and tally.devices < QUORUM and target != NO_TARGET:
+            others = [each for each in roll.behind if target in (None, target_of(each))]
+            coming = (rollout.percent_for(each.device) for each in others[: QUORUM - tally.devices])
+            yield from (percent for percent in coming if percent < 100)
+
+
+def _more_figures(findings: Sequence[Finding], step: float | None) -> Iterator[float]:
+    """A target with too few devices so far needs more only before the end, or if it waits."""
+    for each in findings:
+        if each.wanted and (each.target is None or each.state == "waiting" or step == 100):
+            yield each.wanted
+
+
+def _step_to_every_target(rollout: Rollout, roll: Roll) -> float:
+    """Return the least percentage that includes a device of each target, or 0 if this one does.
+
+    A target that only 100% would include is left out.
     """
-
-    def __init__(self, soak: float, published: datetime) -> None:
-        self._soak, self._published = timedelta(seconds=soak), published
-        self._well_since: dict[str, datetime] = {}
-
-    def tally(self, record: Record, sightings: Sequence[Sighting]) -> Tally:
-        """Count the `sightings`, which are those of the devices that the rollout includes."""
-        counted = [each for each in sightings if self._counts(record, each)]
-        newest = max((each.last_contact for each in counted), default=self._published)
-        judged = [(each, self._condition(record, each, newest)) for each in counted]
-        by_target = defaultdict(list)
-        for each, condition in judged:
-            by_target[_target(each)].append((each, condition))
-        if set(by_target) <= {NO_TARGET}:
-            return _tally(judged)
-        return replace(_tally(judged), targets={t: _tally(by_target[t]) for t in sorted(by_target)})
-
-    def step_to_every_target(self, record: Record, sightings: Sequence[Sighting]) -> float:
-        """Return the least percentage that includes a device of each target, or 0 with none.
-
-        `sightings` are the whole fleet's. A target that only 100% would include is left out.
-        """
-        least: dict[str, float] = {}
-        for each in sightings:
-            if record.candidate and self._counts(record, each) and _target(each) != NO_TARGET:
-                percent = record.candidate.percent_for(each.device)
-                least[_target(each)] = min(percent, least.get(_target(each), percent))
-        return max((percent for percent in least.values() if percent < 100), default=0)
-
-    def _counts(self, record: Record, sighting: Sighting) -> bool:
-        channel = sighting.report and sighting.report.channel
-        retired = sighting.last_contact < self._published - RETIRED_AFTER
-        return channel in (None, record.channel) and not retired
-
-    def _condition(self, record: Record, sighting: Sighting, newest: datetime) -> Condition:
-        report, since = sighting.report, self._well_since.pop(sighting.device, None)
-        if report is None or report.link_trouble or not record.candidate:
-            return "silent"
-        heard = report.sequence == record.sequence  # an older report is not about this step
-        if report.standing in ("failed", "damaged", "held"):
-            return "failed" if heard else "silent"
-        if report.standing != "current" or report.release != record.candidate.release.id:
-            return "silent"
-        since = self._well_since[sighting.device] = since or sighting.last_contact
-        if not heard or newest - sighting.last_contact > STALE_AFTER:
-            return "silent"
-        return "healthy" if sighting.last_contact - since >= self._soak else "soaking"
+    least: dict[str, float] = {}
+    for each in roll.behind:
+        if target_of(each) not in (NO_TARGET, *roll.tally.targets):
+            least.setdefault(target_of(each), rollout.percent_for(each.device))
+    return max((percent for percent in least.values() if percent < 100), default=0)
 
 
-def _target(sighting: Sighting) -> str:
-    target = sighting.report and sighting.report.target
-    return target if target and target in TARGETS else NO_TARGET
-
-
-def _tally(judged: Sequence[tuple[Sighting, Condition]]) -> Tally:
-    counts = Counter(condition for _, condition in judged)
-    causes = Counter(
-        each.problem or "It was rolled back or damaged on the device."
-        for each, condition in judged
-        if condition == "failed"
-    )
-    cause = causes.most_common(1)[0][0] if causes else None
-    return Tally(counts["healthy"], counts["soaking"], counts["failed"], counts["silent"], cause)
+def _unchecked(roll: Roll, findings: Sequence[Finding], policy: Policy) -> Iterator[str]:
+    if not findings:
+        why = "fewer than two devices send figures of their calls"
+        why = "the figures are ignored" if policy.ignore_figures else why
+        yield f"latency, errors and answers: {why}"
+    elif not policy.min_answers:
+        yield "answers: --min-answers is 0"
+    yield from (str(each) for each in findings if each.state == "unchecked")
+    for each, condition in roll.step:
+        groups = roll.tally, roll.tally.targets.get(target_of(each), roll.tally)
+        if condition == "failed" and any(group.has_lone_failure(policy) for group in groups):
+            yield f"the failure on {each.device}: no other device confirms it"
+    if roll.excused:
+        yield (
+            f"{roll.excused} of the canaries: they do not report on this channel, have long been "
+            "silent, or run a client before 0.3"
+        )

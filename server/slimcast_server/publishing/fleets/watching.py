@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Literal
 
 from slimcast_client import LinkError
-from slimcast_client.system import KeyFiles
-from slimcast_codec.releases.records import DEFAULT_CHANNEL, Record
+from slimcast_client.system import KeyFiles, printable
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, Record, Rollout, reach
 from slimcast_server.publishing.channels.channel import (
     Signer,
     editing,
@@ -25,8 +25,11 @@ from slimcast_server.publishing.channels.channel import (
 )
 from slimcast_server.publishing.channels.history import ChannelHistory, Item
 from slimcast_server.publishing.errors import BusyError, PublishError
+from slimcast_server.publishing.fleets.census import Tally
+from slimcast_server.publishing.fleets.comparing import Finding
+from slimcast_server.publishing.fleets.policy import Policy
 from slimcast_server.publishing.fleets.reports import ReportReader
-from slimcast_server.publishing.fleets.verdicts import Census, Policy, Tally
+from slimcast_server.publishing.fleets.verdicts import Judge, Verdict
 from slimcast_server.publishing.store.writable import WritableStore
 
 # "paused" has passed a last step under 100, and "waiting" has run out of time.
@@ -44,6 +47,9 @@ class Watched:
     outcome: Outcome
     percent: float
     tally: Tally | None  # the last one, if the rollout was still under way
+    cause: str | None = None  # of a withdrawal by this watch
+    findings: tuple[Finding, ...] = ()  # from the devices' figures, at the last look
+    unchecked: tuple[str, ...] = ()  # what that look could not check, and why
 
 
 def watch(
@@ -85,15 +91,16 @@ class _Watcher:
         self, store: WritableStore, name: str, channel: str, signer: Signer, policy: Policy
     ) -> None:
         self._store, self._name, self._channel = store, name, channel
-        self._signer, self._policy = signer, policy
+        self._signer = signer
         history = self._history()
         if not history.items:
             raise PublishError(f"{name}/{channel} has no release; `publish --rollout` starts one.")
         self._item: Item = history.first("candidate") or history.items[0]
         self._percent = self._item.percent
         self._reader = ReportReader(store)
-        self._census = Census(policy.soak, self._item.published)
-        self._tally: Tally | None = None
+        self._judge = Judge(policy, self._item.published)
+        self._verdict: Verdict | None = None
+        self._warned: set[str] = set()
 
     def look(self) -> Watched | None:
         """Read the reports, and act on them. Return the result if the rollout has ended."""
@@ -104,26 +111,36 @@ class _Watcher:
             if item and item.role == "candidate":  # it has been put back just now
                 return None
             return self.result("withdrawn" if not item or item.role == "withdrawn" else "complete")
-        tally = self._census.tally(record, self._reader.read(self._name, rollout.includes))
-        if (tally, rollout.percent) != (self._tally, self._percent):
-            log.info("%s at %g%%: %s.", rollout.release.title, rollout.percent, tally)
-        self._tally, self._percent = tally, rollout.percent
-        if tally.fails(self._policy):
-            return self._move(record, 0)
-        if not tally.passes(self._policy):
-            return None
-        step = self._policy.step_after(rollout.percent)
-        if step == 100:  # after which nothing is watched, so every target must have had its turn
-            wider = self._census.step_to_every_target(record, self._reader.read(self._name))
-            step = wider if wider > rollout.percent else step
-        return self.result("paused") if step is None else self._move(record, step)
+        verdict = self._judge.decide(record, self._reader.read(self._name))
+        self._log(rollout, verdict)
+        self._verdict, self._percent = verdict, rollout.percent
+        if verdict.move is not None:
+            return self._move(record, verdict.move)
+        return self.result("paused") if verdict.passed else None
 
     def result(self, outcome: Outcome) -> Watched:
-        release = self._item.release
+        release, last = self._item.release, self._verdict
         percent = {"complete": 100, "withdrawn": 0}.get(outcome, self._percent)
-        return Watched(
-            self._name, self._channel, release.id, release.label, outcome, percent, self._tally
-        )
+        ending = self._name, self._channel, release.id, release.label, outcome, percent
+        if last is None:
+            return Watched(*ending, None)
+        cause = last.cause if outcome == "withdrawn" else None
+        return Watched(*ending, last.tally, cause, last.findings, last.unchecked)
+
+    def _log(self, rollout: Rollout, verdict: Verdict) -> None:
+        """Say what has changed. The figures always have, so they wait for a change of state."""
+        last = self._verdict or Verdict(Tally(), (), ())
+        if not self._verdict or (verdict.tally, rollout.percent) != (last.tally, self._percent):
+            log.info("%s at %s: %s.", rollout.release.title, reach(rollout.percent), verdict.tally)
+        states = {(each.measure, each.part, each.target): each.state for each in last.findings}
+        for each in verdict.findings:
+            if each.state not in ("unchecked", states.get((each.measure, each.part, each.target))):
+                log.info("  %s, %s.", each.state.capitalize(), printable(str(each)))
+        is_settled = verdict.move or verdict.passed or verdict.tally.failed or not verdict.findings
+        for text in verdict.unchecked:
+            if text not in self._warned and is_settled:
+                self._warned.add(text)
+                log.warning("Not checked, %s.", printable(text))
 
     def _move(self, judged: Record, percent: float) -> Watched | None:
         """Change the rollout only if it is as it was judged, so that no step is ever skipped."""

@@ -24,7 +24,7 @@ from slimcast_codec.errors import ChecksumError
 from slimcast_codec.files import atomic_write, has_contents
 from slimcast_codec.packages.bundle import write_bundle
 from slimcast_codec.packages.container import MAGIC
-from slimcast_codec.releases.records import DEFAULT_CHANNEL, SOLE, Release, Rollout, short
+from slimcast_codec.releases.records import DEFAULT_CHANNEL, SOLE, Release, Rollout, reach, short
 from slimcast_server.publishing.channels.beginnings import beginning
 from slimcast_server.publishing.channels.channel import (
     ChannelSnapshot,
@@ -61,6 +61,7 @@ class Standing:
     stable: Release | None
     candidate: Rollout | None
     labelled: dict[str, Item]  # by each channel that has had the label
+    canaries: int = 0
 
 
 def pull(
@@ -122,7 +123,7 @@ def standing(
     if channel not in snapshots:
         return Standing(None, None, labelled)
     record = _verified(snapshots[channel], trusted).record
-    return Standing(record.stable, record.candidate, labelled)
+    return Standing(record.stable, record.candidate, labelled, len(record.canaries))
 
 
 def _trusted(key: str | Path | None, trust: KeyFiles) -> frozenset[str]:
@@ -160,8 +161,8 @@ def _stable(snapshot: ChannelSnapshot) -> Release:
         raise MissingError(f"{record.name}/{record.channel} has no release at present.")
     if rollout := record.candidate:
         log.info(
-            "Release %s is being rolled out to %g%% of the devices; --label gets that one.",
-            *(rollout.release.title, rollout.percent),
+            "Release %s is being rolled out, and is at %s; --label gets that one.",
+            *(rollout.release.title, reach(rollout.percent)),
         )
     return record.stable
 
