@@ -113,7 +113,7 @@ class Columns(Struct, frozen=True):
 class Head(Struct, frozen=True, kw_only=True):
     """Where a detector's outputs keep their boxes and scores, and how those are encoded."""
 
-    kind: HeadName
+    kind: HeadName  # the nearest of the families that every device knows; it decodes nothing
     boxes: Columns
     scores: Columns  # one for each class or, if there are `labels`, one in all
     objectness: Optional[Columns] = None  # multiplies the scores
@@ -140,6 +140,21 @@ class Head(Struct, frozen=True, kw_only=True):
     def parts(self) -> Tuple[Columns, ...]:
         parts = (self.boxes, self.scores, self.objectness, self.labels, self.extra, self.angle)
         return tuple(part for part in parts if part)
+
+    @property
+    def box_form(self) -> str:
+        if self.corners:
+            return "yxyx" if self.y_first else "xyxy"
+        return "xywh" if self.top_left else "cxcywh"
+
+    def __str__(self) -> str:
+        units = "on grids" if self.strides else "in shares" if self.normalised else "in pixels"
+        words = f"{'rotated' if self.angle else self.box_form} boxes {units}"
+        if self.extra and self.keypoint_values:
+            words += f" with {self.extra.count // self.keypoint_values} keypoints"
+        elif self.extra:
+            words += " with masks" if self.prototypes else f" with {self.extra.count} more columns"
+        return words + (" before NMS" if self.overlap else "")
 
     def has_columns_first(self, part: Columns) -> bool:
         """Say whether the part's table is stored as (columns, rows)."""

@@ -193,7 +193,7 @@ def _figure_rows(found: Fidelity, task: str) -> Iterator[tuple[str, str]]:
 
 
 def echo_inspection(found: Inspection) -> None:
-    head = f" ({found.head.kind})" if found.head else ""
+    head = f" ({found.head})" if found.head else ""
     names = f", {len(found.class_names)} class names" if found.class_names else ""
     names += f", {len(found.kept_classes)} of the classes kept" if found.kept_classes else ""
     echo_table(

@@ -321,12 +321,30 @@ def test_the_file_on_the_page_reads_its_face_detector(read):
         np.testing.assert_allclose(boxes.keypoints, [5 * [np.add(square(index), 0.5)]])
 
 
-def test_a_top_left_corner_is_not_taken_for_a_centre(read):
-    def wide(f):
-        f.centres = np.broadcast_to([80, 0], f.centres.shape) + f.centres * [0, 1]
-        return [f.join(f.Add(f.box("xywh"), f.constant([-64, 0, 128, 0])), f.scores)]
+@pytest.mark.parametrize("dense", [True, False])
+def test_a_top_left_corner_is_not_taken_for_a_centre(read, dense):
+    def rows(f):
+        return finished(f, f.join(f.box("xywh"), f.score, f.label()))
 
-    assert read(model_of(wide)).head.top_left
+    def places(f):
+        # As centres, these would all lie inside the image, and follow every shift.
+        return [f.join(f.Add(f.box("xywh"), f.constant([12, 8, -24, -16])), f.scores)]
+
+    assert read(model_of(places if dense else rows)).head.top_left
+
+
+@pytest.mark.parametrize("form", ["xyxy", "yxyx"])
+def test_boxes_that_fill_the_samples_are_not_guessed_at(read, form):
+    def filled(f):
+        box = f.table(np.tile([0.01, 0.02, 0.99, 0.98], (len(f.cells), 1)))
+        return finished(f, f.join(box, f.score, f.label()))
+
+    with pytest.raises(OptionError, match="more than one way") as error:
+        read(model_of(filled), task="detector")
+    (way,) = (each for each in str(error.value).split("; or ") if f'"{form}"' in each)
+    found = read(model_of(filled), "\n".join(re.findall("`(.*?)`", way)))
+    assert (found.head.corners, found.head.y_first) == (True, form == "yxyx")
+    assert not read(model_of(filled), head="yolov10").head.y_first
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from slimcast_server.graphs import Runner, Tensors, emulate_half
 
 STRIDE = 32  # of most networks' coarsest grid. A shift by whole cells hardly changes their answers
 
-Shift = tuple[int, int]  # pixels to the right, and down
+Shift = tuple[int, int] | Literal["mirror"]  # pixels to the right and down, or left for right
 
 
 def step_along(side: int) -> int:
@@ -26,7 +27,11 @@ def step_along(side: int) -> int:
 def shifted(feed: Tensors, shift: Shift, layout: Layout) -> Tensors:
     """Move the images of a feed. What leaves at one edge comes back at the other."""
     axes = (3, 2) if layout == "nchw" else (2, 1)
-    return {name: np.roll(a, shift, axes) if a.ndim == 4 else a for name, a in feed.items()}
+    return {**feed} | {
+        name: np.flip(a, axes[0]).copy() if shift == "mirror" else np.roll(a, shift, axes)
+        for name, a in feed.items()
+        if a.ndim == 4
+    }
 
 
 class Shifter:

@@ -15,8 +15,8 @@ from slimcast_client.vision import same_class_overlaps
 from slimcast_codec.packages.description import Head, HeadName
 from slimcast_server.errors import OptionError
 from slimcast_server.fidelity.recognising.heads.classes import Named, class_count, with_class_names
-from slimcast_server.fidelity.recognising.heads.evidence import Evidence
-from slimcast_server.fidelity.recognising.heads.proof import FEWEST, NO_BOX, Proof, nonsense, prove
+from slimcast_server.fidelity.recognising.heads.evidence import FEWEST, Evidence
+from slimcast_server.fidelity.recognising.heads.proof import NO_BOX, Proof, nonsense, prove
 from slimcast_server.fidelity.recognising.heads.readings import (
     columns_hold,
     needs_nms,
@@ -27,7 +27,6 @@ from slimcast_server.fidelity.recognising.heads.readings import (
 from slimcast_server.fidelity.recognising.heads.stated import (
     StatedHead,
     as_option,
-    box_form,
     named_heads,
 )
 from slimcast_server.graphs import read_notes
@@ -52,7 +51,7 @@ class _Reading:
     proof: Proof
 
     def __str__(self) -> str:
-        return f"{self.name or 'described'} ({_in_words(self.head)}, in {self.head.boxes.output!r})"
+        return f"{self.name or 'described'} ({self.head}, in {self.head.boxes.output!r})"
 
 
 def read_head(evidence: Evidence, wanted: str | StatedHead | None, known: Head | None) -> Named:
@@ -68,7 +67,7 @@ def read_head(evidence: Evidence, wanted: str | StatedHead | None, known: Head |
             "that says it all, such as a family's name or a FILE.toml with box and units."
         )
     tried = list(_tried(evidence, wanted))
-    if not (chosen := _chosen(evidence, tried)):
+    if not (chosen := _chosen(evidence, tried, _is_enough(wanted))):
         raise _refusal(evidence, wanted, tried)
     return _announced(evidence, chosen)
 
@@ -83,7 +82,7 @@ def find_head(evidence: Evidence) -> Named | None:
     tables = (evidence.table(each.head, each.head.boxes) for each in tried)
     on_grids = [r for r, t in zip(tried, tables, strict=True) if t and evidence.has_yolo_grid(t)]
     if on_grids or any(r.proof.passed and sum(r.proof.moved) >= FEWEST for r in tried):
-        if chosen := _chosen(evidence, tried):
+        if chosen := _chosen(evidence, tried, vouched=False):
             return _announced(evidence, chosen)
         if all(r.fault == NO_BOX for r in on_grids) or any(r.proof.failed for r in on_grids):
             raise _refusal(evidence, None, tried)
@@ -152,18 +151,23 @@ def _tried(evidence: Evidence, wanted: str | StatedHead | None) -> Iterator[_Rea
             yield _Reading(name, stated, head, fault, proof)
 
 
-def _chosen(evidence: Evidence, tried: Sequence[_Reading]) -> _Reading | None:
-    """Return the best reading that passed or, if no box could be followed, the likeliest."""
+def _chosen(evidence: Evidence, tried: Sequence[_Reading], vouched: bool) -> _Reading | None:
+    """Return the best reading that passed or, if no box could be followed, the likeliest.
+
+    That is a guess at the form of its boxes, unless somebody has `vouched` for the head.
+    """
     left = [each for each in tried if each.proof.passed]
     if not left:
         # Keypoints that nobody stated, and y before x, are believed only when they are proved.
-        usual = [r for r in tried if r.stated.box or not r.head.y_first]
-        usual = [
-            r for r in usual if _are_keypoints_stated(evidence, r) or not r.head.keypoint_values
+        plain = [
+            r for r in tried if _are_keypoints_stated(evidence, r) or not r.head.keypoint_values
         ]
+        forms = {r.head.box_form: r for r in reversed(plain) if not r.fault}
+        if len(forms) > 1 and not vouched:
+            raise _ambiguity([r for r in plain if r in forms.values()], tried)
+        usual = [r for r in plain if r.stated.box or not r.head.y_first]
         firsts = {replace(r.head, corners=False): r for r in reversed(usual)}.values()
         left = [each for each in usual if each in firsts and not each.fault]
-        left = [each for each in left if not _may_be_tensorflows(each)]
     if not left:
         return None
     best_share = max(each.proof.share for each in left)
@@ -171,19 +175,17 @@ def _chosen(evidence: Evidence, tried: Sequence[_Reading]) -> _Reading | None:
     ranks = [_rank(evidence, each.head) for each in left]
     best, *others = (r for r, rank in zip(left, ranks, strict=True) if rank == max(ranks))
     if evidence.real and (rivals := [r for r in others if not _agree(evidence, best.head, r.head)]):
-        ways = "; or ".join(_how_to_ask(each, tried) for each in [best, *rivals][:LISTED])
-        raise OptionError(f"The outputs can be read in more than one way; say which. Give {ways}.")
+        raise _ambiguity([best, *rivals], tried)
     return best
+
+
+def _ambiguity(rivals: Sequence[_Reading], tried: Sequence[_Reading]) -> OptionError:
+    ways = "; or ".join(_how_to_ask(each, tried) for each in rivals[:LISTED])
+    return OptionError(f"The outputs can be read in more than one way; say which. Give {ways}.")
 
 
 def _are_keypoints_stated(evidence: Evidence, reading: _Reading) -> bool:
     return bool(evidence.keypoint_values) or "keypoints" in reading.stated.words
-
-
-def _may_be_tensorflows(reading: _Reading) -> bool:
-    head = reading.head
-    apart = head.labels and head.labels.output != head.boxes.output
-    return bool(apart and head.normalised and head.corners and not reading.stated.box)
 
 
 def _rank(evidence: Evidence, head: Head) -> tuple[int, ...]:
@@ -215,7 +217,7 @@ def _announced(evidence: Evidence, reading: _Reading) -> Named:
     proved = f"on shifted samples, {reading.proof}" if reading.proof.passed else "not proved"
     if not reading.proof.passed and reading.stated.prove:
         proved += ", as too few objects have room to move" if evidence.real else " with no --data"
-    log.info("Head: %s, %s; %s.", reading.name or "as described", _in_words(head), proved)
+    log.info("Head: %s, %s; %s.", reading.name or "as described", head, proved)
     read = evidence.reader(head).outputs
     if unread := [
         name for name, a in evidence.outputs[0].items() if name not in read and a.ndim == 4
@@ -227,20 +229,10 @@ def _announced(evidence: Evidence, reading: _Reading) -> Named:
     return head, names
 
 
-def _in_words(head: Head) -> str:
-    units = "on grids" if head.strides else "in shares" if head.normalised else "in pixels"
-    words = f"{'rotated' if head.angle else box_form(head)} boxes {units}"
-    if head.extra and head.keypoint_values:
-        words += f" with {head.extra.count // head.keypoint_values} keypoints"
-    elif head.extra:
-        words += " with masks" if head.prototypes else f" with {head.extra.count} more columns"
-    return words + (" before NMS" if head.overlap else "")
-
-
 def _how_to_ask(reading: _Reading, tried: Sequence[_Reading]) -> str:
     """Give a head's name if that leads to this reading alone, and else the lines of a file."""
     if reading.name and sum(r.name == reading.name and not r.fault for r in tried) == 1:
-        return f"--head {reading.name} for {_in_words(reading.head)}"
+        return f"--head {reading.name} for {reading.head}"
     return as_option(reading.head)
 
 
@@ -260,7 +252,10 @@ def _refusal(
 ) -> OptionError:
     """Say what was tried, and what would pass if the head that was wanted is the wrong one."""
     if tried:
-        faults = (f"as {r}, the model {r.fault or 'has no box that can be shifted'}" for r in tried)
+        faults = (
+            f"as {r}, the model {r.fault or 'has no box that can be shifted'}"
+            for r in sorted(tried, key=lambda r: r.fault == NO_BOX)  # which tells the least
+        )
         cause = f"Read {'; '.join(list(dict.fromkeys(faults))[:LISTED])}."
     else:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in evidence.outputs[0].items())

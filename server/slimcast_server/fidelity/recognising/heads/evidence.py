@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from slimcast_client.vision import Candidates, grid_cells
+from slimcast_client.vision import THRESHOLD, Boxes, Candidates, grid_cells
 from slimcast_codec.packages.description import Columns, Description, Head, Layout
 from slimcast_server.fidelity.measures.detection import Reader
 from slimcast_server.fidelity.measures.measure import Array
@@ -28,6 +28,9 @@ from slimcast_server.graphs import (
 )
 
 HEAD_BATCHES = 64  # enough to see a head's form, and whether it finds anything
+MOST_SHIFTED = 8  # batches, each of which is run once along each axis and once mirrored
+FOLLOWED = 4  # of an image's best boxes
+ENOUGH, FEWEST = 12, 3  # boxes that are followed one way: to stop at, and to show anything
 TABLE_VALUES = 2_000_000  # of a table, show what its columns hold
 TRACED_ROWS = 64  # of a table, show which operator made each column
 YOLO_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
@@ -91,6 +94,17 @@ class Evidence:
 
     def images(self, head: Head) -> list[Candidates]:
         return [each for outputs in self.outputs for each in self.reader(head)(outputs)]
+
+    def clearest(self, head: Head) -> Iterator[tuple[int, list[Boxes]]]:
+        """Yield the batches with the clearest objects: each one's number, and its best boxes."""
+        read = self.reader(head)
+        best = [
+            max(each.scores(each.over(THRESHOLD)).max(initial=0) for each in read(outputs))
+            for outputs in self.outputs
+        ]
+        for batch in np.argsort(np.negative(best), kind="stable")[:MOST_SHIFTED].tolist():
+            if best[batch] > THRESHOLD:
+                yield batch, [each.boxes()[:FOLLOWED] for each in read(self.outputs[batch])]
 
     @cached_property
     def tables(self) -> list[Table]:

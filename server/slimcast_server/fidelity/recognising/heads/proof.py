@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from slimcast_client.vision import THRESHOLD, Boxes, Candidates
 from slimcast_codec.packages.description import Head
 from slimcast_server.fidelity.measures.measure import Array
-from slimcast_server.fidelity.recognising.heads.evidence import Evidence
+from slimcast_server.fidelity.recognising.heads.evidence import ENOUGH, FEWEST, Evidence
 from slimcast_server.fidelity.recognising.heads.readings import (
     ends_with_no_object,
     needs_nms,
@@ -21,9 +21,6 @@ from slimcast_server.fidelity.recognising.shifting import step_along
 from slimcast_server.graphs import SELECTING
 
 NO_BOX = "finds no box in any sample"
-MOST_SHIFTED = 8  # batches, each of which is run once along each axis
-FOLLOWED = 4  # of an image's best boxes
-ENOUGH, FEWEST = 12, 3  # moves along each axis: to stop at, and to hold against a reading
 # Of the shift. The nearest misreading, of corners as a centre and a size, is off by a half.
 TOLERANCE = 0.3
 PASS = 0.4  # the share of moves that must be right along each axis; a misreading gets a few by luck
@@ -112,11 +109,9 @@ def _has_objectness(evidence: Evidence, head: Head) -> bool:
 
 def prove(evidence: Evidence, head: Head) -> Proof:
     """Shift the samples with the clearest objects along each axis, and follow their best boxes."""
-    read, unsuppressed = evidence.reader(head), evidence.reader(replace(head, overlap=None))
-    clearest = [max(map(_best_score, read(outputs))) for outputs in evidence.outputs]
+    unsuppressed = evidence.reader(replace(head, overlap=None))
     results: tuple[list[bool], ...] = [], []
-    for batch in np.argsort(np.negative(clearest), kind="stable")[:MOST_SHIFTED].tolist():
-        before = [each.boxes()[:FOLLOWED] for each in read(evidence.outputs[batch])]
+    for batch, before in evidence.clearest(head):
         for axis in (axis for axis in (0, 1) if len(results[axis]) < ENOUGH):
             forward = np.eye(2, dtype=int)[axis] * step_along(evidence.size[axis])
             ways = [
@@ -128,10 +123,6 @@ def prove(evidence: Evidence, head: Head) -> Proof:
                 for boxes, candidates in zip(movable, after, strict=True):
                     results[axis].extend(_follow(boxes, candidates, shift))
     return Proof(tuple(map(len, results)), tuple(map(sum, results)))
-
-
-def _best_score(candidates: Candidates) -> float:
-    return float(candidates.scores(candidates.over(THRESHOLD)).max(initial=0))
 
 
 def _with_room(boxes: Boxes, shift: Array, size: tuple[int, int]) -> Boxes:

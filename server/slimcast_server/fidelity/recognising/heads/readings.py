@@ -12,7 +12,7 @@ from slimcast_client.vision import grid_cells, overlaps
 from slimcast_codec.packages.description import Columns, Head, HeadName, Layout
 from slimcast_server.fidelity.measures.measure import Array
 from slimcast_server.fidelity.measures.probabilities import are_probabilities
-from slimcast_server.fidelity.recognising.heads.evidence import Evidence, Table
+from slimcast_server.fidelity.recognising.heads.evidence import ENOUGH, FEWEST, Evidence, Table
 from slimcast_server.fidelity.recognising.heads.stated import EXTRAS, BoxForm, Field, StatedHead
 
 LARGEST_SHARE = 2.0  # boxes with no larger number are in shares of the input's sides
@@ -261,17 +261,20 @@ def _with_form(evidence: Evidence, stated: StatedHead, head: Head) -> Iterator[H
 
 
 def _is_top_left(evidence: Evidence, head: Head) -> bool:
-    """A corner shifts just as a centre does, but if it is read as one, boxes leave the image."""
-
-    def overhanging(head: Head) -> Array:
-        images = evidence.images(replace(head, overlap=None))
-        corners = np.concatenate([each.boxes().corners for each in images])
-        beyond = np.maximum(-corners[:, :2], corners[:, 2:] - evidence.size)
-        return np.asarray((beyond > 0.1 * (corners[:, 2:] - corners[:, :2])).any(1))
-
-    if not evidence.real or (as_centres := overhanging(head)).sum() < max(len(as_centres) / 10, 8):
+    """A corner shifts just as a centre does. Read as one, its mirror image is off by a width."""
+    if not evidence.real:
         return False
-    return bool(overhanging(replace(head, top_left=True)).sum() < as_centres.sum() / 10)
+    read, as_centres, as_corners = evidence.reader(head), 0, 0
+    for batch, before in evidence.clearest(replace(head, overlap=USUAL_OVERLAP)):
+        for boxes, after in zip(before, read(evidence.shifted(batch, "mirror")), strict=True):
+            (x1, y1, x2, y2), found = boxes.corners.T, after.boxes().corners
+            mirrored = np.stack([evidence.size[0] - x2, y1, evidence.size[0] - x1, y2], 1)
+            beside = mirrored - np.outer(x2 - x1, [1, 0, 1, 0])
+            as_centres += (overlaps(mirrored, found) > USUAL_OVERLAP).any(1).sum()
+            as_corners += (overlaps(beside, found) > USUAL_OVERLAP).any(1).sum()
+        if as_centres + as_corners >= ENOUGH:
+            break
+    return bool(as_corners >= max(FEWEST, 2 * as_centres))
 
 
 def _are_shares(places: Array) -> bool:

@@ -177,12 +177,6 @@ def _plainly(error: Exception) -> str:
     return f"{match[0]} takes {choices[1]}" if choices else f"{match[0]} is wrong ({cause})"
 
 
-def box_form(head: Head) -> BoxForm:
-    if head.corners:
-        return "yxyx" if head.y_first else "xyxy"
-    return "xywh" if head.top_left else "cxcywh"
-
-
 def as_option(head: Head) -> str:
     """Say how to ask for this reading, with each line of the file between backticks."""
     extra = "keypoints" if head.keypoint_values else "masks" if head.prototypes else "extra"
@@ -203,7 +197,7 @@ def as_option(head: Head) -> str:
     units = f'units = "{"shares" if head.normalised else "pixels"}"'
     lines = [
         f"columns = {{ {', '.join(tables)} }}",
-        f'box = "{box_form(head)}"',
+        f'box = "{head.box_form}"',
         f"strides = {list(head.strides)}" if head.strides else units,
     ]
     if head.activation != "none":
