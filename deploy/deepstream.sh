@@ -3,7 +3,7 @@
 #
 #     deepstream.sh OVERRIDE_FILE [PART]
 #
-# docs/other-programs.md has the set-up.
+# docs/reference/other-programs.md has the set-up.
 set -eu
 override=$(realpath -m "$1")
 served=$override.engine

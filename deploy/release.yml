@@ -1,5 +1,5 @@
 # Copy this to .github/workflows/ in the repository that has your slimcast.toml. It is explained in
-# Slimcast's docs/release.md.
+# Slimcast's docs/reference/release.md.
 name: Release the model
 
 on:

@@ -3,7 +3,7 @@
 #
 #     triton.sh MODEL_REPOSITORY [PART]
 #
-# docs/other-programs.md has the set-up.
+# docs/reference/other-programs.md has the set-up.
 set -eu
 model=$SLIMCAST_NAME${2:+-$2}
 folder=$1/$model

@@ -9,7 +9,7 @@ from slimcast_client.cli import main as device
 from slimcast_server.cli import main as server
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PROGRAMS = {"slimcast": server, "slimcast-device": device}
 
 

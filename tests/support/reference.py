@@ -1,4 +1,4 @@
-"""A slow decoder that follows docs/package-format.md, and shares no code with the codec."""
+"""A slow decoder that follows docs/reference/package-format.md, and none of the codec's code."""
 
 import hashlib
 import io

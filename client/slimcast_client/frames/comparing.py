@@ -1,4 +1,4 @@
-"""Judging a release by its answers. docs/frames.md has the figures by which the limits were set.
+"""Judging a release by its answers. The limits come from docs/reference/frames.md's figures.
 
 A share refuses only if even the top of its confidence interval is under its limit, so little
 evidence never refuses anything.

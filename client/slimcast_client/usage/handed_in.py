@@ -37,7 +37,7 @@ class _Answers(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class HandedIn(msgspec.Struct, forbid_unknown_fields=True):
-    """The calls since the program's last file. docs/field-figures.md describes the fields."""
+    """The calls since the program's last file. See docs/reference/field-figures.md."""
 
     release: str
     calls: int

@@ -1,4 +1,4 @@
-"""Bundles: packages and plain files that make one release. See docs/package-format.md."""
+"""Bundles: packages and plain files that make one release. See docs/reference/package-format.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reading and writing `.slim` packages. The format is in docs/package-format.md."""
+"""Reading and writing `.slim` packages. The format is in docs/reference/package-format.md."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ from slimcast_codec.releases.signing import SigningKey
 from slimcast_codec.releases.trust import ReplayError, UntrustedKeyError, WrongChannelError
 from tests.support.repository import Repository
 
-TRIES, TRIAL_RUNS = 5, 3  # as docs/updates.md promises
+TRIES, TRIAL_RUNS = 5, 3  # as docs/reference/updates.md promises
 quick = pytest.mark.usefixtures("no_child")
 WELL, SICK = HealthCheck(["true"]), HealthCheck(["false"])
 IMAGE = np.random.default_rng(0).random((1, 3, 16, 16), np.float32)

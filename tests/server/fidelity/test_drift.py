@@ -16,7 +16,7 @@ from slimcast_server.fidelity.tasks.classifier import (
 from slimcast_server.graphs.endings import Part, ends_as_classifier, observed_tensors
 from tests.support.graphs import Builder, classifier, run, smooth_noise
 
-BUDGET = 0.02  # the default that docs/drift.md gives
+BUDGET = 0.02  # the default that docs/explanation/drift.md gives
 RNG = np.random.default_rng(0)
 
 

@@ -315,7 +315,7 @@ def test_the_file_on_the_page_reads_its_face_detector(read):
             )
         ]
 
-    page = (Path(__file__).parents[3] / "docs" / "heads.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/heads.md").read_text()
     found = read(model_of(faces), re.search("```toml(.*?)```", page, re.S)[1], class_names=None)
     for index, boxes in found.boxes():
         np.testing.assert_allclose(boxes.keypoints, [5 * [np.add(square(index), 0.5)]])

@@ -99,5 +99,7 @@ def test_a_secret_in_the_file_is_refused_and_not_shown(read, tmp_path):
 
 
 def test_the_examples_can_be_read(read):
-    examples = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/release.md").read_text(), re.DOTALL)
+    examples = re.findall(
+        r"```toml\n(.*?)```", (ROOT / "docs/reference/release.md").read_text(), re.DOTALL
+    )
     assert examples and all(read(each, "").name for each in examples)

@@ -1,4 +1,4 @@
-"""A measure is a smooth loss between two models' outputs. docs/drift.md gives the reasons."""
+"""A measure is a smooth loss between two models' outputs. See docs/explanation/drift.md."""
 
 from __future__ import annotations
 

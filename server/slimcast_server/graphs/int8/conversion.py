@@ -1,4 +1,4 @@
-"""Putting Q and DQ nodes into a graph, in the form that a runtime fuses. See docs/int8.md."""
+"""Putting Q and DQ nodes into a graph, as a runtime fuses them (docs/reference/int8.md)."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Where INT8 may not begin or end in a transformer, because TensorRT then answers wrongly.
 
-Roboflow measured both faults on RF-DETR, with TensorRT 10.16 and 11. See docs/int8.md.
+Roboflow measured both faults on RF-DETR, with TensorRT 10.16 and 11. See docs/reference/int8.md.
 """
 
 from __future__ import annotations

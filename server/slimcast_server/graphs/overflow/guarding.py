@@ -1,4 +1,4 @@
-"""Keeping the sums exact in a graph whose int8 weights can overflow. See docs/int8.md.
+"""Keeping the sums exact in a graph whose int8 weights can overflow. See docs/reference/int8.md.
 
 uint8 weights cannot overflow, but they are slow under VNNI, and TensorRT refuses them. So the file
 keeps its int8, and only a processor without VNNI changes how it runs them.
