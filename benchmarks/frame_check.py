@@ -1,4 +1,4 @@
-"""What the check on a device's frames passes and refuses: the tables in docs/reference/frames.md.
+"""What the check on a device's frames refuses: the tables in docs/explanation/release-checks.md.
 
 WORK holds the packages that benchmarks/succession.py made, and any others to try: each NAME.slim
 is run in FP16 and with faults, and each "NAME, INT8.slim" is run in integers and in floats. No GPU

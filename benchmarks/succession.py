@@ -1,4 +1,4 @@
-"""Which releases the gate lets follow which, with no labels, for docs/reference/release.md.
+"""Which releases pass the gate with no labels, for docs/explanation/release-checks.md.
 
 MODELS holds yolov8n-320.onnx, yolov8n-seg.onnx, yolox-nano.onnx, deimv2-atto.onnx and
 deeplabv3.onnx. COCO holds calibration/, validation/ and names.txt. WORK keeps the packages.

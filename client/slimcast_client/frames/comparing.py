@@ -1,4 +1,4 @@
-"""Judging a release by its answers. The limits come from docs/reference/frames.md's figures.
+"""Judging a release by its answers. The limits come from docs/explanation/release-checks.md.
 
 A share refuses only if even the top of its confidence interval is under its limit, so little
 evidence never refuses anything.

@@ -1,7 +1,7 @@
 """Whether a release may follow the live one: the one rule of `release` and `report LIVE NEW`.
 
-The two may be different models, so their agreement says little. docs/reference/release.md has
-the figures by which these limits were set.
+The two may be different models, so their agreement says little. These limits were set by the
+figures in docs/explanation/release-checks.md.
 """
 
 from __future__ import annotations
