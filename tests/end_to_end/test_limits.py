@@ -81,8 +81,8 @@ def test_a_patch_that_memory_does_not_allow_is_left_out(site, caplog, no_child):
     site.publish(site.bundle({"n": b"1" * 999}, a=1))
     site.update()
     new = site.bundle({"n": b"2" * 999}, a=1)
-    real = file_patch._dictionary
-    with mock.patch.object(file_patch, "_dictionary", lambda b: _fail() if b else real(b)):
+    real = file_patch._raw
+    with mock.patch.object(file_patch, "_raw", lambda b: _fail() if b else real(b)):
         release = site.publish(new)
     assert "Memory ran out, so devices on" in caplog.text
     assert site.update().release == release
@@ -91,7 +91,7 @@ def test_a_patch_that_memory_does_not_allow_is_left_out(site, caplog, no_child):
 def test_a_publish_that_runs_out_of_memory_leaves_the_channel(site):
     site.publish(site.bundle({"n": b"1"}, a=1))
     new, before = site.bundle({"n": b"2"}, a=1), publishing.releases(site.store, NAME)
-    with mock.patch.object(file_patch, "_dictionary", _fail), pytest.raises(MemoryError):
+    with mock.patch.object(file_patch, "_raw", _fail), pytest.raises(MemoryError):
         site.publish(new)
     assert publishing.releases(site.store, NAME) == before
     assert not list(Path(site.store).glob("models/*/leases/*"))

@@ -21,6 +21,7 @@ from slimcast_codec.files import file_sha256
 from slimcast_codec.releases.records import MAX_CANARIES
 from slimcast_server import packing, publishing
 from slimcast_server.fidelity import Spec
+from slimcast_server.publishing.shipping import uploading
 from slimcast_server.training import load_run
 from tests.server.training import toys
 from tests.support import released
@@ -283,6 +284,21 @@ def test_a_0_2_device_takes_this_servers_int8_detectors_and_encrypted_bundles(ol
     taken = old.answer(f"slimcast-device update store ocr {PLACE} {SECRET}")
     assert (taken["release"], taken["label"]) == (newest, "2.0")
     assert packing.inspect("next.slim").int8 == "cpu"
+
+
+@only("0.2.0")
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_0_2_device_gets_a_changed_file_by_its_own_patch_or_whole(old, monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr(uploading, "MAX_FRAME_PATCH_BYTES", 0)
+    data = np.random.default_rng(0).bytes(999_999)
+    for content in (data, data + b"more"):
+        Path("index.bin").write_bytes(content)
+        publish(packing.bundle({"a": "a.slim"}, "big.slim", files=["index.bin"]).path, "big")
+        theirs = old.answer(f"slimcast-device update store big {PLACE}")
+        ours = update("big", device="ours")
+    assert Device("models").load_bundle("big", "cpu").files["index.bin"] == content
+    assert (theirs["downloaded_bytes"] > len(data)) == is_large and ours.downloaded_bytes < 5000
 
 
 def test_its_run_folder_opens_and_packs(old):

@@ -95,3 +95,20 @@ def run(block, count):
     digits = [byte // mode**place % mode for byte in packed for place in range(DIGITS[mode])]
     beyond = iter(run(block, digits[:count].count(mode - 1)))
     return [digit + next(beyond) if digit == mode - 1 else digit for digit in digits[:count]]
+
+
+def delta(old, data):
+    body, both = io.BytesIO(data), bytearray(old)
+    assert body.read(6) == b"SLID\3\0"
+    while header := body.read(16):
+        listed, coded, place, length = struct.unpack("<4I", header)
+        table = zstandard.decompress(body.read(listed))
+        raw = zstandard.ZstdCompressionDict(both[place:][:length], zstandard.DICT_TYPE_RAWCONTENT)
+        rest, back = io.BytesIO(zstandard.ZstdDecompressor(raw).decompress(body.read(coded))), 0
+        rows = planes(io.BytesIO(table), len(table), 12)
+        for skip, length, change in struct.iter_unpack("<3i", rows):
+            both += rest.read(skip)
+            back += change
+            both += both[-back:][:length]
+        both += rest.read()
+    return bytes(both[len(old) :])

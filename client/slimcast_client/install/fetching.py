@@ -105,7 +105,7 @@ class Fetcher:
                 make_folder(parent)
             if not slot.has_content():
                 self._fill(slot, parcel)
-            for blob in (parcel.blob, *(patch.blob for patch in parcel.patches)):
+            for blob in (parcel.blob, *(patch.blob for patch in parcel.every_patch)):
                 self._discard(blob)
             if slot.member.model and not slot.has_served():
                 with self.stopwatch.step("rebuild"):
@@ -190,7 +190,7 @@ class Fetcher:
         started = self._partial(parcel.blob)
         left = parcel.blob.size - (started.stat().st_size if started.exists() else 0)
         bases = {slot.member.content.sha256 for slot in self._kept}
-        usable = [each for each in parcel.patches if each.base in bases and each.blob.size < left]
+        usable = [p for p in parcel.every_patch if p.base in bases and p.blob.size < left]
         return min(usable, key=lambda patch: patch.blob.size, default=None)
 
     def _scratch_bytes(self, parcel: Parcel) -> int:

@@ -19,7 +19,7 @@ from slimcast_codec.releases.records import NAME, SOLE, Member
 BUNDLE_FORMAT = 2  # the first package format that has bundles, and encryption
 VARIANTS_FORMAT = 3
 MAX_MEMBERS = 256
-MAX_FILE_BYTES = 256 << 20  # a patch holds a whole file in memory, and so does an application
+MAX_FILE_BYTES = 256 << 20  # an application holds a whole file in memory
 MAX_NAME_BYTES = 200  # file systems allow 255
 
 

@@ -14,7 +14,7 @@ from slimcast_codec.releases.encryption import Secret
 from slimcast_codec.releases.records import SOLE, Blob, Member, Patch, Release
 from slimcast_codec.weights import frames
 
-MAX_INDEX_BYTES = 1_000_000  # the largest bundle, with all its patches, needs under half of this
+MAX_INDEX_BYTES = 1_000_000  # the largest bundle, with all its patches, needs about half of this
 _ZSTD_MAGIC = bytes.fromhex("28b52ffd")
 
 
@@ -28,6 +28,11 @@ class Parcel(Struct, frozen=True, omit_defaults=True):
     member: Member
     blob: Blob
     patches: Tuple[Patch, ...] = ()
+    deltas: Tuple[Patch, ...] = ()  # a file's patches of format 3, which earlier devices ignore
+
+    @property
+    def every_patch(self) -> Tuple[Patch, ...]:
+        return self.patches + self.deltas
 
 
 class Index(Document, frozen=True):

@@ -45,7 +45,7 @@ Layout = Union[ExactLayout, Grid]
 def encode(block: Block) -> bytes:
     if isinstance(block, Exact):
         planes = entropy.encode_planes(block.data, block.width)
-        level = 19 if block.width == 1 and len(block.data) <= _THOROUGH_BYTES else 3
+        level = 3 if block.width > 1 else 19 if len(block.data) <= _THOROUGH_BYTES else 7
         return min(frames.compress(planes), frames.compress(planes, level), key=len)
     path = trellis.find(block.matrix)
     return frames.compress(

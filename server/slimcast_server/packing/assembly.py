@@ -38,8 +38,11 @@ class Assembled:
 
     def package(self, description: Description) -> list[bytes]:
         """Return the package in pieces, which joining would only copy."""
-        sections = ((data, self._holes(data, part)) for data, part in serialised(self.model))
-        return encode_package(sections, description)
+        return encode_package(self.sections(), description)
+
+    def sections(self) -> Iterator[tuple[bytes, Iterator[Hole]]]:
+        """Yield the model's bytes in order, with the places of the tensors in them."""
+        return ((data, self._holes(data, part)) for data, part in serialised(self.model))
 
     def _holes(self, data: bytes, part: onnx.ModelProto | onnx.GraphProto) -> Iterator[Hole]:
         """Any place that holds a tensor's bytes will do as its hole, so they are looked for."""

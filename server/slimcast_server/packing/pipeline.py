@@ -46,7 +46,7 @@ from slimcast_server.graphs import OnnxFile, read_notes, read_onnx
 from slimcast_server.packing.bundles import is_one_model, write_variants
 from slimcast_server.packing.calibrated import Calibrated, calibrate
 from slimcast_server.packing.exact import LeftExact, left_exact
-from slimcast_server.packing.loading import lossless_task
+from slimcast_server.packing.lossless import lossless_task
 from slimcast_server.packing.options import Goal, Int8Choice, Precision, check_options
 from slimcast_server.packing.search.goals import SIZE_TOLERANCE
 from slimcast_server.packing.splits import CHECKING_QUARTERS

@@ -28,7 +28,7 @@ from slimcast_server.graphs import (
     trial_build,
 )
 from slimcast_server.packing.bundles import packages_of, variant_for
-from slimcast_server.packing.loading import synthetic_feeds
+from slimcast_server.packing.lossless import synthetic_feeds
 from slimcast_server.packing.options import FP32, Goal, Int8Choice, Precision
 from slimcast_server.packing.verification import Verified
 

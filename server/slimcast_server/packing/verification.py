@@ -13,7 +13,8 @@ from slimcast_codec.packages.description import Description, Drift, Scenes, Self
 from slimcast_server.errors import TargetError, UnloadableError
 from slimcast_server.fidelity import Evaluator, Fidelity
 from slimcast_server.graphs import computes_in_half, guard_for, has_custom_operators, opset_of
-from slimcast_server.packing.assembly import Assembled, Rounding, Shipped
+from slimcast_server.packing.assembly import Rounding, Shipped
+from slimcast_server.packing.lossless import exact_package
 from slimcast_server.packing.self_test.probes import candidate_probes, shape_ranges
 from slimcast_server.packing.self_test.recording import record_self_test
 from slimcast_server.progress import Progress
@@ -120,5 +121,5 @@ def lossless_package(
         opset=opset_of(model),
         ir_version=model.ir_version,
     )
-    pieces = Assembled(model, {}).package(described)
+    pieces = exact_package(model, described)
     return Verified(pieces, described, None, Shipped(model, {}), {}, weak)

@@ -20,7 +20,7 @@ from slimcast_server.fidelity.recognising.heads.stated import ALIASES, as_option
 from slimcast_server.fidelity.recognising.spec import merged
 from slimcast_server.fidelity.tasks.detector import Detector
 from slimcast_server.graphs import OnnxFile, read_notes
-from slimcast_server.packing.loading import lossless_task
+from slimcast_server.packing.lossless import lossless_task
 from slimcast_server.samples import Origin, find_samples
 from tests.support.detectors import NAMES, Finder, square, squares
 

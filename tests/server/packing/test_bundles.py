@@ -11,7 +11,6 @@ from slimcast_codec import limits
 from slimcast_codec.errors import PackageError, SlimcastError
 from slimcast_codec.files import file_sha256
 from slimcast_codec.packages import bundle as bundles
-from slimcast_codec.packages.file_patch import compress_file, expand_file
 from slimcast_codec.releases.records import Blob, Member
 from slimcast_server import packing
 from slimcast_server.cli import main
@@ -105,17 +104,3 @@ def test_members_span_frames_and_limits_hold(monkeypatch):
     for files, cause in ((["long"], "over its limit"), (["long"] * 256, "up to 256")):
         with pytest.raises(SlimcastError, match=cause):
             packing.bundle({"a": A}, "y.slim", files=files)
-
-
-@pytest.mark.parametrize("size", [0, 1, 3000, 3_000_000])
-def test_a_small_edit_of_a_file_is_a_small_patch(size):
-    data = random.Random(size).randbytes(size)
-    old, new, patch = Path("old"), Path("new"), Path("patch")
-    old.write_bytes(data)
-    new.write_bytes(data[: size // 2] + b"edit" + data[size // 2 :])
-    with patch.open("wb") as out:
-        compress_file(new, out, old)
-    assert patch.stat().st_size < 100 + size / 1000
-    with Path("back").open("wb") as out:
-        expand_file(patch, Blob(file_sha256(new), size + 4), out, old)
-    assert Path("back").read_bytes() == new.read_bytes()

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import zstandard
 from onnx import TensorProto, helper, numpy_helper
 
 from slimcast_server import packing
@@ -157,6 +158,26 @@ def test_an_old_graph_that_lists_its_weights_as_inputs(packed):
     onnx.checker.check_model(outcome.rebuilt)
     assert outcome.compressed("body")
     assert [port.name for port in packing.inspect(outcome.result.path).inputs] == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("side", "layers", "weights"),
+    [
+        (200, 2, lambda rng, shape: np.round(rng.normal(size=shape) * 10) * 0.004137),
+        (200, 2, lambda rng, shape: np.round(rng.normal(size=shape) * 9) * rng.random((200, 1))),
+        (64, 6, lambda _, shape: np.random.default_rng(0).normal(size=shape) / 8),
+    ],
+    ids=["8 bits", "8 bits, a scale for each row", "repeated"],
+)
+def test_lossless_is_no_larger_than_plain_zstd(packed, side, layers, weights):
+    b, x = Builder(), "x"
+    for _ in range(layers):
+        x = b.MatMul(x, b.constant(weights(b.rng, (side, side))))
+    b.Identity(x, out="y")
+    data = (model := b.model({"x": [1, side]}, {"y": [1, side]})).SerializeToString()
+    outcome = packed(model, lossless=True)
+    assert outcome.rebuilt.SerializeToString() == data
+    assert outcome.result.bytes < len(zstandard.compress(data)) + 1000
 
 
 def test_lossless_gives_back_every_byte(packed):

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
 from slimcast_codec.packages.bundle import format_of
-from slimcast_codec.packages.file_patch import compress_file, expand_file
+from slimcast_codec.packages.file_patch import (
+    MAX_FRAME_PATCH_BYTES,
+    compress_file,
+    expand_file,
+    make_delta,
+)
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.parcels import Parcel, encode_index
 from slimcast_codec.packages.patch import apply_patch, make_patch
@@ -23,6 +29,8 @@ from slimcast_server.publishing.store.inventory import Inventory
 
 PATCH_BASES = 3  # the newest releases, besides the stable one, that get a patch
 PATCH_PAYS = 0.8  # of the whole's size; above it, a patch is not worth a second way to fail
+
+Coding = Callable[[Path, BinaryIO, Path], None]  # writes the patch to a new file from an old one
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +54,7 @@ class Shipper:
         self._targets = dict.fromkeys(member.target for member in members if member.target)
         self._is_shipment = bool(secret or self._targets or members[0].name != SOLE)
         self._wholes: dict[Member, Blob] = {}
-        self._patches: dict[tuple[Blob, Member], Patch | None] = {}
+        self._patches: dict[tuple[Blob, Member], dict[Coding, Patch]] = {}
         self.interface = Interface.of((each, self._blobs.local(each.content)) for each in members)
         self.secret = secret.id if secret else None
         self.outline = self._outline()
@@ -64,7 +72,7 @@ class Shipper:
         index = self._upload(self._blobs.seal())
         inventory = Inventory(
             (index, *(parcel.blob for parcel in parcels)),
-            tuple(patch.blob for parcel in parcels for patch in parcel.patches),
+            tuple(patch.blob for parcel in parcels for patch in parcel.every_patch),
             self.interface.encrypted(self._own) if self._secret else b"",
         )
         whole = _download_bytes(parcels, ())
@@ -115,13 +123,16 @@ class Shipper:
 
     def _parcel(self, member: Member, bases: dict[Release, tuple[Parcel, ...]]) -> Parcel:
         whole = self._whole(member)
-        patches = (
-            self._patch(base, old, member)
+        found = [
+            self._patches_from(base, old, member)
             for base, parcels in bases.items()
             for old in self._forerunners(member, parcels)
             if old.member.content != member.content
-        )
-        return Parcel(member, whole, tuple(dict.fromkeys(filter(None, patches))))
+        ]
+        coded = dict.fromkeys(pair for each in found for pair in each.items())
+        patches = tuple(patch for coding, patch in coded if coding is not make_delta)
+        deltas = tuple(patch for coding, patch in coded if coding is make_delta)
+        return Parcel(member, whole, patches, deltas)
 
     def _forerunners(self, member: Member, earlier: Sequence[Parcel]) -> list[Parcel]:
         """Return what the devices that will take this member may have of an earlier release.
@@ -153,13 +164,18 @@ class Shipper:
             self._wholes[member] = self._upload(blob)
         return self._wholes[member]
 
-    def _patch(self, base: Release, old: Parcel, member: Member) -> Patch | None:
+    def _patches_from(self, base: Release, old: Parcel, member: Member) -> dict[Coding, Patch]:
+        """Return the patch in each coding that pays, and that beats the older codings."""
         key = (old.member.content, replace(member, target=None))  # two may share a package
         if key not in self._patches:
-            self._patches[key] = None
+            self._patches[key] = found = dict[Coding, Patch]()
             try:
-                if blob := self._proven_patch(self._library.content(base, old), member):
-                    self._patches[key] = Patch(old.member.content.sha256, self._upload(blob))
+                content = self._library.content(base, old)
+                most = PATCH_PAYS * self._whole(member).size
+                for coding in _codings(old.member, member):
+                    if blob := self._proven_patch(coding, content, member, most):
+                        found[coding] = Patch(old.member.content.sha256, self._upload(blob))
+                        most = blob.size - 1
             except UNREADABLE as error:
                 log.warning("There will be no patch from %s. %s", base.title, error)
             except MemoryError:
@@ -171,17 +187,13 @@ class Shipper:
                 )
         return self._patches[key]
 
-    def _proven_patch(self, old: Path, member: Member) -> Blob | None:
-        """Make a patch, and if it pays, prove it by applying it as a device will."""
+    def _proven_patch(self, coding: Coding, old: Path, member: Member, most: float) -> Blob | None:
+        """Make a patch of up to `most` bytes, and prove it by applying it as a device will."""
         blobs, new = self._blobs, self._blobs.local(member.content)
         with blobs.draft.open("wb") as out:
-            if member.model:
-                with Package(old) as base, Package(new) as package:
-                    make_patch(base, package, out)
-            else:
-                compress_file(new, out, old)
+            coding(new, out, old)
         patch = blobs.seal()
-        if patch.size > PATCH_PAYS * self._whole(member).size:
+        if patch.size > most:
             return None
         with blobs.draft.open("wb") as out:
             if member.model:
@@ -201,12 +213,26 @@ class Shipper:
         return self._blobs.put(self._blobs.seal())
 
 
+def _codings(old: Member, new: Member) -> tuple[Coding, ...]:
+    """Return the ways to patch a member, with the one that every device reads first."""
+    if new.model:
+        return (_patch_package,)
+    is_small = max(old.content.size, new.content.size) <= MAX_FRAME_PATCH_BYTES
+    return (compress_file, make_delta) if is_small else (make_delta,)
+
+
+def _patch_package(new: Path, out: BinaryIO, old: Path) -> None:
+    with Package(old) as base, Package(new) as package:
+        make_patch(base, package, out)
+
+
 def _download_bytes(parcels: Sequence[Parcel], had: Sequence[Parcel]) -> int:
     """Return the most that a device with these members must fetch, apart from the index."""
     here = {parcel.member.content.sha256 for parcel in had}
     by_name: dict[str, int] = {}
     for parcel in parcels:
         if parcel.member.content.sha256 not in here:
-            size = min([parcel.blob.size, *(p.blob.size for p in parcel.patches if p.base in here)])
+            patches = (patch.blob for patch in parcel.every_patch if patch.base in here)
+            size = min(blob.size for blob in (parcel.blob, *patches))
             by_name[parcel.member.name] = max(size, by_name.get(parcel.member.name, 0))
     return sum(by_name.values())
