@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
+from slimcast_client.install import targets
 from slimcast_client.runtimes import installed
 from slimcast_codec.packages.package import Package
 from tests.support.packages import tiny_package
@@ -33,3 +34,14 @@ def test_the_acceptance_command(tmp_path, pretend_gpu, monkeypatch, faults, endi
     result = CliRunner().invoke(runpy.run_path(str(ACCEPT))["main"], [str(package), "--runs", "2"])
     assert ending in result.output
     assert result.exit_code == bool(faults)
+
+
+def test_it_passes_with_no_argument_and_takes_the_variant_that_suits(pretend_gpu, monkeypatch):
+    pretend_gpu()
+    monkeypatch.setattr(installed, "version", lambda *_: None)
+    monkeypatch.setattr(targets, "survey", lambda: targets.Survey(gpu=True, tensorrt=(10, 3)))
+    accept = runpy.run_path(str(ACCEPT))
+    result = CliRunner().invoke(accept["main"], ["--runs", "1"])
+    assert result.output.endswith("PASSED\n"), result.output
+    found = accept["packages_in"](accept["GOLDEN"] / "variants.slim")
+    assert [name for name, _ in found] == ["variants.slim jetpack5"]
