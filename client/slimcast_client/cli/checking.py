@@ -39,10 +39,14 @@ data_option = click.option(
     "runtimes",
     type=click.Choice(FASTEST_FIRST),
     multiple=True,
-    help="Time only this one. May be repeated.",
+    help="Time only this runtime. May be repeated.",
 )
 @click.option(
-    "--runs", type=click.IntRange(1), default=200, show_default=True, help="Timed inferences."
+    "--runs",
+    type=click.IntRange(1),
+    default=200,
+    show_default=True,
+    help="The number of inferences to time.",
 )
 @data_option
 @json_option
@@ -54,7 +58,10 @@ def bench(
     data: Optional[Path],
     as_json: bool,
 ) -> None:
-    """Time model NAME, a bundle's NAME/PART, or the only model, on each runtime that works."""
+    """Time a model on each runtime that works on this device.
+
+    NAME is a model, or a bundle's NAME/PART. Leave it out if the folder has only one model.
+    """
     from slimcast_client.diagnosis.bench import bench
 
     device = Device(directory)

@@ -19,25 +19,39 @@ from slimcast_client.system.terminal import force_option, json_option
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 @dir_option
 @click.option(
-    "-o", "--output", type=local_path, metavar="OUT.npz", help="Save the outputs, by name."
+    "-o",
+    "--output",
+    type=local_path,
+    metavar="OUT.npz",
+    help="Save the raw outputs, keyed by their names.",
 )
 @click.option(
     "--draw",
     type=local_path,
     metavar="FOLDER|VIDEO",
-    help="Save each image or frame with its answer.",
+    help="Save each image or frame with its answer drawn on it.",
 )
 @force_option
-@click.option("--runtime", type=click.Choice(RUNTIME_NAMES), default="auto", show_default=True)
 @click.option(
-    "--top", type=click.IntRange(1), default=5, show_default=True, help="Classes to print."
+    "--runtime",
+    type=click.Choice(RUNTIME_NAMES),
+    default="auto",
+    show_default=True,
+    help="The runtime to use; auto takes the fastest that works.",
+)
+@click.option(
+    "--top",
+    type=click.IntRange(1),
+    default=5,
+    show_default=True,
+    help="How many classes to print for a classifier.",
 )
 @click.option(
     "--threshold",
     type=click.FloatRange(0, 1),
     default=0.25,
     show_default=True,
-    help="The score that a box needs.",
+    help="Show only the boxes that score over this.",
 )
 @json_option
 def run(
@@ -57,7 +71,7 @@ def run(
     An INPUT may also be a folder, a video, a camera such as /dev/video0, or an RTSP address. Each
     frame then gets one line, and the frame rate follows on standard error.
 
-    A file that cannot be used is named, the others are answered, and the exit code is 1.
+    If a file cannot be used, the command names it, goes on with the others, and exits with 1.
     """
     from slimcast_client.cli.run_files import plan_files, run_on_files
     from slimcast_client.cli.run_frames import has_frames, plan_frames, run_on_frames

@@ -53,19 +53,41 @@ def _seconds(flag: str, default: float, text: str) -> Callable[[Command], Comman
 @click.command()
 @click.argument("store")
 @click.argument("name")
-@click.option("--trust", multiple=True, metavar="PUB", help="A key that may sign releases.")
-@click.option("--root", multiple=True, metavar="PUB", help="The key that may sign key lists.")
-@secrets_option("Opens encrypted releases.")
+@click.option(
+    "--trust",
+    multiple=True,
+    metavar="PUB",
+    help="A public key whose releases this device accepts. May be repeated.",
+)
+@click.option(
+    "--root",
+    multiple=True,
+    metavar="PUB",
+    help="The public root key. Once it has signed a list of keys, that list replaces --trust.",
+)
+@secrets_option("A .secret file that decrypts releases.")
 @dir_option
-@click.option("--channel", help=f"Remembered.  [default at first: {DEFAULT_CHANNEL}]")
-@click.option("--runtime", type=click.Choice(RUNTIME_NAMES), default="auto", show_default=True)
+@click.option(
+    "--channel",
+    help=f"The channel to follow. Later updates remember it.  [default: {DEFAULT_CHANNEL}]",
+)
+@click.option(
+    "--runtime",
+    type=click.Choice(RUNTIME_NAMES),
+    default="auto",
+    show_default=True,
+    help="The runtime to prepare the model for; auto takes the fastest that works.",
+)
 @click.option(
     "--target",
     metavar="TARGET,...",
-    help="Which variant to take, such as jetpack5 or cpu; remembered.  [default at first: auto]",
+    help="Which variant of a release to take, such as jetpack5 or cpu. Later updates remember "
+    "it.  [default: auto, which goes by the hardware]",
 )
 @click.option(
-    "--device-id", help="For rollouts; remembered.  [default at first: the serial number]"
+    "--device-id",
+    help="The id that decides whether a rollout includes this device. Later updates remember "
+    "it.  [default: the hardware's serial number]",
 )
 @click.option(
     "--frames",
@@ -76,23 +98,39 @@ def _seconds(flag: str, default: float, text: str) -> Callable[[Command], Comman
     "--health",
     type=shlex.split,
     metavar="COMMAND",
-    help="Run this once a new release is in service, and go back if it fails.",
+    help="Run this command once a new release is in service, and roll back if it fails.",
 )
-@_seconds("--health-timeout", 300, "After this long, the health command has failed.")
+@_seconds("--health-timeout", 300, "The time limit for the health command.")
 @click.option(
     "--on-switch",
     type=shlex.split,
     metavar="COMMAND",
-    help="Run this after every switch, rollback and repair. Remembered; '' forgets it.",
+    help="Run this command after every switch of release, rollback and repair. Later updates "
+    "remember it, until you give ''.",
 )
-@_seconds("--on-switch-timeout", 300, "After this long, the on-switch command has failed.")
-@click.option("--ca", metavar="PEM", help="A private certificate authority of the store.")
+@_seconds("--on-switch-timeout", 300, "The time limit for the on-switch command.")
+@click.option(
+    "--ca", metavar="PEM", help="The certificate of the store's private certificate authority."
+)
 @click.option("--client-cert", metavar="PEM", help="This device's TLS certificate.")
-@click.option("--client-key", metavar="PEM", help="Its key, if that is in another file.")
-@click.option("--max-rate", type=click.FloatRange(1), metavar="BYTES", help="Per second.")
-@_seconds("--stall", Link.stall, "Reconnect after this much silence.")
-@_seconds("--patience", Link.patience, "Give up after failing this long without progress.")
-@click.option("--retry", is_flag=True, help="Take a release that failed or was rolled back here.")
+@click.option(
+    "--client-key",
+    metavar="PEM",
+    help="The private key of --client-cert, if it is in a separate file.",
+)
+@click.option(
+    "--max-rate",
+    type=click.FloatRange(1),
+    metavar="BYTES",
+    help="Limit the download to this many bytes a second.",
+)
+@_seconds("--stall", Link.stall, "Reconnect when no bytes have arrived for this long.")
+@_seconds("--patience", Link.patience, "Give up when retries have made no progress for this long.")
+@click.option(
+    "--retry",
+    is_flag=True,
+    help="Try again a release that failed or was rolled back on this device.",
+)
 @json_option
 def update(
     directory: Path,
@@ -103,9 +141,10 @@ def update(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Move model NAME to the release that STORE has for this device.
+    """Fetch, verify and activate the release of model NAME that STORE offers this device.
 
-    Headers for a private CDN go in SLIMCAST_HEADERS, one "Name: value" a line.
+    STORE is a folder, s3://bucket/prefix or an HTTP(S) address. Headers for a private CDN go in
+    SLIMCAST_HEADERS, with one "Name: value" on each line.
     """
     from slimcast_client.install.health import HealthCheck
     from slimcast_client.install.on_switch import OnSwitch
@@ -163,13 +202,17 @@ def _progress_bar() -> Iterator[Optional[Callable[[int, int], None]]]:
 
 @click.command()
 @click.argument("name", metavar="NAME[/PART]")
-@click.option("--engine", is_flag=True, help="Print its TensorRT engine, built first if need be.")
+@click.option(
+    "--engine",
+    is_flag=True,
+    help="Print the path of the TensorRT engine instead, and build it if necessary.",
+)
 @dir_option
 @json_option
 def path(name: str, engine: bool, directory: Path, as_json: bool) -> None:
     """Print the path of model NAME's active ONNX file, after verifying it.
 
-    For a bundle it is the folder of its files, or one part or file.
+    For a bundle, NAME gives the bundle's folder, and NAME/PART gives one of its parts or files.
     """
     found = Device(directory).path(name, engine=engine)
     if as_json:
@@ -184,7 +227,7 @@ def path(name: str, engine: bool, directory: Path, as_json: bool) -> None:
 @json_option
 @prometheus_option
 def status(name: Optional[str], directory: Path, as_json: bool, prometheus: bool) -> None:
-    """Show what each model runs and on which runtime, how its calls go, and what has failed."""
+    """Show each model's active release, runtime, latency and failures."""
     if as_json and prometheus:
         raise click.UsageError("Give --json or --prometheus, not both.")
     device = Device(directory)
@@ -262,7 +305,10 @@ def _calls(tally: Tally) -> str:
 @dir_option
 @json_option
 def rollback(name: str, directory: Path, as_json: bool) -> None:
-    """Go back to model NAME's previous release, offline, until a newer one comes."""
+    """Return model NAME to its previous release, with no download.
+
+    The device stays there until a newer release is published, or until `update --retry`.
+    """
     result = Device(directory).rollback(name)
     if as_json:
         echo_json(result)
@@ -272,7 +318,12 @@ def rollback(name: str, directory: Path, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--config", required=True, type=click.Path(dir_okay=False), help="A TOML file.")
+@click.option(
+    "--config",
+    required=True,
+    type=click.Path(dir_okay=False),
+    help="The agent's settings, as a TOML file.",
+)
 def agent(config: str) -> None:
     """Keep the configured models up to date, until SIGTERM or Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)

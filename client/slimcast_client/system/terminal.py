@@ -19,7 +19,7 @@ Command = Callable[..., None]
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 prometheus_option = click.option("--prometheus", is_flag=True, help="Print Prometheus metrics.")
 force_option = click.option(
-    "--force", is_flag=True, help="Replace a file that is not this command's own kind of result."
+    "--force", is_flag=True, help="Overwrite the output even if it is a different kind of file."
 )
 
 

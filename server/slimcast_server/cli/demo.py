@@ -15,13 +15,35 @@ POOR_WIFI_BITS = 2e6  # a second
 
 
 @click.command()
-@click.option("--data", type=PATH, help="Your own photos, 64 or more, to calibrate and measure on.")
-@click.option("--dir", "folder", type=PATH, default="slimcast-demo", show_default=True)
+@click.option("--data", type=PATH, help="Use these photos of your own as samples: 64 or more.")
+@click.option(
+    "--dir",
+    "folder",
+    type=PATH,
+    default="slimcast-demo",
+    show_default=True,
+    help="The folder to work in.",
+)
+@click.option(
+    "--files-only", is_flag=True, help="Only write the models and photos that the tutorial uses."
+)
 @json_option
-def demo(data: Path | None, folder: Path, as_json: bool) -> None:
+def demo(data: Path | None, folder: Path, files_only: bool, as_json: bool) -> None:
     """Pack a pretrained ResNet-18, update a device, classify a photo, and ship a patch."""
-    from slimcast_server.demo import NAME, NUDGE, demo
+    from slimcast_server.demo import NAME, NUDGE, demo, tutorial_files
 
+    if files_only:
+        if data:
+            raise click.UsageError("--files-only packs nothing, so leave out --data.")
+        files = tutorial_files(folder)
+        rows = [
+            (files.model, "a pretrained ResNet-18"),
+            (files.nudged, f"the same, with every weight moved by about {NUDGE:.0%}"),
+            (files.samples, "images to pack with"),
+            (files.unseen, "other images, to check the package on"),
+            (files.photo, "a photo to classify"),
+        ]
+        return echo_json(files) if as_json else echo_table(rows)
     with progress_bar() as progress:
         shown = demo(folder, data, progress)
     if as_json:

@@ -42,9 +42,9 @@ _printable = lru_cache(printable)  # most devices say the same
 @click.argument("store")
 @click.argument("name", required=False)
 @click.option("--devices", "each", is_flag=True, help="List every device, not only the totals.")
-@click.option("-o", "--output", metavar="PAGE.html", help="Also write a page with plots.")
+@click.option("-o", "--output", metavar="PAGE.html", help="Also write an HTML page with plots.")
 @force_option
-@secrets_option("Opens the errors and variants of an encrypted model.")
+@secrets_option("A .secret file, to show an encrypted model's errors and variants.")
 @json_option
 @prometheus_option
 def fleet(

@@ -46,39 +46,87 @@ _OPTIONS = [
     click.option(
         "--same-scenes",
         is_flag=True,
-        help="Devices see only the scenes in --data, so the result may fail on others.",
+        help="Use this only if devices will never see other scenes than those in --data. The "
+        "result is fitted to those scenes, and may fail on others.",
     ),
-    click.option("--task", type=choice(TaskName), help="What the model is, if it does not show."),
+    click.option(
+        "--task",
+        type=choice(TaskName),
+        help="The kind of model. A segmenter needs this option.  [default: recognised from the "
+        "outputs]",
+    ),
     click.option(
         "--head",
         metavar="NAME|FILE.toml",
-        help="How a detector's outputs hold its boxes: yolov8, yolo-nas, d-fine, ... or a file.",
+        help="The layout of a detector's outputs: a name such as yolov8, yolo-nas or d-fine, or a "
+        "file that describes it.  [default: recognised from the outputs]",
     ),
     click.option(
-        "--class-names", type=PATH, help="A text file of one name a line, or a JSON list."
+        "--class-names",
+        type=PATH,
+        help="A file of the classes' names: text with one name on each line, or a JSON list.",
     ),
     click.option(
         "--preprocess",
         "image_preset",
         type=str.lower,
         metavar="PRESET",
-        help="How images become inputs: imagenet, yolo, yolox, ... Leave it out to see them all.",
+        help="How images are resized and normalised, such as imagenet, yolo or yolox. If the "
+        "model's metadata does not say and you leave this out, the error lists every preset.",
     ),
     click.option(
-        "--image-size", type=image_size, metavar="HxW", help="If the model takes any size."
+        "--image-size",
+        type=image_size,
+        metavar="HxW",
+        help="The input's size, for a model that accepts any size.",
     ),
     click.option(
-        "--resize", "image_resize", type=choice(Resize), help="How an image is made to fit."
+        "--resize",
+        "image_resize",
+        type=choice(Resize),
+        help="How an image is fitted to the input's size.",
     ),
     click.option(
-        "--crop-fraction", "image_crop_fraction", type=float, help="How much a crop keeps."
+        "--crop-fraction",
+        "image_crop_fraction",
+        type=float,
+        help="The fraction of the image's side that a centre crop keeps.",
     ),
-    click.option("--interpolation", "image_interpolation", type=choice(Interpolation)),
-    click.option("--pixel-scale", "image_scale", type=float, help="Multiplies pixels of 0 to 255."),
-    click.option("--mean", "image_mean", type=numbers, metavar="A,B,C", help="Subtracted next."),
-    click.option("--std", "image_std", type=numbers, metavar="A,B,C", help="Divides last."),
-    click.option("--channels", "image_channels", type=choice(Channels)),
-    click.option("--layout", "image_layout", type=choice(Layout)),
+    click.option(
+        "--interpolation",
+        "image_interpolation",
+        type=choice(Interpolation),
+        help="The filter for resizing.",
+    ),
+    click.option(
+        "--pixel-scale",
+        "image_scale",
+        type=float,
+        help="The factor by which pixel values of 0 to 255 are multiplied.",
+    ),
+    click.option(
+        "--mean",
+        "image_mean",
+        type=numbers,
+        metavar="A,B,C",
+        help="The mean of each channel, which is subtracted after --pixel-scale.",
+    ),
+    click.option(
+        "--std",
+        "image_std",
+        type=numbers,
+        metavar="A,B,C",
+        help="The standard deviation of each channel, by which values are divided after --mean.",
+    ),
+    click.option(
+        "--channels",
+        "image_channels",
+        type=choice(Channels),
+        help="The colour channels that the model expects.",
+    ),
+    click.option(
+        "--layout", "image_layout", type=choice(Layout), help="The order of the input's axes."
+    ),
 ]
 
 

@@ -39,7 +39,8 @@ UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2*
 labels_option = click.option(
     "--labels",
     type=PATH,
-    help="A CSV, COCO's JSON, or a folder of YOLO's text or of masks, if not with the samples.",
+    help="The samples' labels, if they are not stored with the samples: a CSV file, COCO's "
+    "JSON, or a folder of YOLO text files or of masks.",
 )
 
 
@@ -56,40 +57,58 @@ def byte_count(text: str) -> int:
 @click.option(
     "--data",
     type=PATH,
-    help="Real inputs: a video, a folder of images and videos, a .npy or a .npz.",
+    help="Samples like the model's real inputs: a video, a folder of images and videos, or a "
+    ".npy or .npz file. They need no labels.",
 )
 @labels_option
 @click.option(
     "--max-drift",
     type=float,
-    help="The budget for the drift. With a size, inf accepts any loss.  [default: the task's]",
+    help="The largest drift to accept. Drift is how far the packed model's outputs are from "
+    "the original's. With --ratio or --size, inf accepts any loss.  [default: depends on "
+    "the task]",
 )
-@click.option("--ratio", type=float, help="Be this many times smaller.")
-@click.option("--size", type=byte_count, metavar="SIZE", help="Fit in this size, such as 2MB.")
-@click.option("--lossless", is_flag=True, help="Keep the model exactly. Needs no samples.")
-@click.option("--base", type=PATH, help="The previous release, to keep the patch from it small.")
+@click.option("--ratio", type=float, help="Make the package this many times smaller than MODEL.")
+@click.option(
+    "--size",
+    type=byte_count,
+    metavar="SIZE",
+    help="Make the package fit in this size, such as 2MB.",
+)
+@click.option(
+    "--lossless", is_flag=True, help="Keep the model exactly as it is. This needs no samples."
+)
+@click.option(
+    "--base",
+    type=PATH,
+    help="The previous release's package. The new one stays close to it, so that devices fetch "
+    "a small patch.",
+)
 @click.option(
     "--for",
     "targets",
     metavar="TARGETS",
-    help=f"Make a variant for each of these: {', '.join(TARGETS)}, with :int8, :fp16 or :fp32 "
-    "after any, as in cpu,jetpack7:int8.  [default: as the base]",
+    help="Make a variant for each kind of device in this list, such as cpu,jetpack7:int8. The "
+    f"targets are {', '.join(TARGETS)}. Add :int8, :fp16 or :fp32 to choose a target's precision.  "
+    "[default: as in --base]",
 )
 @click.option(
     "--fp16/--fp32",
     default=None,
-    help="FP16 inside, with FP32 inputs and outputs.  [default: as the base, or else FP32]",
+    help="Compute in FP16, and keep the inputs and outputs in FP32.  [default: as in --base, or "
+    "else FP32]",
 )
 @click.option(
     "--int8",
     type=choice(Literal[Int8Form, "off"]),
-    help="Compute in integers, in the form that this runtime is fast at.  [default: as the base]",
+    help="Compute in INT8 for faster inference: cpu for ONNX Runtime, or tensorrt for "
+    "TensorRT.  [default: as in --base, or else off]",
 )
 @model_options
 @force_option
 @json_option
 def pack(as_json: bool, **options: Any) -> None:
-    """Compress an ONNX model into a package, and measure what that costs."""
+    """Compress an ONNX model into a package, and measure what that costs in accuracy."""
     from slimcast_server import packing
 
     images = pop_image_options(options)
@@ -101,15 +120,19 @@ def pack(as_json: bool, **options: Any) -> None:
 @click.command()
 @click.argument("package", type=PATH)
 @click.option(
-    "-o", "--output", type=PATH, required=True, help="The ONNX file; for a bundle, a folder."
+    "-o",
+    "--output",
+    type=PATH,
+    required=True,
+    help="The ONNX file to write, or the folder for a bundle.",
 )
 @click.option(
-    "--for", "target", metavar="TARGET", help="The variant to rebuild, if it has several."
+    "--for", "target", metavar="TARGET", help="The variant to rebuild, if the package has several."
 )
 @force_option
 @json_option
 def unpack(package: Path, output: Path, target: str | None, force: bool, as_json: bool) -> None:
-    """Rebuild a package's ONNX model, or all of a bundle, exactly as a device does."""
+    """Rebuild a package's ONNX model, or a bundle's files, exactly as a device does."""
     from slimcast_server import packing
 
     if packing.is_bundle(package):

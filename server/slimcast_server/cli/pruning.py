@@ -28,28 +28,51 @@ SHARE = click.FloatRange(0, 1, min_open=True)
 
 
 @click.command()
-@click.option("--method", type=click.Choice(list(METHODS)), default="curl", show_default=True)
-@click.option("--macs", type=SHARE, required=True, help="The fraction of the MACs to keep.")
+@click.option(
+    "--method",
+    type=click.Choice(list(METHODS)),
+    default="curl",
+    show_default=True,
+    help="How to choose the channels to remove. An ONNX model takes only curl.",
+)
+@click.option(
+    "--macs",
+    type=SHARE,
+    required=True,
+    help="The fraction of the multiply-accumulate operations (MACs) to keep.",
+)
 @run_options
 @click.option(
     "--multiple",
     type=click.IntRange(1, 1024),
     default=8,
     show_default=True,
-    help="What widths are rounded to, where a layer is wide enough.",
+    help="Round each layer's number of channels to a multiple of this, if the layer is wide "
+    "enough.",
 )
 @click.option(
     "--scoring",
     type=click.Choice(["auto", "exact", "gradient"]),
-    help="curl: a pass for each channel, or one for all.  [default: by the model's size]",
+    help="For curl: exact runs the model once for each channel, and gradient estimates every "
+    "score in one pass.  [default: depends on the model's size]",
 )
-@click.option("--nu", type=SHARE, help="weak-layer: a weak layer's weight.  [default: 0.9]")
-@click.option("--rounds", type=click.IntRange(1, 1000), help="adjust.  [default: 10]")
+@click.option(
+    "--nu",
+    type=SHARE,
+    help="For weak-layer: the factor on the scores of a weak layer's channels. A lower one "
+    "prunes weak layers more.  [default: 0.9]",
+)
+@click.option(
+    "--rounds",
+    type=click.IntRange(1, 1000),
+    help="For adjust: how many times channels are moved between layers.  [default: 10]",
+)
 @click.option(
     "--max-parameters",
     "most_parameters",
     type=click.IntRange(min=1),
-    help="adjust.  [default: as many as the model has]",
+    help="For adjust: the most parameters that the result may have.  [default: as many as the "
+    "model has]",
 )
 def prune(
     model: str,
@@ -61,11 +84,11 @@ def prune(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Cut a model's channels, so that it runs faster, into RUN/model.onnx.
+    """Remove channels from a model so that it runs faster, and write RUN/model.onnx.
 
-    MODEL is an ONNX classifier, detector or segmenter, which needs only unlabelled frames. Or it is
-    a torch classifier, as for train: with curl, a trained one needs no labels, and any other is
-    trained first.
+    MODEL is an ONNX classifier, detector or segmenter, which needs only unlabelled frames. It may
+    also be a torch classifier, named as for `train`. A trained torch model needs no labels with
+    --method curl, and an untrained one is trained first.
     """
     chosen = {}
     for owner, flags in METHODS.items():

@@ -36,13 +36,25 @@ Command = Callable[..., None]
 NOTE_SHOWN = 100  # characters in a table; --json has all
 WHEN = "%Y-%m-%d %H:%M UTC"
 
-key_option = click.option("--key", required=True, metavar="KEY", help="The key to sign with.")
-channel_option = click.option("--channel", default=DEFAULT_CHANNEL, show_default=True)
+key_option = click.option(
+    "--key",
+    required=True,
+    metavar="KEY",
+    help="The private key to sign with: a .key file, or env:NAME.",
+)
+channel_option = click.option(
+    "--channel", default=DEFAULT_CHANNEL, show_default=True, help="The channel to act on."
+)
 trust_option = click.option(
-    "--trust", multiple=True, metavar="PUB", help="A colleague's key, whose records you accept."
+    "--trust",
+    multiple=True,
+    metavar="PUB",
+    help="A colleague's public key, so that you can build on what it signed. May be repeated.",
 )
 plain_option = click.option(
-    "--allow-plain", is_flag=True, help="Offer a plain release of a model that is kept secret."
+    "--allow-plain",
+    is_flag=True,
+    help="Allow an unencrypted release of a model that has been encrypted.",
 )
 
 
@@ -59,18 +71,25 @@ def release_options(command: Command) -> Command:
         "--rollout",
         type=click.FloatRange(0, 100, min_open=True),
         metavar="PERCENT",
-        help="Give it to this share of the devices; the others keep the release before.  "
-        "[default: the channel's canaries, or 100 if it has none]",
+        help="Offer it to this percentage of the devices. The others keep the previous "
+        "release.  [default: the channel's canaries, or 100 if it has none]",
     )
     meant = click.option(
         "--allow-interface-change",
         is_flag=True,
-        help="Accept other inputs, outputs, classes, task, preprocessing or targets than before.",
+        help="Allow the inputs, outputs, classes, task, preprocessing or targets to differ from "
+        "the previous release's.",
     )
-    secrets = secrets_option("Opens stored releases, to patch from them or encrypt them anew.")
-    encrypt = click.option("--encrypt", metavar="FILE", help="Encrypt it with this .secret file.")
+    secrets = secrets_option(
+        "A .secret file that decrypts earlier releases, to patch from or re-encrypt them."
+    )
+    encrypt = click.option(
+        "--encrypt", metavar="FILE", help="Encrypt the release with this .secret file."
+    )
     retired = click.option(
-        "--allow-retired-secret", is_flag=True, help="Use a secret that has been replaced."
+        "--allow-retired-secret",
+        is_flag=True,
+        help="Allow encryption with a secret that has been replaced.",
     )
     return share(meant(encrypt(secrets(plain_option(retired(signing_options(command)))))))
 
@@ -93,7 +112,7 @@ def tidy_if_stopped() -> Iterator[None]:
 @click.option("--secret", is_flag=True, help="Write PREFIX.secret instead, to encrypt releases.")
 @json_option
 def keygen(prefix: str, secret: bool, as_json: bool) -> None:
-    """Write a signing key, PREFIX.key, and its public half for devices, PREFIX.pub."""
+    """Write a private key for signing, PREFIX.key, and its public key for devices, PREFIX.pub."""
     from slimcast_server import publishing
 
     if secret:
@@ -109,11 +128,27 @@ def keygen(prefix: str, secret: bool, as_json: bool) -> None:
 
 @click.command()
 @click.argument("store")
-@click.option("--root", required=True, metavar="KEY", help="The offline key that signs the list.")
+@click.option(
+    "--root", required=True, metavar="KEY", help="The root key, which signs the list of keys."
+)
 @key_option
-@click.option("--allow", multiple=True, metavar="PUB", help="Another key for the list.")
-@click.option("--retire", multiple=True, metavar="PUB", help="Drop a key but keep what it signed.")
-@click.option("--discard", is_flag=True, help="Empty the channels that any other key signed.")
+@click.option(
+    "--allow",
+    multiple=True,
+    metavar="PUB",
+    help="Another public key that may sign. May be repeated.",
+)
+@click.option(
+    "--retire",
+    multiple=True,
+    metavar="PUB",
+    help="Remove this key from the list, and sign its channels again with --key.",
+)
+@click.option(
+    "--discard",
+    is_flag=True,
+    help="Empty the channels last signed by any other key, such as a stolen one.",
+)
 @json_option
 def keys(as_json: bool, **options: Any) -> None:
     """Tell STORE's devices to trust --key and each --allow, and no other key."""
@@ -136,17 +171,27 @@ def keys(as_json: bool, **options: Any) -> None:
 @click.argument("package", type=click.Path(dir_okay=False))
 @store_and_name
 @channel_option
-@click.option("--label", help="Your own version for it, such as 1.4.2. It never names another.")
-@click.option("--note", metavar="TEXT", help="Signed with it, and never encrypted.")
+@click.option(
+    "--label",
+    help="Your version for this release, such as 1.4.2. It cannot be used again for a "
+    "different package.",
+)
+@click.option(
+    "--note", metavar="TEXT", help="A note on the release. It is signed, but not encrypted."
+)
 @click.option(
     "--allow-finding-less",
     is_flag=True,
-    help="It finds much less on purpose, so devices with --frames should not refuse it for that.",
+    help="Tell devices that check releases with --frames that this one finds far fewer objects "
+    "on purpose.",
 )
 @release_options
 @tidy_if_stopped()
 def publish(as_json: bool, **options: Any) -> None:
-    """Sign PACKAGE, or a bundle, and release it as model NAME, to a folder or to s3://bucket/prefix."""
+    """Sign PACKAGE, or a bundle, and release it to STORE as model NAME.
+
+    STORE is a folder or s3://bucket/prefix.
+    """
     from slimcast_server import publishing
 
     echo_channel(publishing.publish(**options), as_json)
@@ -154,9 +199,19 @@ def publish(as_json: bool, **options: Any) -> None:
 
 @click.command()
 @store_and_name
-@click.option("--from", "source", metavar="CHANNEL")
-@click.option("--label", help="The release with this label or id, in any channel or in --from.")
-@click.option("--to", "channel", default=DEFAULT_CHANNEL, show_default=True, metavar="CHANNEL")
+@click.option("--from", "source", metavar="CHANNEL", help="Take this channel's release.")
+@click.option(
+    "--label",
+    help="Take the release with this label or id, from any channel unless you give --from.",
+)
+@click.option(
+    "--to",
+    "channel",
+    default=DEFAULT_CHANNEL,
+    show_default=True,
+    metavar="CHANNEL",
+    help="The channel to publish to.",
+)
 @release_options
 @tidy_if_stopped()
 def promote(as_json: bool, **options: Any) -> None:
@@ -172,16 +227,16 @@ def promote(as_json: bool, **options: Any) -> None:
 @store_and_name
 @click.argument("devices", nargs=-1)
 @channel_option
-@click.option("--clear", is_flag=True, help="Leave the channel with no canaries.")
-@click.option("--key", metavar="KEY", help="The key to sign with, to change the list.")
+@click.option("--clear", is_flag=True, help="Remove all of the channel's canaries.")
+@click.option("--key", metavar="KEY", help="The private key, which is needed to change the list.")
 @trust_option
 @json_option
 def canaries(
     devices: tuple[str, ...], clear: bool, key: str | None, trust: Any, as_json: bool, **place: Any
 ) -> None:
-    """Name the DEVICES that go first in every release of a channel, or with none, list them.
+    """Set or list the canaries: the devices that get each of a channel's releases first.
 
-    The ids replace the whole list.
+    DEVICES are device ids, and they replace the whole list. Without any, the list is printed.
     """
     from slimcast_server import publishing
 
@@ -213,50 +268,87 @@ def percentages(text: str) -> tuple[float, ...]:
 @store_and_name
 @click.argument("percent", type=click.FloatRange(0, 100), required=False)
 @channel_option
-@click.option("--watch", is_flag=True, help="Widen it while devices are well; withdraw it if not.")
-@click.option("--steps", type=percentages, metavar="P,P,...", help="[default: 10,25,50,100]")
+@click.option(
+    "--watch",
+    is_flag=True,
+    help="Widen the rollout while devices report healthy, and withdraw it if they do not.",
+)
+@click.option(
+    "--steps",
+    type=percentages,
+    metavar="P,P,...",
+    help="The percentages to widen to, in turn.  [default: 10,25,50,100]",
+)
 @click.option(
     "--min-healthy",
     type=float,
     metavar="PERCENT",
-    help="Of a step's devices, to widen.  [default: 90]",
+    help="Widen once this percentage of the step's devices is healthy.  [default: 90]",
 )
 @click.option(
-    "--max-failed", type=float, metavar="PERCENT", help="Withdraw above this.  [default: 5]"
+    "--max-failed",
+    type=float,
+    metavar="PERCENT",
+    help="Withdraw if more than this percentage of the step's devices fail.  [default: 5]",
 )
-@click.option("--min-devices", type=int, help="Healthy ones that a step needs.  [default: 1]")
 @click.option(
-    "--soak", type=float, metavar="SECONDS", help="How long each must stay well.  [default: 300]"
+    "--min-devices", type=int, help="The number of healthy devices that a step needs.  [default: 1]"
+)
+@click.option(
+    "--soak",
+    type=float,
+    metavar="SECONDS",
+    help="How long a device must run the release to count as healthy.  [default: 300]",
 )
 @click.option(
     "--max-slowdown",
     type=float,
     metavar="FACTOR",
-    help="Withdraw if calls take this many times as long.  [default: 1.5]",
+    help="Withdraw if inference takes over this many times as long as before.  [default: 1.5]",
 )
 @click.option(
     "--min-answers",
     type=float,
     metavar="PERCENT",
-    help="Withdraw if it gives under this share of the answers; 0 for no check.  [default: 25]",
+    help="Withdraw if the answers per call, such as boxes, fall below this percentage of what "
+    "they were. 0 turns the check off.  [default: 25]",
 )
 @click.option(
     "--max-errors",
     type=float,
     metavar="PERCENT",
-    help="Withdraw if this many more of 100 calls fail.  [default: 2]",
+    help="Withdraw if the share of calls that fail rises by over this many points.  [default: 2]",
 )
-@click.option("--min-calls", type=int, help="Before a device's figures count.  [default: 20]")
 @click.option(
-    "--ignore-figures", is_flag=True, default=None, help="Go only by how the updates went."
+    "--min-calls",
+    type=int,
+    help="The calls that a device must make before its latency, errors and answers "
+    "count.  [default: 20]",
 )
-@click.option("--interval", type=float, metavar="SECONDS", help="Between looks.  [default: 30]")
-@click.option("--timeout", type=float, metavar="SECONDS", help="Stop watching, and change nothing.")
+@click.option(
+    "--ignore-figures",
+    is_flag=True,
+    default=None,
+    help="Ignore latency, errors and answers, and judge only whether the updates succeeded.",
+)
+@click.option(
+    "--interval",
+    type=float,
+    metavar="SECONDS",
+    help="How often to read the reports.  [default: 30]",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    metavar="SECONDS",
+    help="Stop watching after this long, and leave the rollout where it is.",
+)
 @signing_options
 def rollout(percent: float | None, watch: bool, as_json: bool, **options: Any) -> None:
     """Move a rollout to PERCENT of the devices: 100 completes it and 0 withdraws it.
 
-    With --watch, move it by the devices' reports, and exit with 1 unless it passes every step.
+    With --watch, the devices' reports decide whether to widen or withdraw it, and the exit code
+    is 1 unless it passes every step.
     """
     from slimcast_server import publishing
 
@@ -304,7 +396,9 @@ def echo_watched(watched: Watched) -> None:
 @store_and_name
 @channel_option
 @click.option(
-    "--to", metavar="LABEL", help="Go back to this label or id, withdrawing all after it."
+    "--to",
+    metavar="LABEL",
+    help="Go back to this label or id, and withdraw every release after it.",
 )
 @plain_option
 @signing_options
@@ -356,7 +450,7 @@ def _patches(sizes: dict[str, int]) -> str:
 
 @click.command()
 @store_and_name
-@click.option("--channel", help="Only this channel.")
+@click.option("--channel", help="List only this channel.")
 @json_option
 def releases(as_json: bool, **options: Any) -> None:
     """List the releases of each channel, newest first."""
@@ -404,7 +498,7 @@ def _shortened(note: str) -> str:
     type=click.IntRange(0),
     default=5,
     show_default=True,
-    help="Earlier releases to keep for each channel.",
+    help="The number of earlier releases to keep for each channel.",
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @json_option
@@ -421,11 +515,17 @@ def gc(as_json: bool, **options: Any) -> None:
 
 @click.command()
 @store_and_name
-@click.option("-o", "--output", required=True, metavar="FOLDER", help="Such as a USB stick.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="FOLDER",
+    help="The folder to copy into, such as one on a USB stick.",
+)
 @channel_option
 @json_option
 def export(as_json: bool, **options: Any) -> None:
-    """Copy what a channel offers now into a folder that devices can update from. Needs no key."""
+    """Copy a channel's current releases into a folder that devices can update from offline."""
     from slimcast_server import publishing
 
     done = publishing.export(**options)

@@ -31,16 +31,24 @@ if TYPE_CHECKING:
 
 @click.command()
 @store_and_name
-@click.option("--trust", multiple=True, required=True, metavar="PUB", help="A publisher's key.")
+@click.option(
+    "--trust",
+    multiple=True,
+    required=True,
+    metavar="PUB",
+    help="A publisher's public key. May be repeated.",
+)
 @click.option("-o", "--output", type=PATH, required=True, help="The .slim file to write.")
-@click.option("--channel", help="[default: stable, or with --label, any]")
-@click.option("--label", help="The release with this label or id, and not the stable one.")
-@secrets_option("Opens an encrypted release.")
+@click.option(
+    "--channel", help="The channel to fetch from.  [default: stable, or any channel with --label]"
+)
+@click.option("--label", help="Fetch the release with this label or id instead of the live one.")
+@secrets_option("A .secret file that decrypts the release.")
 @force_option
 @json_option
 @tidy_if_stopped()
 def pull(as_json: bool, **options: Any) -> None:
-    """Fetch the live release of model NAME, verified, as the very file that was published."""
+    """Download and verify the live release of model NAME, as the file that was published."""
     from slimcast_server import publishing
 
     pulled = publishing.pull(**options)
@@ -52,16 +60,27 @@ def pull(as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("file", type=PATH)
-@click.option("--label", required=True, help="Your own version for it, such as 1.4.2.")
-@click.option("--note", metavar="TEXT", help="Signed with it, and never encrypted.")
-@click.option("--dry-run", is_flag=True, help="Stop before publishing, and keep the result.")
-@click.option("--reviewed", metavar="ID", help="Publish only this release, which a dry run made.")
+@click.option("--label", required=True, help="Your version for this release, such as 1.4.2.")
+@click.option(
+    "--note", metavar="TEXT", help="A note on the release. It is signed, but not encrypted."
+)
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Pack and check, but do not publish. A later run uses the same package.",
+)
+@click.option(
+    "--reviewed",
+    metavar="ID",
+    help="Publish only if the release has this id, which a dry run printed.",
+)
 @json_option
 @tidy_if_stopped()
 def release(file: Path, as_json: bool, **options: Any) -> None:
-    """Do all that FILE, a slimcast.toml, says: pull, pack, gate, report, publish and watch.
+    """Pack, check, publish and watch a release, as FILE describes.
 
-    Nothing is published unless every gate passes. If it is stopped, run it again.
+    FILE is a slimcast.toml. Nothing is published unless every accuracy check passes. If the
+    command is interrupted, run it again.
     """
     from slimcast_server import releasing
     from slimcast_server.cli.release_file import read_plan

@@ -37,51 +37,69 @@ def rate_and_delay(text: str) -> tuple[float, float]:
     "--data",
     type=PATH,
     required=True,
-    help="Samples, best ones that pack never saw: a video, a folder, a .npy or a .npz.",
+    help="Samples that `pack` has not seen: a video, a folder of images and videos, or a .npy "
+    "or .npz file.",
 )
 @labels_option
 @click.option("-o", "--output", type=PATH, help="The HTML page to write.")
-@click.option("--base", type=PATH, help="The previous release, for the size of the patch.")
-@click.option("--for", "target", metavar="TARGET", help="Report on this variant, and not on all.")
+@click.option(
+    "--base",
+    type=PATH,
+    help="The previous release's package, to show the size of the patch from it.",
+)
+@click.option("--for", "target", metavar="TARGET", help="Report on this variant only.")
 @click.option(
     "--link",
     "links",
     type=rate_and_delay,
     multiple=True,
     metavar="MBIT,MS",
-    help="Your link's rate and round trip, in place of the named links. May be repeated.",
+    help="Your link's speed in Mbit/s and round-trip time in ms, in place of the built-in "
+    "links. May be repeated.",
 )
 @click.option(
-    "--fleet", type=click.IntRange(1, 10**9), default=1000, show_default=True, help="Devices."
+    "--fleet",
+    type=click.IntRange(1, 10**9),
+    default=1000,
+    show_default=True,
+    help="The number of devices, for the total of bytes saved.",
 )
 @click.option(
-    "--time-links", is_flag=True, help="Really update over each link, throttled on loopback."
+    "--time-links",
+    is_flag=True,
+    help="Also time a real update over each link, imitated by throttling a local connection.",
 )
 @click.option(
     "--bench",
     "benches",
     type=PATH,
     multiple=True,
-    help="A device's `bench --json` of the package. Again for the original's.",
+    help="Take timings from this output of `slimcast-device bench --json`. Give it twice to "
+    "compare the package with the original.",
 )
-@click.option("--show-images", is_flag=True, help="Put the most changed images in the page.")
+@click.option(
+    "--show-images", is_flag=True, help="Include the images whose answers changed most in the page."
+)
 @click.option(
     "--max-drop",
     type=click.FloatRange(0, 100),
     metavar="POINTS",
-    help="Exit with 1 if top-1, mIoU or any mAP falls by more; with no labels, its agreement. "
-    "Against a package, also if it has classes that PACKAGE has lost.",
+    help="Exit with 1 if top-1, mIoU or any mAP falls by more than this. Without labels, the "
+    "limit applies to the agreement with ORIGINAL. If ORIGINAL is a package, losing one "
+    "of its classes also fails.",
 )
 @click.option(
     "--gate",
     is_flag=True,
-    help="Exit with 1 unless it passes as in `release`, where a better model with no labels can.",
+    help="Exit with 1 unless PACKAGE passes the checks of `release`. Unlike --max-drop, they "
+    "can pass an improved model without labels.",
 )
 @click.option(
     "--min-kept",
     type=click.FloatRange(0, 100),
     metavar="PERCENT",
-    help="For that gate, how many of a live package's confident answers must stay.  [default: 75]",
+    help="With --gate and a package as ORIGINAL: the percentage of its confident answers that "
+    "PACKAGE must keep.  [default: 75]",
 )
 @force_option
 @json_option

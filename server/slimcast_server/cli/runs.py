@@ -24,12 +24,13 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         "--data",
         required=True,
         metavar="PATH",
-        help="A video, a folder of images and videos, or cifar10, cifar100 or svhn.",
+        help="The images to train on: a video, a folder of images and videos, or one of the data "
+        "sets cifar10, cifar100 and svhn.",
     ),
     click.option(
         "--labels",
         type=click.Path(exists=True, path_type=Path),
-        help="The images' labels, if they are not in a usual place.",
+        help="The images' labels, if they are not stored with the images.",
     ),
     click.option(
         "-o",
@@ -37,57 +38,79 @@ _OPTIONS: list[Callable[[Callable[..., None]], Callable[..., None]]] = [
         required=True,
         metavar="RUN",
         type=click.Path(file_okay=False, path_type=Path),
-        help="A new folder, or an unfinished run to resume.",
+        help="A new folder for the results, or the folder of an unfinished run to resume.",
     ),
     click.option(
         "--epochs",
         type=click.IntRange(min=0),
-        help="[default: 30, or 10 if trained; ONNX: see --minutes]",
+        help="The number of passes over the images.  [default: 30, or 10 for a trained model; an "
+        "ONNX model goes by --minutes]",
     ),
     click.option(
         "--minutes",
         type=click.FloatRange(min=0, min_open=True),
-        help="ONNX: the time for the whole run.  [default: 30, unless there are --epochs]",
+        help="For an ONNX model: the time limit for the whole run.  [default: 30, unless you give "
+        "--epochs]",
     ),
     click.option(
-        "--classes", metavar="A,B", help="ONNX: the only classes to keep, by name or number."
+        "--classes",
+        metavar="A,B",
+        help="For an ONNX model: keep only these classes, given by name or number.",
     ),
     click.option(
         "--max-drop",
         type=click.FloatRange(0, 100),
         metavar="POINTS",
-        help="Fail if top-1, mAP or mIoU falls by more; with no labels, the agreement.  "
-        "[default: a limit that only a ruined model is over]",
+        help="Fail if top-1, mAP or mIoU falls by more than this. Without labels, the limit "
+        "applies to the agreement with the original.  [default: a loose limit that catches "
+        "only a ruined model]",
     ),
     click.option(
-        "--batch-size", type=click.IntRange(min=2), help="[default: 128; ONNX: by its input]"
+        "--batch-size",
+        type=click.IntRange(min=2),
+        help="The number of images in a training step.  [default: 128; for an ONNX model, it "
+        "depends on the input's size]",
     ),
     click.option(
         "--learning-rate",
         type=click.FloatRange(min=0, min_open=True),
-        help="At its peak.  [default: 0.2 with SGD, 0.002 if trained; ONNX: by the batch]",
+        help="The peak learning rate.  [default: 0.2, or 0.002 for a trained model; for an ONNX "
+        "model, it depends on the batch size]",
     ),
     click.option(
         "--weights",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
         help="A .safetensors file to start from.",
     ),
-    click.option("--from-scratch", is_flag=True, help="Skip timm's or torchvision's weights."),
+    click.option(
+        "--from-scratch",
+        is_flag=True,
+        help="Start from random weights instead of timm's or torchvision's.",
+    ),
     click.option(
         "--new-classes/--no-new-classes",
         default=None,
-        help="torch: learn labels that are not the model's classes, or keep its own classes.",
+        help="For a torch model whose classes differ from the labels: learn the labels as new "
+        "classes, or keep the model's own.",
     ),
     model_options,
     click.option(
-        "--no-flip", is_flag=True, help="Never mirror an image: for text, digits or arrows."
+        "--no-flip",
+        is_flag=True,
+        help="Never mirror an image in training. Use this for text, digits or arrows.",
     ),
     click.option(
         "--mixed-precision/--no-mixed-precision",
         default=True,
         help="Train in 16 bits where the hardware is faster at that.  [default: on]",
     ),
-    click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**32 - 1),
+        default=0,
+        show_default=True,
+        help="The random seed.",
+    ),
     json_option,
 ]
 

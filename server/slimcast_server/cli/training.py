@@ -38,14 +38,16 @@ def _kinds(_: click.Context, __: click.Parameter, text: str | None) -> list[str]
     "count",
     type=click.IntRange(min=1),
     metavar="N",
-    help="Bases a layer; 3 suits 3x3 kernels. Without it, the layers stay as they are.",
+    help="The number of basis filters in each layer; 3 suits 3x3 kernels. Without this option, "
+    "the layers keep their form.",
 )
 @click.option(
     "--kind",
     "kinds",
     callback=_kinds,
     metavar="KIND",
-    help=f"{', '.join(KINDS)}; or FIRST/MIDDLE/LAST, such as dense/normal/uniform.  "
+    help=f"The kind of basis filter: {', '.join(KINDS)}. FIRST/MIDDLE/LAST, such as "
+    "dense/normal/uniform, gives each part of the network its own kind.  "
     f"[default: {KINDS[0]}]",
 )
 @click.option(
@@ -62,12 +64,12 @@ def train(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Train a model, with a few basis filters a layer, into RUN/model.onnx.
+    """Train a model so that it packs smaller, and write RUN/model.onnx.
 
     MODEL is an ONNX classifier, detector or segmenter, or a torch classifier: vgg16, resnet18,
     resnet20, resnet32, resnet56, resnet110 or mobilenet-v1 (all for 32x32 images), timm:NAME,
-    torchvision:NAME or module:factory. An earlier RUN will do too. A trained model that is given
-    bases recovers by distillation, and needs no labels for that.
+    torchvision:NAME or module:factory. It may also be the folder of an earlier run. A trained model
+    needs no labels, because it learns from its own original by distillation.
     """
     if kinds and count is None:
         raise click.UsageError("--kind needs --bases.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import shutil
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,23 +16,19 @@ import onnx
 from slimcast_client import Device
 from slimcast_client.serving import Prediction
 from slimcast_client.system import local_path
-from slimcast_codec.errors import SlimcastError
-from slimcast_server.demo.photos import CAT, photo, photo_crops
-from slimcast_server.demo.resnet import MODEL, pretrained, resnet
-from slimcast_server.graphs import Floats, timed_in_turns
+from slimcast_server.demo.examples import NAME, refuse_unless_empty, write_examples
+from slimcast_server.demo.resnet import SIDE
+from slimcast_server.graphs import timed_in_turns
 from slimcast_server.packing import Packed, pack
 from slimcast_server.progress import Progress, silent
 from slimcast_server.publishing import keygen, publish
 
 log = logging.getLogger(__name__)
 
-NAME = "resnet18"
-CROPS_PER_PHOTO = 12
 # So few samples measure a drift loosely. The first release gets the size that real photos give it
 # by default, and the second has room for their noise.
 RATIO, PATCH_DRIFT = 13, 0.05
 FIRST, SECOND = "Packing the first release", "Packing the second release"
-NUDGE = 0.01  # of each weight, at random: it stands in for a light fine-tune
 
 
 @dataclass(frozen=True)
@@ -56,18 +51,15 @@ def demo(
     folder = local_path(folder)
     store, device, key = folder / "store", Device(folder / "device"), folder / "demo.key"
     _start_afresh(folder, key, store, folder / "device")
-    samples, cat = data or photo_crops(folder / "samples", CROPS_PER_PHOTO), folder / "cat.png"
-    photo(CAT).save(cat)
-    log.info("Fetching %s.", MODEL)
-    weights, class_names = pretrained()
+    files = write_examples(folder, SIDE)
+    cat = files.photo
 
-    def release(name: str, model: onnx.ModelProto, stage: str, **goal: Any) -> Packed:
-        onnx.save(model, source := folder / f"{name}.onnx")
+    def release(source: Path, stage: str, **goal: Any) -> Packed:
         log.info("Packing %s, signing it and publishing it to %s.", source, store)
         packed = pack(
             source,
             source.with_suffix(".slim"),
-            data=samples,
+            data=data or files.samples,
             preprocess="imagenet",
             int8="cpu",
             progress=progress.part(stage),
@@ -79,21 +71,16 @@ def demo(
 
     progress.plan((FIRST, 2), (SECOND, 1))
     update = partial(device.update, store, NAME, trust=key.with_suffix(".pub"))
-    first = release(NAME, original := resnet(weights, class_names), FIRST, ratio=RATIO)
+    first = release(files.model, FIRST, ratio=RATIO)
     started = time.perf_counter()
     update()
     seconds = time.perf_counter() - started
     with device.load(NAME) as loaded:
         predictions, feed = loaded.classify(cat, top=3), {"image": loaded.prepare(cat)}
-    before, after = timed_in_turns((original, onnx.load(device.path(NAME))), [feed] * 2, seconds=0)
+    models = onnx.load(files.model), onnx.load(device.path(NAME))
+    before, after = timed_in_turns(models, [feed] * 2, seconds=0)
 
-    release(
-        f"{NAME}-nudged",
-        resnet(_nudged(weights), class_names),
-        SECOND,
-        base=first.path,
-        max_drift=PATCH_DRIFT,
-    )
+    release(files.nudged, SECOND, base=first.path, max_drift=PATCH_DRIFT)
     return Demonstration(
         packed=first,
         own_data=data is not None,
@@ -111,18 +98,7 @@ def _start_afresh(folder: Path, key: Path, *made: Path) -> None:
     """The demo's key shows that a folder is its own."""
     folder.mkdir(parents=True, exist_ok=True)
     if not key.exists():
-        if any(folder.iterdir()):
-            raise SlimcastError(f"{folder} holds other files; give the demo a new --dir.")
+        refuse_unless_empty(folder)
         keygen(key.with_suffix(""))
     for each in filter(Path.exists, made):
         shutil.rmtree(each)
-
-
-def _nudged(weights: Mapping[str, Floats]) -> dict[str, Floats]:
-    rng = np.random.default_rng(0)
-    return {
-        name: array * (1 + NUDGE * rng.standard_normal(array.shape, np.float32))
-        if array.ndim > 1
-        else array
-        for name, array in weights.items()
-    }

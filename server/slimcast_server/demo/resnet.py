@@ -35,7 +35,9 @@ def pretrained() -> tuple[dict[str, Floats], list[str]]:
     return load_file(weights), [labels[str(i)].partition(",")[0] for i in range(len(labels))]
 
 
-def resnet(weights: Mapping[str, Floats], class_names: Sequence[str]) -> onnx.ModelProto:
+def resnet(
+    weights: Mapping[str, Floats], class_names: Sequence[str], side: int = SIDE
+) -> onnx.ModelProto:
     """Build a ResNet of basic blocks, from weights that are named as timm and torchvision do."""
     nodes: list[onnx.NodeProto] = []
 
@@ -65,7 +67,7 @@ def resnet(weights: Mapping[str, Floats], class_names: Sequence[str]) -> onnx.Mo
     graph = helper.make_graph(
         nodes,
         "resnet",
-        [helper.make_tensor_value_info("image", TensorProto.FLOAT, ["batch", 3, SIDE, SIDE])],
+        [helper.make_tensor_value_info("image", TensorProto.FLOAT, ["batch", 3, side, side])],
         [helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch", len(class_names)])],
         [numpy_helper.from_array(weights[name], name) for name in read],
     )
