@@ -1,4 +1,4 @@
-"""`report`."""
+"""`report` and `explore`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,8 @@ from slimcast_client.system import (
     json_option,
     printable,
 )
-from slimcast_server.cli.model_options import PATH
+from slimcast_codec.releases.targets import TARGETS
+from slimcast_server.cli.model_options import PATH, model_options, pop_image_options
 from slimcast_server.cli.packing import labels_option
 from slimcast_server.cli.progress import progress_bar
 
@@ -152,4 +153,44 @@ def _echo_report(result: "Report") -> None:
             click.echo(f"Over {each.link.name}: {times}.")
 
 
-COMMANDS = [report]
+@click.command()
+@click.argument("model", type=PATH)
+@click.option(
+    "--data",
+    type=PATH,
+    required=True,
+    help="Real inputs: a video, a folder of images and videos, a .npy or a .npz.",
+)
+@labels_option
+@click.option(
+    "--for",
+    "target",
+    metavar="TARGET",
+    help=f"Compare packages for one kind of device: {', '.join(TARGETS)}.",
+)
+@click.option("-o", "--output", type=PATH, help="The HTML page to write.")
+@model_options
+@force_option
+@json_option
+def explore(as_json: bool, **options: Any) -> None:
+    """Compare six ways to pack MODEL by size, accuracy and speed, with the command for each."""
+    from slimcast_server import reporting
+
+    images = pop_image_options(options)
+    with progress_bar() as progress:
+        found = reporting.explore(**options, preprocess=images, progress=progress)
+    if as_json:
+        echo_json(found)
+    else:
+        marks = ["", *("*" if each.unbeaten else "" for each in found.made)]
+        echo_table((mark, *row) for mark, row in zip(marks, found.table(), strict=True))
+        click.echo("\n".join(["", *map(printable, found.notes()), ""]))
+        echo_table((each.name, each.command) for each in found.made)
+        click.echo(
+            "\n".join(["", *map(printable, filter(None, [found.pruning, found.prune_command]))])
+        )
+    if options["output"]:
+        click.echo(printable(f"Wrote {options['output']}."), err=True)
+
+
+COMMANDS = [report, explore]

@@ -24,12 +24,27 @@ if TYPE_CHECKING:
     from slimcast_server.packing.calibrated import Calibrated, calibrate
     from slimcast_server.packing.exact import LeftExact
     from slimcast_server.packing.options import Goal, Precision
-    from slimcast_server.packing.pipeline import Packed, PackedVariants, pack
+    from slimcast_server.packing.pipeline import (
+        RUINOUS_BUDGETS,
+        Packed,
+        PackedVariants,
+        check_sized,
+        is_from_a_run,
+        pack,
+        round_within_drift,
+    )
     from slimcast_server.packing.stages import planned_stages
+    from slimcast_server.packing.variants import (
+        Variant,
+        plan_variants,
+        read_targets,
+        require_lowerable,
+    )
     from slimcast_server.packing.verification import Verified
     from slimcast_server.samples import ImageOptions
 
 __all__ = [
+    "RUINOUS_BUDGETS",
     "BundleInspection",
     "Bundled",
     "Calibrated",
@@ -47,17 +62,24 @@ __all__ = [
     "TargetError",
     "Unpacked",
     "UsageError",
+    "Variant",
     "Verified",
     "bundle",
     "calibrate",
+    "check_sized",
     "has_variants",
     "inspect",
     "inspect_bundle",
     "is_bundle",
+    "is_from_a_run",
     "named_target",
     "pack",
     "packages_of",
+    "plan_variants",
     "planned_stages",
+    "read_targets",
+    "require_lowerable",
+    "round_within_drift",
     "unpack",
     "unpack_bundle",
     "variant_for",

@@ -10,7 +10,7 @@ from typing import Literal
 import onnx
 from msgspec import structs
 
-from slimcast_codec.packages.description import Description, Scenes
+from slimcast_codec.packages.description import Description, Scenes, SelfTest
 from slimcast_codec.packages.package import Package
 from slimcast_server.errors import SamplesError, TargetError
 from slimcast_server.fidelity import Detector, Evaluator, Original, Recording, Task, UserMeasure
@@ -65,7 +65,9 @@ class Calibrated:
     widening: Widening | None  # if the scenes are too few
     bases: Sequence[Package]  # any of which a rounding may stay on
     grids: Grids
+    stand_in: SelfTest | None = None  # for `Verifier`
     _allocation: Allocation | None = field(default=None, init=False)
+    _next: Calibrated | None = field(default=None, init=False)
     _int8: dict[object, tuple[onnx.ModelProto, Int8Options | None]] = field(
         default_factory=dict, init=False
     )
@@ -168,13 +170,16 @@ class Calibrated:
     def verifier(self, shipped: Shipped, progress: Progress = silent) -> Verifier:
         feeds = self.original.feeds
         scenes = None if self.scenes == Scenes(feeds.samples) else self.scenes
-        return Verifier(shipped, self.described, self.judge("check"), feeds, progress, scenes)
+        judge = self.judge("check")
+        return Verifier(shipped, self.described, judge, feeds, progress, scenes, self.stand_in)
 
     def on_next_turn(self) -> Calibrated:
         """Calibrate again, so that the samples that checked now steer, and new ones check."""
-        views = self.widening
-        views = views and replace(views, roles=split_again(self.original, views.roles))
-        return replace(self, roles=split_again(self.original, self.roles), widening=views).fitted()
+        if self._next is None:
+            views, roles = self.widening, split_again(self.original, self.roles)
+            views = views and replace(views, roles=split_again(self.original, views.roles))
+            self._next = replace(self, roles=roles, widening=views).fitted()
+        return self._next
 
     def fitted(self) -> Calibrated:
         model, trained, progress = (

@@ -165,7 +165,7 @@ def pack(
         precisions = sorted({variant.precision for variant in variants}, key=_loss)
         progress.plan(*planned_stages(goal, *precisions))
         tested = set[str]()
-        if files and files.are_images and not (lossless or same_scenes) and _is_from_a_run(source):
+        if files and files.are_images and not (lossless or same_scenes) and is_from_a_run(source):
             files, tested = with_tested(files, MAX_SAMPLES, progress)
         previous = next(iter(bases.values()), None)
         original = load_original(source, spec, files, scratch, progress, previous)
@@ -212,9 +212,9 @@ def _rounded(
             if goal.has_size:
                 shipped = calibrated.in_precision(variant.precision, goal, progress, graph)
                 verified = calibrated.round(shipped, goal, progress, trellis, variant.base, others)
-                _check_sized(verified, calibrated, goal)
+                check_sized(verified, calibrated, goal)
             else:
-                calibrated, verified = _within_drift(
+                calibrated, verified = round_within_drift(
                     calibrated, goal, variant, graph, others, progress, trellis
                 )
         allocation, turn = calibrated.allocation, calibrated.roles.turn
@@ -234,13 +234,13 @@ def _naming(variant: Variant) -> Iterator[None]:
         raise TargetError(f"For {variant.target}: {error}") if variant.target else error from None
 
 
-def _is_from_a_run(source: OnnxFile) -> bool:
+def is_from_a_run(source: OnnxFile) -> bool:
     """A run notes what it cost the model or, if it had no original, a budget for it."""
     notes = read_notes(source.model)
     return bool(notes.changes or notes.max_drift)
 
 
-def _within_drift(
+def round_within_drift(
     calibrated: Calibrated,
     goal: Goal,
     variant: Variant,
@@ -276,7 +276,7 @@ def _within_drift(
     )
 
 
-def _check_sized(verified: Verified, calibrated: Calibrated, goal: Goal) -> None:
+def check_sized(verified: Verified, calibrated: Calibrated, goal: Goal) -> None:
     """Hold a package of a given size to the goal's drift, or else to its task's default limit."""
     if goal.max_drift:
         if verified.drift > goal.max_drift:

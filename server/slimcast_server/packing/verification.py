@@ -53,6 +53,7 @@ class Verifier:
     examples: Feeds  # they give the self-test its shapes and ranges
     progress: Progress
     scenes: Scenes | None = None
+    stand_in: SelfTest | None = None  # saves recording one, in a package that is never written
     _last: Verified | None = None  # a search for a size ends on the one it chose
 
     def __post_init__(self) -> None:
@@ -81,7 +82,10 @@ class Verifier:
             raise TargetError("The packed model gives NaN or infinity; ask for a larger package.")
         probes = candidate_probes(self.described, self.examples)
         self.progress.at("Recording the self-test", 0)
-        self_test, weak = record_self_test(assembled.model, self.described, probes)
+        if self_test := self.stand_in:
+            weak = False
+        else:
+            self_test, weak = record_self_test(assembled.model, self.described, probes)
         guard = guard_for(assembled.model)
         described = replace(
             self.described,

@@ -1,11 +1,13 @@
-"""What a package saves and costs, measured on the user's own model. Start at `pipeline.report`."""
+"""What a package saves and costs, and which to make. Start at `pipeline.py` or `exploring.py`."""
 
 from typing import TYPE_CHECKING
 
 from slimcast_client.system import on_first_use
 
 if TYPE_CHECKING:
+    from slimcast_server.reporting.choices import Choice, Choices
     from slimcast_server.reporting.errors import ReportError
+    from slimcast_server.reporting.exploring import explore
     from slimcast_server.reporting.following import succession
     from slimcast_server.reporting.links import NAMED_LINKS, Connection
     from slimcast_server.reporting.pages.fleet import fleet_page
@@ -15,12 +17,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "NAMED_LINKS",
+    "Choice",
+    "Choices",
     "Connection",
     "Report",
     "ReportError",
     "VariantReports",
     "caveat",
     "drift_text",
+    "explore",
     "fleet_page",
     "headlines",
     "report",
@@ -40,4 +45,6 @@ __getattr__ = on_first_use(
     ".results",
     ".following",
     ".pipeline",
+    ".choices",
+    ".exploring",
 )

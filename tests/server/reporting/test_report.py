@@ -27,7 +27,6 @@ from slimcast_server.fidelity.figures import intervals
 from slimcast_server.graphs import Notes, count_macs, parameters, write_notes
 from slimcast_server.reporting import Connection, report
 from slimcast_server.reporting.pages import chart
-from slimcast_server.reporting.results import Download
 from slimcast_server.reporting.throttling import throttled
 from slimcast_server.reporting.wording import caveat, headlines, savings, verdict
 from tests.support.graphs import Builder, classifier, run, smooth_noise
@@ -270,7 +269,7 @@ def test_no_label_of_the_chart_hides_another():
     for _ in range(200):
         sizes = 1e7 / np.cumprod(rng.choice([1, 1.05, 1.3, 2, 9], 5))
         drifts = [0, 0, *rng.choice([0, 0.01, 0.1, 1], 3)]
-        marks = chart.marks([*map(Download, names, sizes, sizes, drifts)])
+        marks = chart.marks([*map(chart.Point, names, sizes, drifts)])
         for one, other in combinations([np.array(mark.label) for mark in marks], 2):
             assert (one[2:] <= other[:2]).any() or (other[2:] <= one[:2]).any()
 

@@ -1,4 +1,4 @@
-"""Timing two models against each other."""
+"""Timing models against each other."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ WARM_UP, FEWEST_TURNS, MOST_TURNS = 3, 20, 300
 def timed_in_turns(
     models: Sequence[onnx.ModelProto], feeds: Sequence[Tensors], seconds: float
 ) -> NDArray[np.float64]:
-    """Return milliseconds, (2, turns). The two go first in turn, so other work slows both alike."""
+    """Return milliseconds, (models, turns). They take turns, so other work slows all alike."""
     runners = [Runner(model, [port.name for port in output_ports(model)]) for model in models]
     turns, deadline = [], time.monotonic() + seconds
     for turn in range(WARM_UP + MOST_TURNS):
-        times = [0.0, 0.0]
-        for side in (turn % 2, 1 - turn % 2):
+        times = [0.0] * len(models)
+        for side in np.roll(range(len(models)), turn):
             started = time.perf_counter()
             runners[side](feeds[side])
             times[side] = 1000 * (time.perf_counter() - started)

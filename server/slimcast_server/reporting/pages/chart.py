@@ -5,13 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from slimcast_client.usage import BUCKETS_PER_DOUBLING
 from slimcast_server.publishing import Cohort
-
-if TYPE_CHECKING:
-    from slimcast_server.reporting.results import Download
 
 # In the units of size_plot.html, which draws the axes.
 LEFT, RIGHT, TOP, BOTTOM = 90.0, 380.0, 35.0, 185.0  # of the points
@@ -30,6 +26,14 @@ Box = tuple[float, float, float, float]
 class LatencyPlot:
     outlines: list[str]  # SVG paths, one for each release
     ticks: list[tuple[float, float]]  # a place, and its milliseconds
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    bytes: int
+    loss: float
+    stands_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,16 +58,16 @@ class Mark:
         return self.x, min(self.y, self.label_y), self.x, max(self.y, self.label_y)
 
 
-def marks(downloads: Sequence[Download]) -> list[Mark]:
-    """Sizes run along a logarithmic axis, and drifts up a linear one."""
-    least, worst = min(each.bytes for each in downloads), max(each.drift for each in downloads)
-    span = math.log(max(each.bytes for each in downloads) / least)
+def marks(plotted: Sequence[Point]) -> list[Mark]:
+    """Sizes run along a logarithmic axis, and losses up a linear one."""
+    least, worst = min(each.bytes for each in plotted), max(each.loss for each in plotted)
+    span = math.log(max(each.bytes for each in plotted) / least)
     points = [
         (
             round(LEFT + (RIGHT - LEFT) * math.log(each.bytes / least) / (span or 1), 1),
-            round(BOTTOM - (BOTTOM - TOP) * each.drift / (worst or 1), 1),
+            round(BOTTOM - (BOTTOM - TOP) * each.loss / (worst or 1), 1),
         )
-        for each in downloads
+        for each in plotted
     ]
     dots, placed = [_box(x, y, POINT, POINT) for x, y in points], list[Mark]()
 
@@ -73,7 +77,7 @@ def marks(downloads: Sequence[Download]) -> list[Mark]:
         crossed = sum(_meet(mark.line, m.label) + _meet(m.line, mark.label) for m in placed)
         return outside or any(_meet(mark.label, box) for box in taken), crossed
 
-    for each, (x, y) in zip(downloads, points, strict=True):
+    for each, (x, y) in zip(plotted, points, strict=True):
         half = LETTER * len(each.name) / 2
         options = (
             Mark(
