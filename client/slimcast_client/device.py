@@ -30,6 +30,14 @@ Standing = Literal["current", "pending", "held", "failed", "damaged"]
 
 @dataclass(frozen=True)
 class Status:
+    """What a device has of one model, and how its last update went.
+
+    Releases are given by their ids. `release` is the active one, and `wanted` is the one that the
+    channel last offered to this device. `standing` is "current" if those are the same, "pending" if
+    the wanted one is not yet installed or is on trial, "held" if it was rolled back on this device,
+    "failed" if an update failed, and "damaged" if the active release must be fetched again.
+    """
+
     name: str
     standing: Standing
     channel: Optional[str]
@@ -59,16 +67,22 @@ class Status:
 
 
 class Device:
-    """Any number of processes may use one folder at once. Only updating needs to write to it."""
+    """The folder in which a device keeps its models: load them, update them and roll them back.
+
+    Any number of processes may use one folder at once. Loading a model needs no write permission.
+    Expected failures raise `SlimcastError`, with a message that gives the cause and the remedy.
+    """
 
     def __init__(self, directory: str | Path) -> None:
         self.directory = local_path(directory).absolute()
         self.cache = self.directory / CACHE
 
     def load(self, name: str, runtime: str = "auto") -> LiveModel:
-        """The active release, ready to call. "auto" is the runtime that its update prepared.
+        """Load the active release of a model, verified and ready to call.
 
-        NAME/PART is one model of a bundle. A program that uses several calls `load_bundle`.
+        `name` may be NAME/PART for one model of a bundle. To use several of a bundle's models, call
+        `load_bundle`. The runtime "auto" is the one that the update chose and prepared. Raises
+        `SlimcastError` if no release is installed, or if it is damaged or cannot be loaded.
         """
         from slimcast_client.serving.live import LiveModel
 
@@ -79,17 +93,18 @@ class Device:
     def load_bundle(
         self, name: str, runtime: str = "auto", *, parts: Optional[Sequence[str]] = None
     ) -> LiveBundle:
-        """Load the active bundle's files, and its models or just these `parts`."""
+        """Load the active bundle's plain files, and all of its models or only those in `parts`."""
         from slimcast_client.serving.live import LiveBundle
 
         refuse_secret(runtime)
         return LiveBundle(self.folder(name), runtime, parts)
 
     def path(self, name: str, *, engine: bool = False) -> Path:
-        """The active release's ONNX file, verified. It stays until the second update from now.
+        """Return the path of the active release's ONNX file, after verifying its hash.
 
-        For a bundle it is the folder of its files, or with NAME/PART or NAME/FILE, one of them.
-        `engine` gives the model's TensorRT engine in place of the ONNX file.
+        The file is kept until two more releases have been installed. For a bundle, NAME gives the
+        folder of its files, and NAME/PART or NAME/FILE gives one of them. With `engine`, the path
+        is that of the model's TensorRT engine, which is built first if necessary.
         """
         from slimcast_client.install.contents import find_slot
 
@@ -144,16 +159,22 @@ class Device:
         target: Optional[str] = None,
         frames: str | Path | None = None,
     ) -> Update:
-        """Move to the release that the channel names for this device.
+        """Download, verify and activate the release that the channel offers to this device.
 
-        `trust` is the publishers' `.pub` files, and `root` that of the key which may replace them.
-        `channel` and `device_id` are remembered, and at first are "stable" and the serial number.
-        `on_switch` is remembered too. `secrets` is the `.secret` files for encrypted releases.
-        `target`, such as "jetpack5" or "jetpack6,cpu", chooses among a release's variants. It is
-        remembered, and at first is "auto", which goes by the hardware and the installed runtimes.
-        `frames` is a folder of this device's images or videos, to check a new release on.
-        `retry` takes a release that was rolled back or has failed here. Whatever this raises, a
-        device that was serving a model still serves one, and `status` says which.
+        Whatever this raises, a device that was serving a model still serves a whole, verified one,
+        and `status` says which.
+
+        `trust` lists the publishers' `.pub` files, and `root` those of the root keys, which may
+        replace the publishers' keys. `secrets` lists the `.secret` files for encrypted releases.
+
+        `channel`, `device_id`, `target` and `on_switch` are remembered for later updates. At first
+        the channel is "stable", the id is the hardware's serial number, and the target is "auto",
+        which chooses among a release's variants by the hardware and the installed runtimes. A
+        target may also be a name or a list, such as "jetpack5" or "jetpack6,cpu".
+
+        With `frames`, a folder of this device's images or videos, a new release is checked on them
+        before it is activated. With `health`, it is kept only if that command succeeds. `retry`
+        installs a release even though it has failed or been rolled back on this device.
         """
         from slimcast_client.frames import checker_on
         from slimcast_client.install.channel import Subscription
@@ -183,7 +204,12 @@ class Device:
         return updater.update(retry=retry)
 
     def rollback(self, name: str) -> Status:
-        """Go back to the previous release, offline, and stay until the channel names a new one."""
+        """Return to the previous release, with no network, and run any on-switch command.
+
+        Later updates do not reinstall the release that was rolled back, unless they are given
+        `retry`. Raises `SlimcastError` if there is no previous release, or it is withdrawn or
+        damaged.
+        """
         from slimcast_client.install.contents import mend
         from slimcast_client.install.on_switch import Announcer
 
@@ -223,10 +249,11 @@ class Device:
         return state.ways_back[0]
 
     def names(self) -> list[str]:
+        """List the models in the folder."""
         return [folder.name for folder in ModelFolder.all_in(self.directory)]
 
     def status(self, name: str, *, verify: bool = True) -> Status:
-        """Nothing is changed. `verify` hashes the active release, to notice damage."""
+        """Return a model's state, and change nothing. `verify` also hashes it to detect damage."""
         from slimcast_client.install.contents import slots_of
 
         folder = self.folder(name)

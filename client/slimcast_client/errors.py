@@ -8,11 +8,11 @@ class SettingError(SlimcastError):
 
 
 class StoreError(SlimcastError):
-    """The store did not give or take a file."""
+    """A file could not be read from the store, or written to it."""
 
 
 class LinkError(StoreError):
-    """The link or the server failed in a way that another try may mend."""
+    """The network or the server failed in a way that a retry may fix."""
 
 
 class PortalError(StoreError):

@@ -22,10 +22,10 @@ class Status:
 
 
 class Progress:
-    """Follows one piece of work through its stages, and calls `show` after every step.
+    """Tracks a job through its stages, and calls `show` with a `Status` after every step.
 
-    Whoever knows the whole work calls `plan`, and the functions under it only name their stages.
-    Work that has a plan of its own is given a `part`.
+    The job's top-level function calls `plan`, and the functions that it calls only name their
+    stages. A nested job that has its own plan is given a `part`.
     """
 
     def __init__(self, show: Callable[[Status], object] | None = None) -> None:

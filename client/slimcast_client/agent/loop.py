@@ -61,7 +61,7 @@ class Agent:
     def run(self) -> NoReturn:
         """Poll for ever. It is safe to interrupt this anywhere."""
         interval = self.config.interval
-        log.info("Following %s as %s.", self.store, self.id or "a device with no identity")
+        log.info("Following %s as %s.", self.store, self.id or "a device with no id")
         time.sleep(random.uniform(0, min(interval, MAX_START_DELAY)))
         while True:
             self.poll()

@@ -68,7 +68,7 @@ def _answer(described: Description, outputs: Tensors, size: tuple[int, int]) -> 
     sketches = described.self_test.sketches
     summaries = np.array([summarise(outputs[s.name], SUMMARY_LENGTH, s.ordered) for s in sketches])
     if not np.isfinite(summaries).all():
-        raise InferenceError("The model's outputs are not numbers.")
+        raise InferenceError("The model's outputs contain NaN or infinity.")
     return Answer(boxes_of([]), boxes_of([]), summaries=summaries.reshape(-1, SUMMARY_LENGTH))
 
 

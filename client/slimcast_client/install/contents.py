@@ -135,7 +135,7 @@ def _mend(folder: ModelFolder, installed: Installed, slot: Slot) -> bool:
                 rebuild_model(slot.place, model)
         except PermissionError:  # an application may be allowed only to read
             return False
-        log.warning("The model of %s was damaged, and has been rebuilt.", folder.name)
+        log.warning("The ONNX file of %s was damaged, and has been rebuilt.", folder.name)
     return True
 
 

@@ -159,7 +159,10 @@ class Fetcher:
         """Try a patch. A package gets its name only once the model has been rebuilt from it."""
         base = self._whole(patch.base, like=slot.member)
         if base is None:
-            log.warning("The base of the patch is damaged, so the whole is fetched instead.")
+            log.warning(
+                "The release that the patch starts from is damaged, so the whole file is fetched "
+                "instead."
+            )
             return False
         try:
             fetched = self._fetch(patch.blob)

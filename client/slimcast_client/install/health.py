@@ -19,7 +19,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class HealthCheck:
-    """A program and its arguments, run without a shell. Exit code 0 keeps the release."""
+    """A command that decides whether a new release works: exit code 0 keeps the release.
+
+    `command` is a program and its arguments, and runs without a shell. If it fails, or runs for
+    over `timeout` seconds, the device reverts to its previous release.
+    """
 
     command: Sequence[str]
     timeout: float = 300
@@ -65,7 +69,7 @@ class Judge:
         elif not self._announcer.finished:
             self._wait(release, "the on-switch command has not run yet; update again")
         elif not (command := self._file.read()):
-            self._wait(release, "this user has not given that command; update with --health")
+            self._wait(release, "this user has not given a health command; update with --health")
         elif complaint := command.run(self._folder, release, SLIMCAST_FIGURES="0"):
             self._take_back(release, complaint.text, "release" if complaint.ran else "resources")
         else:

@@ -24,7 +24,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class OnSwitch:
-    """A program and its arguments, run without a shell after each switch. Empty means none."""
+    """A command to run whenever the active release changes, such as one that reloads a program.
+
+    `command` is a program and its arguments, and runs without a shell. It is repeated at each
+    update until it succeeds, so it must be safe to run twice. An empty one clears the remembered
+    command.
+    """
 
     command: Sequence[str]
     timeout: float = 300
@@ -78,8 +83,8 @@ class Announcer:
                     self._run(remembered)
         if self._file.path.exists() and not self._file.read():
             log.warning(
-                "The on-switch command of %s is another user's, or damaged, so it is left to the "
-                "next update that gives it.",
+                "The on-switch command of %s was given by another user, or its file is damaged, "
+                "so it will run at the next update that passes --on-switch.",
                 self._folder.name,
             )
 

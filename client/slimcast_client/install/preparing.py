@@ -62,7 +62,10 @@ class FrameJudge:
         if found.refused:
             kind, advice = ReleaseRejectedError, "try another runtime or release"
             if found.verdict == FINDS_LESS:
-                kind, advice = FindsLessError, "if that is meant, publish with --allow-finding-less"
+                kind, advice = (
+                    FindsLessError,
+                    "if it finds less on purpose, publish with --allow-finding-less",
+                )
             raise kind(f"The check on this device's frames refused the model ({found}); {advice}.")
 
     def _has_served(self, slot: Slot, runtime: str) -> bool:
@@ -122,7 +125,7 @@ class Preparer:
         except (ReleaseRejectedError, ResourcesError, RuntimeUnavailableError) as error:
             if isinstance(error, ResourcesError) and self._is_worth_waiting_for(member):
                 raise
-            log.warning("%s falls to its next variant. %s", self.folder.name, error)
+            log.warning("%s falls back to its next variant. %s", self.folder.name, error)
             self.choice.pass_over(member, str(error))
             raise VariantFailed(slot) from error
 

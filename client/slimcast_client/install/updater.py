@@ -247,7 +247,11 @@ class Updater:
             if not any(state.failure_on(each.id, r) for r in ("auto", each.prepared.runtime))
         )
         if earlier := contents.first_whole(self.folder, sound):
-            log.warning("%s leaves its withdrawn release for %s.", self.folder.name, earlier.title)
+            log.warning(
+                "%s is leaving its withdrawn release, and going back to %s.",
+                self.folder.name,
+                earlier.title,
+            )
             self._fall_back(state, earlier)
 
     def _mend_active(self, verify: bool) -> bool:
@@ -282,7 +286,10 @@ class Updater:
                 f"Channel {record.channel} of {record.name} has no release at present; publish one."
             )
         if record.candidate and not identity:
-            log.warning("This device has no identity, so it takes no part in the rollout.")
+            log.warning(
+                "This device has no id, so it takes no part in the rollout; give it one with "
+                "--device-id."
+            )
 
         may_find_less = release.may_find_less or self.folder.state().goes_back_to(release, record)
 

@@ -31,8 +31,8 @@ def engine_file(release: Path, cache: Path) -> Path:
         with writable_folders(release, cache) as (engines, _):
             if engines != folder.parent:
                 raise StaleEngineError(
-                    "There is no sound engine for this TensorRT and GPU; run `slimcast-device path "
-                    "--engine` once as the folder's owner, which builds it."
+                    "There is no valid engine for this TensorRT and GPU; run `slimcast-device "
+                    "path --engine` once as the folder's owner, which builds it."
                 )
             prepare_engine(release, _RUNTIME, engines, cache)
     return folder / ENGINE_FILE

@@ -49,5 +49,6 @@ def _convolve(runtime: str) -> None:
             y = session.run({"x": x})["y"]
     if not np.array_equal(y, 2 * x):
         raise RuntimeUnavailableError(
-            f"The {runtime} runtime gets one small convolution wrong; reinstall it."
+            f"The {runtime} runtime gives a wrong result for a small test convolution; reinstall "
+            "it."
         )

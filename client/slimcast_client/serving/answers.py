@@ -25,6 +25,8 @@ from slimcast_codec.packages.description import Description, Preprocessing
 
 @dataclass(frozen=True)
 class Prediction:
+    """One class that `classify` returns, with its number, its name and its probability."""
+
     index: int
     name: Optional[str]  # None when the package has no class names
     probability: float

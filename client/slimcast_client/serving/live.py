@@ -97,7 +97,7 @@ class _Follower:
 
 
 class LiveModel(Model):
-    """It stays on the release that it loaded, whatever happens on disk, until `refresh`."""
+    """A loaded model that keeps its release, whatever happens on disk, until `refresh`."""
 
     release: str
     label: Optional[str]
@@ -107,11 +107,11 @@ class LiveModel(Model):
         self._become(*self._follower.load(self._load))
 
     def refresh(self) -> bool:
-        """Move to the active release if that is another one, and say whether it did.
+        """Switch to the device's active release if it has changed, and return whether it did.
 
-        With nothing new, this reads one small file. Both releases are in memory for a moment. If
-        the new one cannot be loaded, that is logged, the old one goes on serving, and later calls
-        try again.
+        It is cheap enough to call between inferences: with nothing new, it reads one small file.
+        During a switch, both releases are briefly in memory. If the new release cannot be loaded,
+        the cause is logged, the old release keeps serving, and later calls retry.
         """
         newer = self._session is not None and self._follower.load_newer(self._load)
         if newer:
@@ -154,9 +154,10 @@ class _Parts(Dict[str, Model]):
 
 
 class LiveBundle:
-    """A bundle's models and files, which `refresh` moves to a new release together or not at all.
+    """A loaded bundle. `bundle[PART]` is one of its models, and `files` has its plain files.
 
-    A model that was taken from it moves too. It needs no file once it is constructed.
+    `refresh` switches all of them to a new release together, or none of them, including any model
+    that the application holds in a variable. Once loaded, the bundle needs no file on disk.
     """
 
     def __init__(
@@ -201,15 +202,15 @@ class LiveBundle:
         return self._snapshot.label
 
     def snapshot(self) -> Snapshot:
-        """Return the release in use, for a thread that works on while another one refreshes."""
+        """Return the current models and files, which `refresh` on another thread cannot change."""
         return self._snapshot
 
     def refresh(self) -> bool:
-        """Move to the active release if that is another one, and say whether it did.
+        """Switch to the device's active release if it has changed, and return whether it did.
 
-        Both releases are in memory for a moment. If any of the new one cannot be loaded, or it
-        lacks a part that the application needs, that is logged, all of the old one goes on serving,
-        and later calls try again.
+        During a switch, both releases are briefly in memory. If any of the new release cannot be
+        loaded, or it lacks a part that the application needs, the cause is logged, the whole of the
+        old release keeps serving, and later calls retry.
         """
         newer = not self._closed and self._follower.load_newer(self._load)
         if newer:
@@ -217,7 +218,7 @@ class LiveBundle:
         return bool(newer)
 
     def close(self) -> None:
-        """Free the models' memory now. Otherwise it goes when the bundle is collected."""
+        """Free the models' memory now, without waiting for garbage collection."""
         self._closed = True
         for model in self._snapshot.parts.values():
             model.close()

@@ -55,18 +55,26 @@ class Model:
     def __call__(
         self, inputs: ArrayLike | Mapping[str, ArrayLike] | None = None, /, **named: ArrayLike
     ) -> Any:
-        """Run on an array, or on arrays by name. Return the output, or a dict if there are more."""
+        """Run the model on an array, or on arrays by input name, with no preprocessing.
+
+        Returns the output, or a dict of outputs by name if there are several. Raises
+        `SlimcastError` if an input has the wrong name, shape or type. Integers are never converted
+        to floats, because raw pixels would then give wrong answers with no error.
+        """
         if inputs is not None and named:
-            raise InputError("The inputs came both with and without names; name them all.")
+            raise InputError(
+                "Some inputs were passed by position and others by name; pass them all by name."
+            )
         outputs = self.run(named if inputs is None else inputs)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     def run(
         self, inputs: ArrayLike | Mapping[str, ArrayLike], *, to_decode: bool = False
     ) -> Tensors:
-        """Like calling the model, but the outputs always come by name.
+        """Run the model as a call does, but always return a dict of the outputs by name.
 
-        `to_decode` says that they will be given to `decode`, which then counts their answers.
+        Set `to_decode` if the outputs will be passed to `decode`, so that their answers are counted
+        there and not twice.
         """
         session = self._session
         if session is None:
@@ -86,17 +94,27 @@ class Model:
     def classify(
         self, image: AnyImage, top: int = 5, *, channels: str | None = None
     ) -> list[Prediction]:
-        """Return the likeliest classes of an image."""
+        """Return a classifier's `top` classes for an image, most probable first.
+
+        The image is given as for `prepare`. Raises `SlimcastError` for a model of another task.
+        """
         return cast(List[Prediction], self._see(image, channels, "classifier", top=top))
 
     def detect(
         self, image: AnyImage, threshold: float = THRESHOLD, *, channels: str | None = None
     ) -> list[Detection]:
-        """Return the objects in an image that score over `threshold`, best first."""
+        """Return the objects in an image that score over `threshold`, highest score first.
+
+        The image is given as for `prepare`, and coordinates are in its own pixels. Raises
+        `SlimcastError` for a model that is not a detector.
+        """
         return cast(List[Detection], self._see(image, channels, "detector", threshold))
 
     def segment(self, image: AnyImage, *, channels: str | None = None) -> Mask:
-        """Return the class of each of the image's own pixels, as (height, width)."""
+        """Return the class of each pixel of an image, as (height, width), with -1 for none.
+
+        The image is given as for `prepare`. Raises `SlimcastError` for a model of another task.
+        """
         return cast(Mask, self._see(image, channels, "segmenter"))
 
     def _see(
@@ -128,7 +146,7 @@ class Model:
         return seen
 
     def close(self) -> None:
-        """Free the model's memory now. Otherwise it goes when the model is collected."""
+        """Free the model's memory now, without waiting for garbage collection."""
         session, self._session = self._session, None
         if session is not None:
             session.close()

@@ -136,5 +136,8 @@ def _joined(name: str, answers: Sequence[Answer]) -> Tensors:
 
 def _plain(name: str, output: object) -> np.ndarray[Any, Any]:
     if not isinstance(output, np.ndarray):
-        raise InputError(f"Output {name!r} is no tensor, so .npz cannot hold it; use Python.")
+        raise InputError(
+            f"Output {name!r} is not a tensor, so .npz cannot hold it; call the model from Python "
+            "instead."
+        )
     return output.astype(str) if output.dtype == object else output

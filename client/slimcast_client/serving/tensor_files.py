@@ -71,7 +71,7 @@ def samples_in(arrays: Arrays, ports: Sequence[Port], run: Inference) -> Arrays:
         even = len(counts) == len(sizes) == 1 and counts != {1}
         return rows if even and _independent(arrays, ports, run) else whole
     if len(counts) > 1:
-        raise InputError("The arrays differ in their number of samples; match them.")
+        raise InputError("The arrays differ in their number of samples; give each the same number.")
     if not stacked and sizes - {None, 1} and not _independent(arrays, ports, run):
         conform(ports, arrays)  # which says what does not fit
     return rows

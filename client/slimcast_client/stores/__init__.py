@@ -61,7 +61,7 @@ def scheme_of(address: Union[str, Path]) -> str:
     if scheme and not separator and not _MISTYPED.match(scheme):
         return "folder"
     if scheme not in ("s3", "http", "https"):
-        raise SettingError("A store is s3://bucket/prefix, an http(s):// address or a folder.")
+        raise SettingError("A store must be s3://bucket/prefix, an http(s):// address or a folder.")
     return scheme
 
 

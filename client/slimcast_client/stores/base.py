@@ -16,7 +16,7 @@ Read = Callable[[int], bytes]
 
 @dataclass(frozen=True)
 class Link:
-    """How to treat the network."""
+    """Network settings for an update: timeouts, a rate limit, and credentials for the store."""
 
     stall: float = 15  # seconds of silence after which a connection is dropped and made again
     patience: float = 30  # seconds of failed tries, without a new byte, before giving up

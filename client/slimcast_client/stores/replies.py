@@ -119,7 +119,7 @@ def status_error(status: int, where: str, *, ranged: bool = False) -> StoreError
         )
     if status == 407:
         return AccessError(
-            f"The proxy wants a password before it passes on {where}; put the user and "
+            f"The proxy requires a password before it passes on {where}; put the user and "
             "password in the URLs in http_proxy and https_proxy."
         )
     if status in (302, 303, 511):

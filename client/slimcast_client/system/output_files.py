@@ -26,8 +26,8 @@ def check_destination(output: Path, is_own: Callable[[Path], bool], force: bool)
     )
     if foreign and not force:
         raise OutputError(
-            f"{output} is not this command's own result, and would be lost; give another name, "
-            "or --force to replace it."
+            f"{output} exists, and is not an earlier output of this command, so it would be lost; "
+            "give another name, or --force to replace it."
         )
 
 

@@ -72,8 +72,9 @@ class FrameCheck(Struct, frozen=True, kw_only=True, omit_defaults=True):
             facts.append(f"{self.runtime} agrees with the CPU on {self.agreement:.1%} of answers")
         if self.kept is not None:
             facts.append(
-                f"it finds {self.kept:.0%} of the serving release's {self.objects} sure objects, "
-                f"and gives {self.answers} answers where that gives {self.serving_answers}"
+                f"it finds {self.kept:.0%} of the serving release's {self.objects} confident "
+                f"objects, and gives {self.answers} answers where that gives "
+                f"{self.serving_answers}"
             )
         facts += (GAPS.get(gap, gap) for gap in self.gaps)
         heading = f"{self.verdict} on {self.frames} frames" if self.frames else self.verdict

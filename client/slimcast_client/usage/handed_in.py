@@ -69,7 +69,7 @@ class HandedIn(msgspec.Struct, forbid_unknown_fields=True):
         given, counts = self.latency_ms, [0] * BUCKETS
         for text, calls in given.items() if isinstance(given, dict) else ((t, 1) for t in given):
             if not (float(text) >= 0 and calls >= 0):
-                raise ValueError("`latency_ms` has a value that is below 0 or no number")
+                raise ValueError("`latency_ms` has a value that is below 0 or is not a number")
             counts[bucket_of(float(text))] += calls
         return Latency.trimmed(counts)
 

@@ -13,6 +13,8 @@ Points = Tuple[Tuple[float, ...], ...]
 
 @dataclass(frozen=True)
 class Detection:
+    """One object that `detect` found. All coordinates are in the original image's pixels."""
+
     box: tuple[float, ...]  # x1, y1, x2, y2 in the image's own pixels
     score: float
     index: int
@@ -28,9 +30,9 @@ class Detection:
 
     @property
     def mask(self) -> Optional[Pixels]:
-        """Booleans, (height, width), in the image's own pixels, if the model gives masks.
+        """The object's mask as booleans of (height, width), or None if the model gives no masks.
 
-        Each reading makes a new array, since 300 that were kept would take 2.5 GB of a 4K frame.
+        Each access makes a new array, since keeping 300 masks of a 4K frame would take 2.5 GB.
         """
         instance = instance_of(self)
         return instance.pixels() if instance else None

@@ -105,8 +105,8 @@ def _frame(array: NDArray[Any], channels: Optional[str]) -> Frame:
     pixels = array[:, :, None] if array.ndim == 2 else array
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,), (4,)) or not pixels.size:
         raise ImageError(
-            f"An image is uint8 of the shape (height, width, channels), not {array.dtype} "
-            f"{array.shape}; for an input that is ready, call the model itself."
+            f"An image must be uint8 of the shape (height, width, channels), not {array.dtype} "
+            f"{array.shape}; if the array is already preprocessed, call the model on it directly."
         )
     orders = {"rgb": (0, 1, 2), "bgr": (2, 1, 0)}
     if pixels.shape[2] == 1:

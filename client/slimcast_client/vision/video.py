@@ -111,7 +111,7 @@ class Video:
             else:
                 self.container.seek(byte, unsupported_byte_offset=True)
         except self._av.FFmpegError as error:
-            raise VideoError(f"{self.name} cannot be searched ({error.strerror}).") from None
+            raise VideoError(f"{self.name} does not allow seeking ({error.strerror}).") from None
 
     def decode(self, packet: Any) -> list[Any]:
         """Return the whole frames that a packet completes, or for None, those still held back."""

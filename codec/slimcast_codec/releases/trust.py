@@ -109,7 +109,10 @@ def accept_record(
     if seen and not afresh and now != seen and now.sequence <= seen.sequence:
         repair = "issue a new key list with `slimcast keys`"
         if not endorsed:
-            repair += " and give this device the root key, or publish past that sequence"
+            repair += (
+                " and give this device the root key, or publish until the sequence is higher "
+                "than that"
+            )
         raise ReplayError(
             f"The record of {name}/{channel} has sequence {now.sequence}, no newer than the "
             f"sequence {seen.sequence} that this device has accepted; clear the cache of any CDN "

@@ -51,7 +51,7 @@ class _Key:
 
 
 def read_plan(path: str | Path) -> Plan:
-    """Read a release's file. Its paths are relative to itself."""
+    """Read a `slimcast.toml`. The paths in it are relative to the file's own folder."""
     path = local_path(path)
     steps: dict[str, dict[str, Any]] = {step: {} for step in _SOURCES}
     keys: dict[str, _Key] = {}

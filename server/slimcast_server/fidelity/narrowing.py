@@ -43,7 +43,9 @@ def chosen_classes(
     if maps and maps.values != "sigmoid" and (not names or plain(names[0]) in BACKGROUNDS):
         kept.add(0)  # which the other classes' pixels join
     if len(kept) < (1 if described.head or (maps and maps.values == "sigmoid") else 2):
-        raise OptionError("With one class, the answer would never change; give --classes more.")
+        raise OptionError(
+            "With one class, the answer would never change; give --classes at least two."
+        )
     return tuple(sorted(kept)) if len(kept) < count else ()
 
 
@@ -65,8 +67,8 @@ def narrowed(model: onnx.ModelProto, described: Description, feed: Tensors) -> o
     before, after = (_boxes(each, described.head, feed) for each in (whole, model))
     if not silent or not np.allclose(before, after):
         raise OptionError(
-            "The model's last layers do not show which outputs are each class's; "
-            "leave out --classes."
+            "The model's last layers do not show which outputs belong to each class; leave out "
+            "--classes."
         )
     return model
 

@@ -20,11 +20,11 @@ class LabelError(PublishError):
 
 
 class PlainError(PublishError):
-    """A release that is meant to be secret would be stored plain."""
+    """A release that is meant to be secret would be stored unencrypted."""
 
 
 class SecretError(PublishError):
-    """A release would go out under a secret that was replaced, or that nobody chose for it."""
+    """A release would be encrypted with a retired secret, or with one that nobody chose for it."""
 
 
 class UnsafeStoreError(PublishError):

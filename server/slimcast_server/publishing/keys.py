@@ -68,7 +68,10 @@ class KeyChange:
 
 
 def keygen(prefix: str | Path) -> KeyPair:
-    """Write PREFIX.key, which only its owner can read, and PREFIX.pub. Neither may exist."""
+    """Make a signing key: PREFIX.key, which only its owner can read, and PREFIX.pub.
+
+    Raises `PublishError`, and writes nothing, if either file exists.
+    """
     key = SigningKey.generate()
     pair = KeyPair(local_path(f"{prefix}.key"), local_path(f"{prefix}.pub"), short(key.public))
     _create((pair.private, key.private_pem(), 0o600), (pair.public, key.public_pem(), 0o644))
@@ -76,7 +79,10 @@ def keygen(prefix: str | Path) -> KeyPair:
 
 
 def make_secret(prefix: str | Path) -> SecretFile:
-    """Write PREFIX.secret, which only its owner can read. It may not exist."""
+    """Make a secret for encrypting releases: PREFIX.secret, which only its owner can read.
+
+    Raises `PublishError` if the file exists.
+    """
     secret, path = Secret.generate(), local_path(f"{prefix}.secret")
     _create((path, secret.text(), 0o600))
     return SecretFile(path, secret.id)
@@ -111,11 +117,12 @@ def set_keys(
     retire: KeyFiles = (),
     discard: bool = False,
 ) -> KeyChange:
-    """Issue a key list of `key` and `allow`, which revokes all others, and sign each channel anew.
+    """Make `key` and `allow` the only keys that may sign releases, and sign every channel again.
 
-    The list is stated whole, because the store's own may be a thief's doing or an old backup's.
-    A channel keeps its releases if a listed or `retire`d key signed it. Any other stops the
-    command before a write, unless `discard` says to empty it.
+    The whole list must be given each time, because the list in the store may have come from an
+    attacker or an old backup. A channel keeps its releases if it was last signed by a listed key or
+    by one in `retire`. Any other channel makes this fail before it writes anything, unless
+    `discard` is set, which empties that channel.
     """
     root_key = Signer.load(root).key
     listed = Signer.load(key, allow)
@@ -126,8 +133,8 @@ def set_keys(
         or len(listed.trusted) > MAX_KEYS
     ):
         raise PublishError(
-            f"A key list has at most {MAX_KEYS} keys, and neither the root key nor a retired one; "
-            "`slimcast keygen` makes a separate key."
+            f"A key list may have at most {MAX_KEYS} keys, and may include neither the root key "
+            "nor a retired one; `slimcast keygen` makes a separate key."
         )
     signer = Signer(listed.key, listed.trusted | retired)
     opened = open_writable(store, create=not (retired or discard))
@@ -226,6 +233,7 @@ class _Resigning:
             if isinstance(error, NewerDocumentError):
                 raise
             raise UnverifiedError(
-                f"{self.label} is not as a key on the new list left it; pass --retire OLD.pub if "
-                "that key was never stolen, or --discard to empty the channel."
+                f"{self.label} was last signed by a key that is not on the new list, or has been "
+                "altered; pass --retire OLD.pub if that key was never stolen, or --discard to "
+                "empty the channel."
             ) from error

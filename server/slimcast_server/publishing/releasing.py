@@ -80,13 +80,23 @@ def publish(
     over: Collection[str] | None = None,
     recipe: str | None = None,
 ) -> Published:
-    """Give a package or a bundle to `rollout` percent of a channel's devices, with patches.
+    """Upload a package or a bundle, with patches from earlier releases, and offer it on a channel.
 
-    With no `rollout` it goes to the channel's canaries, or to every device if there are none.
-    `encrypt` is the `.secret` file to encrypt it with. `secrets` open earlier releases that have
-    another one, to patch from them. With `over`, the ids of the releases that it was judged
-    against, it is refused if the channel offers any others. The history keeps the `recipe`.
-    With `allow_finding_less`, devices do not compare it with their serving release on their frames.
+    The channel's record is replaced last and atomically, so a failure leaves the channel as it was.
+    Raises `InterfaceError` if applications that use the channel's release could not use this one,
+    and `PlainError` if it would expose a model that has been encrypted. The `allow_` options
+    override such checks.
+
+    `rollout` is the percentage of devices that get the release. By default it goes to the channel's
+    canaries, or to every device if there are none. With `allow_finding_less`, devices do not refuse
+    it for finding less in their own frames than their current release does.
+
+    `encrypt` is the `.secret` file to encrypt it with. `secrets` decrypt earlier releases that use
+    another secret, so that patches can be made from them.
+
+    The last two options are for `release`. `over` has the ids of the releases that this one was
+    judged against, and it is refused if the channel now offers any other. `recipe` is stored in the
+    channel's history.
     """
     package, signer = local_path(package), Signer.load(key, trust)
     channel_key(name, channel)  # bad input is refused before anything is made
@@ -96,8 +106,9 @@ def publish(
     secret, keyring = _read_keyring(encrypt, secrets)
     if keyring and not secret and not allow_plain:
         raise PlainError(
-            "--secret only opens earlier releases, so this one would be plain; give the file with "
-            "--encrypt, or pass --allow-plain to let anyone with the store read it."
+            "--secret only decrypts earlier releases, so this one would be published "
+            "unencrypted; give the file with --encrypt, or pass --allow-plain to let anyone with "
+            "the store read it."
         )
     checked = Bundle(package) if starts_as_bundle(package) else Package(package)
     with checked, editing(open_writable(store, create=True), name, signer) as editor:
@@ -123,11 +134,11 @@ def promote(
     allow_plain: bool = False,
     allow_retired_secret: bool = False,
 ) -> Published:
-    """Publish the release of channel `source`, or the one with that `label`, to `channel`.
+    """Offer on `channel` the release of channel `source`, or the release with that `label`.
 
-    An encrypted release stays so. With its secret among `secrets` it gets patches from the new
-    channel's releases, and without, it keeps the patches that it has. `encrypt` is a `.secret`
-    file to encrypt it with anew.
+    It makes the same checks as `publish`, and an encrypted release stays encrypted. If its secret
+    is among `secrets`, it gets new patches from the releases of `channel`. Otherwise it keeps the
+    patches that it has. `encrypt` is a `.secret` file to re-encrypt it with.
     """
     terms = _Terms(channel, rollout, allow_interface_change, allow_plain, allow_retired_secret)
     label = labels.checked_label(label)
@@ -189,9 +200,10 @@ def rollback(
     to: str | None = None,
     allow_plain: bool = False,
 ) -> Published:
-    """Withdraw the rollout, or if there is none, the stable release in favour of the one before.
+    """Withdraw the release that is being rolled out, or else the stable release.
 
-    `to` is the label or the id of a release to go back to, which withdraws all that came after it.
+    Devices then return to the release before it. With `to`, a label or an id, they return to that
+    release, and every later one is withdrawn.
     """
     to = labels.checked_label(to)
     with editing(store_holding(store, name), name, Signer.load(key, trust)) as editor:
@@ -278,7 +290,8 @@ def _labelled(editor: ChannelEditor, label: str, source: str | None) -> Release:
             if item.role == "withdrawn":
                 raise PublishError(
                     f"Release {item.release.title} was withdrawn from {blobs.name}/{channel}; if "
-                    "it is meant, publish it again, or name a channel that has it with --from."
+                    "you want it anyway, publish it again, or name a channel that has it with "
+                    "--from."
                 )
             found.append(item)
     if not found:
@@ -337,7 +350,8 @@ def _offer(
         for channel in secrecy.plain_copies(release):
             notices.append(
                 f"Anyone with the store can read release {release.title}, which {name}/{channel} "
-                "holds plain, until that channel no longer needs the copy and `gc` removes it."
+                "holds unencrypted, until that channel no longer needs the copy and `gc` removes "
+                "it."
             )
         return history.under(secret, reinstated=retired)
 
@@ -350,4 +364,6 @@ def _offer(
 
 def _require_percent(percent: float) -> None:
     if not 0 < percent <= 100:
-        raise PublishError(f"A rollout of {percent:g}% is not possible; give above 0, up to 100.")
+        raise PublishError(
+            f"A rollout of {percent:g}% is not possible; give a percentage above 0 and at most 100."
+        )

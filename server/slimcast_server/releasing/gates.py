@@ -94,7 +94,7 @@ def _reported(
     found, verdicts = reporting.report(reference, package, page, gate=True, **options), []
     reports = found.variants if isinstance(found, reporting.VariantReports) else {"": found}
     for target, each in reports.items():
-        lost = f"; it has been pruned of {each.lost_classes}" if each.lost_classes else ""
+        lost = f"; pruning has removed {each.lost_classes}" if each.lost_classes else ""
         reason = f"{each.gate}{lost}"
         verdicts.append(Verdict(target or None, against, each.passed, reason, page.name))
     return verdicts

@@ -67,8 +67,8 @@ class Samples:
             self._given, self._holds_out = (judged, judged), True
         else:
             raise ReleaseError(
-                "A package must be judged on samples that did not steer it; give `validation` "
-                "other tensors than those of `data`."
+                "A package must be judged on samples that it was not packed with; give "
+                "`validation` different tensors from those of `data`."
             )
         self.data_digest, self.validation_digest = map(self._digest, self._given)
 
@@ -97,7 +97,9 @@ class Samples:
         own = [name for name, content in names.items() if content not in taken]
         if own and len(own) < len(names):
             count = len(names) - len(own)
-            log.info("`data` and `validation` share %d files; `%s` goes without.", count, key)
+            log.info(
+                "`data` and `validation` share %d files; they are left out of `%s`.", count, key
+            )
         return _keeping(files, own) if own else None
 
     def _contents(self, files: SampleFiles) -> dict[str, str]:

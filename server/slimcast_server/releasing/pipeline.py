@@ -57,10 +57,11 @@ def release(
     reviewed: str | None = None,
     progress: Progress = silent,
 ) -> Released:
-    """Pack on the live release, hold the result to every gate, publish it, and watch its rollout.
+    """Pack a model against the live release, gate it, publish it, and watch its rollout.
 
-    A `dry_run` writes nothing to the store. With `reviewed`, the id that a dry run gave, nothing is
-    packed again, and no other file is published.
+    Raises `GateError`, with nothing published, if a gate fails. Calling it again reuses the steps
+    that are still valid. A `dry_run` writes nothing to the store. With `reviewed`, the release id
+    from a dry run, it publishes that very file or fails, and never packs again.
     """
     run = _Run(plan, label, _signing_key(plan, dry_run), progress)
     standing = run.standing()
@@ -134,7 +135,9 @@ class _Run:
                 "`slimcast rollout ... 100`, or withdraw it with `slimcast rollback`."
             )
         if not (live := standing.stable):
-            log.info("The channel has no live release, so this one is held to its original alone.")
+            log.info(
+                "The channel has no live release, so this one is compared only with its original."
+            )
         elif not (folder.live.is_file() and file_sha256(folder.live) == live.id):
             log.info("Pulling the live release, %s.", live.title)
             self._pull(live, folder.live, self._plan.channel)
@@ -207,7 +210,7 @@ def _signing_key(plan: Plan, dry_run: bool) -> str | Path | None:
     """Whoever only reviews a release need not have the private key."""
     try:
         if not plan.key:
-            raise BadKeyError("A release is signed; give the `key`.")
+            raise BadKeyError("A release must be signed; give the `key`.")
         read_pem(plan.key)
     except BadKeyError:
         if dry_run and plan.trust:

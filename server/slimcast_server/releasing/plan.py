@@ -18,7 +18,11 @@ class ReleaseError(SlimcastError):
 
 @dataclass(frozen=True)
 class Plan:
-    """The last four are further keywords for the functions of those names."""
+    """The settings of a release, as in a `slimcast.toml`.
+
+    `pack`, `report`, `publish` and `watch` hold extra keyword arguments for the functions of those
+    names.
+    """
 
     name: str
     model: str | Path
@@ -39,6 +43,6 @@ class Plan:
         if self.watch is not None and self.publish.get("rollout") == 100:
             raise ReleaseError("There is no rollout to watch; set `rollout` to its first step.")
         if not (self.data or self.validation):
-            raise ReleaseError("A release is judged on samples; give `data` and `validation`.")
+            raise ReleaseError("A release must be judged on samples; give `data` and `validation`.")
         if not (self.key or self.trust):
-            raise ReleaseError("A release is signed; give the `key`.")
+            raise ReleaseError("A release must be signed; give the `key`.")

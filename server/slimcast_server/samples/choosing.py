@@ -55,7 +55,7 @@ def choose_samples(
     survey.reader.report()
     chosen = survey.found if most is None else _most_varied(survey.found, order, most)
     if survey.copies:
-        log.info("Passed over %d near copies.", survey.copies)
+        log.info("Skipped %d near-duplicates.", survey.copies)
     if filmed := sum(each.in_video for each in chosen):
         log.info("Chose %d frames of video and %d images.", filmed, len(chosen) - filmed)
     scenes = {each.name: each.scene for each in chosen}

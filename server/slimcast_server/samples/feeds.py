@@ -109,7 +109,10 @@ def spool_samples(samples: Iterable[Sample], ports: Sequence[Port], file: IO[byt
             origins.append(replace(sample.origin, scene=scene))
             sizes.add(_batch_size(ports, sample.feed))
     if len(sizes) != 1:
-        raise SamplesError("The samples are not all rows or all whole batches; save them alike.")
+        raise SamplesError(
+            "Some samples are single inputs and others are whole batches; save them all the same "
+            "way."
+        )
     (size,) = sizes
     order = [entries[key] for key in sorted(entries)]
     if len(order) < size:

@@ -129,5 +129,5 @@ def _checked(port: Port, array: np.ndarray) -> np.ndarray:
             "the samples along the first axis."
         )
     if not np.isfinite(array).all():
-        raise InputError("A sample is not finite; remove it.")
+        raise InputError("A sample contains NaN or infinity; remove it.")
     return array

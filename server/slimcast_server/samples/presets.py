@@ -204,8 +204,8 @@ def checked_preprocessing(fields: dict[str, Any]) -> Preprocessing:
         or not RANGES[0] < min(ranges) <= max(ranges) < RANGES[1]
     ):
         raise OptionError(
-            f"The mean and the deviation do not suit pixels from 0 to {span:g}; give those of such "
-            "pixels, or another --pixel-scale."
+            f"The mean and the deviation do not suit pixels from 0 to {span:g}; give --mean and "
+            "--std in that range, or another --pixel-scale."
         )
     if not 0 < how.crop_fraction <= 1:
         raise OptionError("--crop-fraction must be above 0 and at most 1.")
@@ -233,6 +233,7 @@ def unstated_preprocessing(top1: Mapping[str, float] | None = None) -> OptionErr
     scores = {name: f", top-1 {value:.0%}" for name, value in (top1 or {}).items()}
     listed = "; ".join(f"{name} ({PRESETS[name][0]}{scores.get(name, '')})" for name in PRESETS)
     return OptionError(
-        "The model does not say how images become its input, and a wrong guess would pass unseen; "
-        f"give --preprocess, or --pixel-scale and --resize. The presets are {listed}."
+        "The model does not say how images become its input, and a wrong guess would give wrong "
+        "answers with no error; give --preprocess, or --pixel-scale and --resize. The presets "
+        f"are {listed}."
     )

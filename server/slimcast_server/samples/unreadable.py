@@ -65,7 +65,7 @@ class ImageReader:
     def report(self) -> None:
         if self._causes:
             what = f"{len(self._causes)} unreadable {self._kind()}"
-            log.warning("Passed over %s: %s", what, self.listed())
+            log.warning("Skipped %s: %s", what, self.listed())
 
     def listed(self) -> str:
         names = sorted(self._causes.copy())

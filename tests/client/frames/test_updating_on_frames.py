@@ -39,7 +39,7 @@ def test_the_command_refuses_a_blind_release_and_runs_no_model_itself(repo, fram
     command = [sys.executable, "-c", script, *repo.update_arguments(), "--frames", frames]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "set()\n")
-    assert "finds 0% of the serving release's 24 sure objects" in done.stderr
+    assert "finds 0% of the serving release's 24 confident objects" in done.stderr
     status = repo.device.status("model")
     assert (status.release, status.standing) == (good, "failed")
     shown = CliRunner().invoke(main, ["status", "--dir", str(repo.device.directory)]).output

@@ -44,7 +44,7 @@ def test_a_path_an_image_and_a_cameras_array_are_prepared_alike(detector, tmp_pa
     ("call", "cause"),
     [
         (lambda model: model.detect(FRAME), 'channels="bgr"'),
-        (lambda model: model.detect(FRAME / 255, channels="rgb"), "is uint8"),
+        (lambda model: model.detect(FRAME / 255, channels="rgb"), "must be uint8"),
         (lambda model: model.detect(FRAME, 25, channels="rgb"), "from 0 to 1"),
         (lambda model: model.segment(FRAME, channels="rgb"), "not a segmenter; call detect"),
     ],

@@ -157,7 +157,7 @@ def test_compression_on_the_way_is_undone(repo, web, fault, part):
         (encoded("deflate", lambda data: b"\x78\x9c" + b"\0\0\0\xff\xff" * 10**5), "damaged"),
         (lambda a: Answer(200, a.body, {"Content-Length": None}, cut_after=99), "ended early"),
         (lambda answer: Answer(403, b"<html>"), "CDN or proxy before it, denied"),
-        (lambda answer: Answer(407), "proxy wants a password"),
+        (lambda answer: Answer(407), "proxy requires a password"),
     ],
 )
 def test_a_fault_of_the_transport_is_named_as_such(repo, web, fault, cause):
@@ -202,7 +202,7 @@ def test_the_usual_proxy_settings(repo, behind_a_proxy, monkeypatch):
 def test_a_failing_proxy_is_named_without_its_password(repo, behind_a_proxy, monkeypatch):
     with web_server(repo.folder) as proxy:
         for port, cause in (
-            (proxy.server_port, "wants a password"),
+            (proxy.server_port, "requires a password"),
             (reserved_port(), "the proxy for"),
         ):
             monkeypatch.setenv("https_proxy", f"http://me:hunter2@127.0.0.1:{port}")

@@ -175,12 +175,16 @@ def test_every_other_name_leads_to_a_head():
         ("YOLOv5", {"head": "yolov8", "class_names": None}, "nearly everywhere|objectness for"),
         ("YOLOX", {"head": "yolov5"}, "do not show|outside the image"),
         ("DeepStream", {"head": "yolov8"}, "do not show a yolov8 head"),
-        ("DeepStream", {"head": "yolov10"}, "want of an NMS"),
+        ("DeepStream", {"head": "yolov10"}, "an NMS were missing"),
         ("DETR", {"head": "rf-detr"}, "a softmax's last score"),
         ("TensorFlow", {"head": "d-fine"}, "does not follow a shift: only 0 of"),
         ("YOLO-NAS", {"toml": 'columns = [["box"], ["scores"]]\nbox = "cxcywh"'}, "follow a shift"),
         ("TFLite", {"toml": 'columns = ["box", "scores"]\nunits = "pixels"'}, "but not its values"),
-        ("YOLOv8", {"toml": 'columns = ["box", "scores 9"]'}, "No output has its count of columns"),
+        (
+            "YOLOv8",
+            {"toml": 'columns = ["box", "scores 9"]'},
+            "No output has the number of columns",
+        ),
     ],
 )
 def test_a_wrong_head_is_refused_with_advice_that_works(read, name, wrong, fault):

@@ -52,7 +52,7 @@ def test_what_stays_in_its_place_does_not_hide_what_moves(maps_in):
 def test_maps_that_are_masked_but_for_a_band_are_proved_in_it(maps_in, rows):
     band = np.arange(CELLS)[:, None] < rows
     assert maps_in(segmenter(CELLS, gives="nhwc", region=band)).layout == "nhwc"
-    with pytest.raises(packing.OptionError, match="No maps move"):
+    with pytest.raises(packing.OptionError, match="maps move with the image"):
         maps_in(segmenter(3, gives="ncwh", region=band))
 
 

@@ -172,7 +172,7 @@ def test_what_one_channel_keeps_encrypted_no_other_stores_plain(site, old):
 def test_a_plain_copy_elsewhere_is_named_until_gc_removes_it(site, old, caplog):
     release = site.publish(package := site.package(), channel="beta")
     site.do(publishing.promote, source="beta", encrypt=old.secret)
-    assert "model/beta holds plain" in caplog.text
+    assert "model/beta holds unencrypted" in caplog.text
     site.publish(package, channel="beta", encrypt=old.secret)
     publishing.gc(site.store, NAME)
     assert package.read_bytes() not in files(site).values()

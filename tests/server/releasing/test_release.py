@@ -272,5 +272,5 @@ def test_no_sample_is_both_packed_on_and_judged_on(photos, tmp_path):
         packed, judged = divided(data=photos / "data", **keys)
         assert len(judged) >= 8 and packed | judged == data and not packed & judged
     np.save(tensors := tmp_path / "x.npy", np.zeros((9, 3)))
-    with pytest.raises(ReleaseError, match="other tensors"):
+    with pytest.raises(ReleaseError, match="different tensors"):
         divided(data=tensors, validation=tensors)

@@ -299,8 +299,8 @@ def test_labels_without_the_models_shapes_still_give_boxes(truth, caplog, files,
         (annotated(segmentation={**RUNS, "size": [40, 20]}), "is 20 by 40"),
         (annotated(segmentation={**RUNS, "counts": [5, 10**30]}), "do not add up"),
         (annotated(segmentation={**RUNS, "counts": "o" * 99}), "compressed form"),
-        (annotated(keypoints=[1, 2]), "not threes"),
-        ({"data/a.txt": f"{LINE} 20 10 2"}, "keypoint that is not in shares"),
+        (annotated(keypoints=[1, 2]), "not triples"),
+        ({"data/a.txt": f"{LINE} 20 10 2"}, "keypoint that is not in normalised"),
     ],
 )
 def test_a_faulty_shape_is_refused_by_name(truth, files, cause):

@@ -59,7 +59,7 @@ def test_a_few_broken_images_are_passed_over_and_more_are_named(packed, tmp_path
     paths = sorted(photo_folder(tmp_path / "photos").iterdir())
     paths[7].write_bytes(paths[7].read_bytes()[:100])
     packed(classifier(), data=tmp_path / "photos", preprocess="unit")
-    assert "Passed over 1 unreadable images: 07.png" in caplog.text
+    assert "Skipped 1 unreadable images: 07.png" in caplog.text
     for path in paths[:5]:
         path.write_bytes(b"")
     with pytest.raises(SlimcastError, match=r"Too many.*00\.png.*07\.png"):
@@ -180,7 +180,7 @@ def test_tensors_in_any_arrangement_are_the_same_samples(tmp_path):
     [
         ({"x": np.zeros((9, 4, 4, 3))}, r"shape \(1, 4, 4, 3\)"),
         ({"x": np.zeros((9, 3, 4, 4), np.uint8)}, "scale and convert"),
-        ({"x": np.full((9, 3, 4, 4), np.nan)}, "not finite"),
+        ({"x": np.full((9, 3, 4, 4), np.nan)}, "NaN or infinity"),
         ({"a": np.zeros(1), "b": np.zeros(1)}, "no array 'x'"),
         ({"x": np.array([{"a": "pickle"}])}, "plain arrays"),
     ],

@@ -67,7 +67,7 @@ def open_engine(compiler: Compiler, *, may_build: bool) -> Session:
 
 def _load(compiler: Compiler, engine: Path) -> Session:
     if not is_intact(engine):
-        raise StaleEngineError("There is no sound engine for this TensorRT, GPU and options.")
+        raise StaleEngineError("There is no valid engine for this TensorRT, GPU and options.")
     return compiler.load(engine)
 
 

@@ -33,7 +33,7 @@ OnError = Callable[[UnreadableError], object]
 
 @dataclass(frozen=True, eq=False)
 class AnsweredFrame:
-    """One frame, and what one release made of it."""
+    """One frame from `stream`, with the model's answer for it."""
 
     source: str  # its file, or its camera with no password
     number: int  # in that source, from 0. A camera's skipped frames count
@@ -61,11 +61,12 @@ def stream(
     top: int = 5,
     on_error: Optional[OnError] = None,
 ) -> Generator[AnsweredFrame, None, None]:
-    """Answer for each frame of images, videos and folders, or for a camera's newest frame.
+    """Run a model on images, videos, folders or a camera, and yield each frame with its answer.
 
-    A camera is a device or an RTSP address, and is connected again whenever it drops. A file that
-    cannot be read raises an error, unless `on_error` takes it. The model may be refreshed between
-    frames: the next answer is the new release's. Closing the generator stops its threads.
+    A camera is a device path or an RTSP address. The model always gets its newest frame, and it is
+    reconnected whenever it drops. A file that cannot be read raises an error, unless `on_error` is
+    given, which is then called with the error. If the model is refreshed between frames, the new
+    release answers the next one. Closing the generator stops its background threads.
     """
     return answered_frames(model, located(source), threshold, top, on_error)
 
@@ -74,7 +75,9 @@ def located(source: Union[Source, Sequence[Source]]) -> Union[Address, list[Path
     """Return the one camera, or all the files, that the source names."""
     sources: Sequence[Any] = source if isinstance(source, (list, tuple)) else [source]
     if not all(isinstance(each, (str, os.PathLike)) for each in sources):
-        raise InputError("A source is an RTSP address, a path such as /dev/video0, or a list.")
+        raise InputError(
+            "A source must be an RTSP address, a path such as /dev/video0, or a list of paths."
+        )
     cameras = [address for address in map(live_address, sources) if address]
     if cameras and len(sources) > 1:
         raise InputError("A camera never ends, so it must be the only source.")

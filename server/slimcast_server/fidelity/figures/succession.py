@@ -107,7 +107,10 @@ def _faults(succession: Succession | None, fidelity: Fidelity | None) -> Iterato
     if after > MOST_GROWTH * before + succession.samples:
         yield f"it gives {after:,} answers where the live release gives {before:,}"
     if not before and not after:
-        yield "neither release finds anything in these samples, so a blind one would not show"
+        yield (
+            "neither release finds anything in these samples, so they cannot show whether the "
+            "new one works"
+        )
 
 
 def _lost(found: Retention) -> Iterator[int]:

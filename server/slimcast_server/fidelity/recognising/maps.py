@@ -56,7 +56,9 @@ def find_maps(
             return proved
     tried = "; ".join(f"{each.output!r} as {each.count} maps in {each.layout}" for each in readings)
     advice = "check --preprocess and the samples, or give --task other" if real else "give --data"
-    raise OptionError(f"No maps move as a shifted image does (tried {tried}); {advice}.")
+    raise OptionError(
+        f"No output's maps move with the image when it is shifted (tried {tried}); {advice}."
+    )
 
 
 def _readings(seen: Recording, name: str, size: Size) -> Iterator[Maps]:

@@ -130,7 +130,8 @@ class _Settler:
         measures = kl(name, scores), kl(name, scores, softening(logs))
         if not trusted and not informative and self.files:
             log.info(
-                "The class probabilities hardly differ between samples, so KL would miss damage."
+                "The class probabilities hardly differ between samples, so KL would miss damage, "
+                "and the relative error is measured instead."
             )
             measures = (spread := relative_measure(self.seen)), spread
         return Classifier(*measures, name, names, truth), described

@@ -103,7 +103,11 @@ def without_outdated(base: Spec, old_metadata: Spec, metadata: Spec) -> Spec:
             continue
         words = name.replace("_", " ")
         if old is None:
-            log.info("The base and the model's metadata differ in the %s; the base wins.", words)
+            log.info(
+                "The base and the model's metadata differ in the %s; the base wins, unless you "
+                "give an option.",
+                words,
+            )
         else:
             log.info("The model's metadata has changed the %s since the base was made.", words)
             base = replace(base, **{name: None})

@@ -184,9 +184,9 @@ def true_classes(
         return truth
     if _are_telling(wanted):
         raise SamplesError(
-            f"The original model gets {np.mean(said == wanted):.0%} of the labelled samples right, "
-            "which is chance; check --preprocess, and that the labels or the folders' names are "
-            "the model's classes."
+            f"The original model gets {np.mean(said == wanted):.0%} of the labelled samples "
+            "right, which is no better than chance; check --preprocess, and that the labels or "
+            "the folders' names are the model's classes."
         )
     in_folders = all(label in name.split("/")[:-1] for name, label in labels.items())
     if are_numbers and (in_folders or to_train_on):

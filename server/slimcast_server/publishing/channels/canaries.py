@@ -53,7 +53,7 @@ def set_canaries(
     channel: str = DEFAULT_CHANNEL,
     trust: KeyFiles = (),
 ) -> Canaries:
-    """State the whole list of a channel's canaries, by their device ids. An empty one clears it."""
+    """Replace a channel's list of canaries with these device ids. An empty list clears it."""
     ids = devices.replace(",", " ").split() if isinstance(devices, str) else devices
     tags = tuple(sorted({canary_tag(name, check_name(each, "device id")) for each in ids}))
     if len(tags) > MAX_CANARIES:

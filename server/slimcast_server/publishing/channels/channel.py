@@ -52,7 +52,7 @@ FORGED = (AlteredError, DocumentError, MissingError, PublishError, SignatureErro
 
 @dataclass(frozen=True)
 class Published:
-    """A channel as a command left it."""
+    """The state of a channel after a command has changed it."""
 
     name: str
     channel: str

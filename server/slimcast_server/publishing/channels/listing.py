@@ -34,7 +34,7 @@ class Listed:
 
 
 def releases(store: str | Path, name: str, *, channel: str | None = None) -> list[Listed]:
-    """Every release that each channel has had, newest first."""
+    """List every release that each of a model's channels has had, newest first."""
     with open_blobs(store_holding(store, name), name) as blobs:
         snapshots = [read_channel(blobs, channel)] if channel else read_channels(blobs)
         stored = set(blobs.stored())

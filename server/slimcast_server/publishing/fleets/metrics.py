@@ -11,23 +11,23 @@ from slimcast_server.publishing.fleets.overview import Fleet
 # All are gauges, since even a total falls when a device's report is deleted.
 _HELP = {
     "devices": "Devices, by what they run and their state.",
-    "doubted_devices": "Devices whose sizes are past belief, and are left out of the totals.",
+    "doubted_devices": "Devices whose reported sizes are implausible, and are in no total.",
     "last_contact_timestamp_seconds": "When the newest report was written.",
     "saved_bytes": "Bytes saved by all updates, against downloading the ONNX files.",
     "update_fetched_bytes": "Bytes that the devices fetched in their latest updates.",
-    "update_onnx_bytes": "Bytes of the ONNX files that those updates stood in for.",
-    "update_saved_seconds": "Estimated time saved by those updates.",
+    "update_onnx_bytes": "Bytes of the original ONNX files of the devices' latest updates.",
+    "update_saved_seconds": "Estimated time saved by the devices' latest updates.",
     "calling_devices": "Devices that have called the release.",
     "erring_devices": "Devices on which a call of the release has failed.",
     "latency_p50_seconds": "The median device's median time for a call.",
     "latency_p99_seconds": "The median device's 99th percentile of the time for a call.",
     "answers_per_call": "The median device's answers for a call.",
     "mean_score": "The median device's mean score of an answer.",
-    "empty_calls_ratio": "The median device's share of calls that have no answer.",
+    "empty_calls_ratio": "The median device's fraction of calls that have no answer.",
     "frames_checked_devices": "Devices that have tried the release on their own frames.",
-    "frames_refusing_devices": "Devices that then refused it.",
+    "frames_refusing_devices": "Devices that refused the release on their own frames.",
     "frames_agreement_ratio": "The median device's agreement of its runtime with the CPU.",
-    "frames_kept_ratio": "The median device's share still found of the earlier release's objects.",
+    "frames_kept_ratio": "The median device's recall of the earlier release's objects.",
 }
 
 

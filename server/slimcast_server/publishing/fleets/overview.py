@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Fleet:
+    """What the devices' reports say about one model: who runs what, the savings and its health."""
+
     name: str
     saved_bytes: int  # over every update that the devices have made
     latency_p50_ms: float | None  # the median device's, whatever it is and runs
@@ -47,7 +49,7 @@ class Fleet:
 
     @property
     def problems(self) -> list[tuple[str, list[str]]]:
-        """Each cause with the devices that it troubles, commonest first."""
+        """Each cause of failure with the devices that report it, commonest first."""
         devices = defaultdict(list)
         for sighting in self.devices:
             if sighting.problem:
@@ -56,9 +58,10 @@ class Fleet:
 
 
 def fleet(store: str | Path, name: str, *, secrets: KeyFiles = ()) -> Fleet:
-    """The last report of each device on model `name`. One bad report never hides the others.
+    """Summarise every device's latest report on model `name`.
 
-    `secrets` open the whole errors and the variants of an encrypted model's devices.
+    An unreadable report is listed as a problem, and never hides the others. For an encrypted model,
+    `secrets` decrypt the devices' full error messages and the names of their variants.
     """
     opened, keyring = open_writable(store), read_secrets(secrets)
     sightings = ReportReader(opened).read(check_name(name, "model name"))

@@ -14,7 +14,10 @@ SECONDED = 2  # devices that a verdict needs, since any one report may be false
 
 @dataclass(frozen=True)
 class Policy:
-    """When to widen a rollout, and when to withdraw it. Shares are of the devices in the step."""
+    """When `watch` widens a rollout, and when it withdraws it.
+
+    `min_healthy` and `max_failed` are percentages of the devices in the current step.
+    """
 
     steps: Sequence[float] = (10, 25, 50, 100)
     min_healthy: float = 90  # percent
@@ -36,14 +39,14 @@ class Policy:
             shares and self.min_devices >= 1 and 0 <= self.soak <= RETIRED_AFTER.total_seconds()
         ):
             raise PublishError(
-                "The healthy share must be above 0 and the failed one under 100 percent, the "
-                "devices at least 1, and the soak from 0 seconds to 7 days."
+                "--min-healthy must be above 0 and at most 100, --max-failed from 0 to under "
+                "100, --min-devices at least 1, and --soak from 0 seconds to 7 days."
             )
         shares = 0 <= self.min_answers < 100 and 0 <= self.max_errors <= 100
         if not (shares and self.max_slowdown > 1 and self.min_calls >= 1):
             raise PublishError(
-                "The slowdown must be a factor above 1, the answers from 0 to under 100 percent, "
-                "the errors from 0 to 100 percent, and the calls at least 1."
+                "--max-slowdown must be a factor above 1, --min-answers from 0 to under 100, "
+                "--max-errors from 0 to 100, and --min-calls at least 1."
             )
 
     def step_after(self, percent: float) -> float | None:

@@ -43,7 +43,7 @@ class Judge:
         if roll.tally.fails(policy, seconded=bool(findings)):
             return replace(verdict, move=0, cause=roll.tally.cause)
         if worse := [each for each in findings if each.state == "worse"]:
-            cause = f"Worse {worse[0]}. If that is meant, set {worse[0].option}."
+            cause = f"Worse {worse[0]}. If that is intended, set {worse[0].option}."
             return replace(verdict, move=0, cause=cause)
 
         step = policy.step_after(rollout.percent)

@@ -63,9 +63,11 @@ def watch(
     interval: float = 30,
     timeout: float | None = None,
 ) -> Watched:
-    """Take the channel's rollout through the policy's steps, reading reports every `interval`.
+    """Widen a channel's rollout step by step, or withdraw it, according to the devices' reports.
 
-    If the rollout has already ended, this says how.
+    It reads the reports every `interval` seconds, and returns when the rollout has reached its last
+    step, has been withdrawn, or has taken `timeout` seconds. The result's `outcome` says which. It
+    keeps no state, so it may be interrupted and called again, even after the rollout has ended.
     """
     if not (0 < interval <= 86_400 and (timeout is None or timeout >= 0)):
         raise PublishError(
@@ -80,7 +82,7 @@ def watch(
             if watched := watcher.look():
                 return watched
         except (LinkError, BusyError) as error:
-            log.warning("The watch goes on. %s", error)
+            log.warning("The watch will try again. %s", error)
         if (left := deadline - time.monotonic()) <= 0:
             return watcher.result("waiting")
         time.sleep(min(interval, left))

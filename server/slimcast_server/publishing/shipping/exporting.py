@@ -38,10 +38,11 @@ class Exported:
 def export(
     store: str | Path, name: str, output: str | Path, *, channel: str = DEFAULT_CHANNEL
 ) -> Exported:
-    """Make `output` a store from which devices can update to what the channel offers now.
+    """Copy what a channel offers into the folder `output`, from which devices can then update.
 
-    The record is copied as it was signed, and last, so no key or secret is needed, and an
-    interrupted export leaves the one before. One folder can hold several models and channels.
+    The signed record is copied unchanged, so no key or secret is needed. It is written last, so an
+    interrupted export leaves the previous one usable. One folder can hold several models and
+    channels.
     """
     source = store_holding(store, name)
     version, record = read_record(source, name, channel)

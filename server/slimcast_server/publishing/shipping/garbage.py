@@ -31,9 +31,11 @@ class Collected:
 def gc(
     store: str | Path, name: str, *, keep: int = DEFAULT_KEEP, dry_run: bool = False
 ) -> Collected:
-    """Keep what each channel offers, what a rollback would return to, and `keep` earlier releases.
+    """Delete a model's old releases from the store.
 
-    Nothing is removed while a publish is in progress, or if any channel cannot be read.
+    It keeps the releases that each channel offers, those that a rollback would return to, and
+    `keep` earlier ones. Nothing is deleted while a publish is in progress, or if any channel cannot
+    be read.
     """
     if keep < 0:
         raise PublishError("The number of earlier releases to keep cannot be negative.")

@@ -27,7 +27,7 @@ from slimcast_server.publishing.store.inventory import inventory_of
 UNREADABLE = (AlteredError, MissingError, PackageError)
 CLASSES_NAMED = 5
 _NO_SELF_TEST = SelfTest(0, (), ())  # a real one tells of the weights
-_OVERRIDE = "pass --allow-interface-change if its applications are ready"
+_OVERRIDE = "pass --allow-interface-change if your applications are ready"
 
 
 class Interface(Document, frozen=True):
@@ -122,7 +122,7 @@ def require_compatible(before: Interface, after: Interface) -> None:
             left = f"variants only for {listed(has)}" if None not in has else "no variants"
             raise InterfaceError(
                 f"{subject} has {left}, and the channel's has {listed(had)}; pack it --for "
-                f"{dropped} too, or pass --allow-interface-change if its devices are ready."
+                f"{dropped} too, or pass --allow-interface-change if your devices are ready."
             )
         for target, description in has.items():
             variant = f"{subject}'s {target} variant" if target else subject

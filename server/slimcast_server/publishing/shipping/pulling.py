@@ -76,10 +76,11 @@ def pull(
     secrets: KeyFiles = (),
     force: bool = False,
 ) -> Pulled:
-    """Write a channel's stable release, or the one with that `label` or id, as it was published.
+    """Download a channel's stable release, or the one with that `label` or id, to `output`.
 
-    The channel must be signed by one of the public keys in `trust`, or by your own private `key`.
-    With no `channel`, a label is looked for in all of them. Nothing is written to the store.
+    The file is exactly the one that was published. The channel must be signed by one of the public
+    keys in `trust`, or by your own private `key`. If there is a `label` but no `channel`, every
+    channel is searched. Nothing is written to the store.
     """
     output, label, keyring = local_path(output), checked_label(label), read_secrets(secrets)
     trusted, kinds = _trusted(key, trust), (MAGIC["package"], MAGIC["bundle"])
@@ -103,7 +104,10 @@ def standing(
     trust: KeyFiles = (),
     key: str | Path | None = None,
 ) -> Standing:
-    """Look before a release, and write nothing. A store, a model or a channel may be new."""
+    """Return what a channel offers and what a label names, without writing anything.
+
+    It is not an error if the store, the model or the channel does not exist yet.
+    """
     label, trusted = checked_label(label) or label, _trusted(key, trust)
     channel_key(name, channel)
     opened = open_writable(store)

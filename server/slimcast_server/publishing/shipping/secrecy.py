@@ -73,7 +73,7 @@ class Secrecy:
         if secret in self.retired(history):
             raise SecretError(
                 f"Secret {secret} of {self._name} has been replaced, and release {release.title} "
-                "would go out under it; give the new one with --encrypt, or pass "
+                "would be encrypted with it; give the new one with --encrypt, or pass "
                 "--allow-retired-secret to let its holders read the release."
             )
 

@@ -59,7 +59,10 @@ def open_writable(address: str | Path, *, create: bool = False) -> WritableStore
     if scheme == "s3":
         return WritableBucket(str(address), LINK)
     if scheme != "folder":
-        raise SettingError("HTTP is for devices only; give the bucket or the folder behind it.")
+        raise SettingError(
+            "HTTP is for devices only, since it cannot be written to; give the bucket or the "
+            "folder behind it."
+        )
     folder = WritableFolder(address)
     if create:
         folder.make_root()

@@ -61,8 +61,9 @@ def class_numbers(
         return dict(by_place)
     free = some_of((repr(names[i]) for i in real_classes(names) if i not in named.values()), NAMED)
     raise SamplesError(
-        f"{source} has {odd}, which the model lacks. The model's other classes are {free}. "
-        "Spell them alike there, or with pack's --class-names."
+        f"{source} has {odd}, which the model lacks. The model's other classes are {free}. Use "
+        "the same spellings in the labels, or rename the model's classes with pack's "
+        "--class-names."
     )
 
 

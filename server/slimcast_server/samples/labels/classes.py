@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 TEXT_BYTES = 256 << 20  # five times the labels of all of ImageNet
 LABEL_HEADINGS = ("label", "class", "target", "category", "class_id", "class_name")
+NAME_A_COLUMN = 'give the column of labels the header "label"'
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
@@ -109,7 +110,7 @@ def _rows(text: str, separator: str, known: dict[str, str], stems: bool) -> list
         keys = [plain(cell).replace("\\", "/").removeprefix("./") for cell in cells]
         places = [i for i, key in enumerate(keys) if key in known and i != column]
         if stems and len(places) > 1:
-            raise csv.Error(f'{cells[places[0]]} may be a file or a label; head a column "label"')
+            raise csv.Error(f"{cells[places[0]]} may be a file or a label; {NAME_A_COLUMN}")
         place = places[0] if places else None
         if place is None:
             if not found:
@@ -120,7 +121,7 @@ def _rows(text: str, separator: str, known: dict[str, str], stems: bool) -> list
             cell for i, cell in enumerate(cells) if cell and i != place and column in (None, i)
         ]
         if len(others) > 1:
-            raise csv.Error(f'the row of {cells[place]} has several values; head one "label"')
+            raise csv.Error(f"the row of {cells[place]} has several values; {NAME_A_COLUMN}")
         found += [(known[keys[place]], label) for label in others]
     return found
 

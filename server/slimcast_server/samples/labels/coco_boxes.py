@@ -141,7 +141,7 @@ def _has_boxes(path: Path) -> bool:
     try:
         text = read_text(path)
     except SamplesError as error:
-        log.warning("Passing over a file that may hold labels. %s", error)
+        log.warning("Skipping a file that may hold labels. %s", error)
         return False
     return (
         all(f'"{key}"' in text for key in ("file_name", "image_id", "bbox"))
@@ -179,7 +179,9 @@ def _require_sizes(path: Path, boxes: Sequence[tuple[Sequence[float], _Image]]) 
     start, second, sides = np.array(rows).reshape(-1, 3, 2).swapaxes(0, 1)
     as_corners = (start <= second).all() and (second <= sides + 1).all()
     if as_corners and 4 * (start + second > 1.1 * sides).any(1).sum() > max(len(rows), 8):
-        raise SamplesError(f"The boxes in {path} are two corners; write x, y, width and height.")
+        raise SamplesError(
+            f"The boxes in {path} are given as two corners; write x, y, width and height."
+        )
 
 
 def _matched(
@@ -265,7 +267,7 @@ def _zoom(path: Path, image: _Image, size: tuple[int, int]) -> np.ndarray:
     stated = image.width or size[0], image.height or size[1]
     if stated != size and stated == size[::-1]:
         raise SamplesError(
-            f"{path} has {image.file_name} on its side, so it was labelled without the turn that "
-            "its EXIF asks for; remove that turn, or label it upright."
+            f"{path} has {image.file_name} on its side, so it was labelled without its EXIF "
+            "rotation; remove the rotation from the image, or label it upright."
         )
     return np.tile(np.divide(size, stated), 2)

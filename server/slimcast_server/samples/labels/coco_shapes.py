@@ -46,7 +46,7 @@ def pose(text: msgspec.Raw, area: msgspec.Raw, zoom: np.ndarray) -> Shapes:
     if not values:
         return {}
     if len(values) % 3:
-        raise ValueError("its keypoints are not threes of x, y and a visibility")
+        raise ValueError("its keypoints are not triples of x, y and a visibility")
     points, own = (
         np.reshape(values, (-1, 3)),
         msgspec.json.decode(area, type=_Number | None, strict=False),

@@ -61,7 +61,7 @@ def mask_legend(paths: Sequence[Path], names: Sequence[str], classes: int) -> Le
     if classes > 2 and examples.keys() == {BLACK, WHITE} and len(paths) > 1:
         raise SamplesError(
             f"Masks such as {examples[WHITE]} are only black and white, and the model has "
-            f"{classes} classes; save each class's number as its grey."
+            f"{classes} classes; save each class's number as its grey level."
         )
     legends = [{BLACK: 0, WHITE: 1}] if classes == 2 else []
     legends += [_greys(classes), UNLABELLED | {_voc_colour(i): i for i in range(min(classes, 255))}]
@@ -78,7 +78,9 @@ def read_mask(path: Path, size: tuple[int, int], classes: int, legend: Legend) -
     """Return each pixel's class by the `legend` of its set, or -1 where it is ignored."""
     colours = _decode(path).colours
     if colours.shape != size[::-1]:
-        raise SamplesError(f"{path} is not of its image's size, {size[0]}x{size[1]}; export it so.")
+        raise SamplesError(
+            f"{path} is not of its image's size, {size[0]}x{size[1]}; export it at that size."
+        )
     distinct = _distinct(colours)
     if odd := set(distinct.tolist()) - legend.keys():
         raise _no_class(path, max(odd), classes)
@@ -160,5 +162,5 @@ def _name(colour: int) -> str:
 def _no_class(path: Path, colour: int, classes: int) -> SamplesError:
     return SamplesError(
         f"{path} has {_name(colour)}, and the model has {classes} classes. Save each class's "
-        "number as its grey, or name the colours in a labelmap.txt, as in road:128,64,128."
+        "number as its grey level, or name the colours in a labelmap.txt, as in road:128,64,128."
     )

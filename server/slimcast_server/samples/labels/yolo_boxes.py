@@ -172,14 +172,14 @@ def _pose(line: _Line, head: Head, size: tuple[int, int]) -> Shapes:
     labelled = points[:, 2] > 0 if each == 3 else ~(places < 0).any(1) & places.any(1)
     if not np.all(np.abs(places[labelled] - 0.5) <= 0.5 + OVERHANG):
         raise SamplesError(
-            f"Line {line.number} of {line.path} has a keypoint that is not in shares of the "
-            "image; correct it."
+            f"Line {line.number} of {line.path} has a keypoint that is not in normalised "
+            "coordinates (0 to 1); correct it."
         )
     return {"keypoint": Pose(places * size, np.asarray(labelled))}
 
 
 def _not_a_box(path: Path, number: int) -> SamplesError:
     return SamplesError(
-        f"Line {number} of {path} is not a class number and then a box in shares of the image, "
+        f"Line {number} of {path} is not a class number and then a box in normalised coordinates, "
         'as in "3 0.5 0.5 0.2 0.1"; correct it.'
     )

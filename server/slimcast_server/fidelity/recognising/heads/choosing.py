@@ -63,8 +63,9 @@ def read_head(evidence: Evidence, wanted: str | StatedHead | None, known: Head |
         return with_class_names(evidence, head, None)
     if not evidence.real and not _is_enough(wanted):
         raise OptionError(
-            "Only real boxes show how this head's columns are to be read; give --data, or a --head "
-            "that says it all, such as a family's name or a FILE.toml with box and units."
+            "The layout of this detector's outputs can be found only by running it on samples; "
+            "give --data, or a --head that states the whole layout, such as a family's name or a "
+            "FILE.toml with box and units."
         )
     tried = list(_tried(evidence, wanted))
     if not (chosen := _chosen(evidence, tried, _is_enough(wanted))):
@@ -88,8 +89,8 @@ def find_head(evidence: Evidence) -> Named | None:
             raise _refusal(evidence, None, tried)
     if tried:
         log.info(
-            "The outputs are taken as plain numbers, since no reading of them as boxes could be "
-            "proved; if the model is a detector, give --task detector to see why."
+            "The outputs are taken as plain numbers, since no layout of them as boxes passed the "
+            "checks; if the model is a detector, give --task detector to see why."
         )
     return None
 
@@ -223,7 +224,8 @@ def _announced(evidence: Evidence, reading: _Reading) -> Named:
         name for name, a in evidence.outputs[0].items() if name not in read and a.ndim == 4
     ]:
         log.warning(
-            "`detect` gives nothing from %s; call the model on `prepare`'s result to get that raw.",
+            "`detect` gives nothing from %s; to get the raw output, call the model on the result "
+            "of `prepare`.",
             ", ".join(map(repr, unread[:LISTED])),
         )
     return head, names
@@ -240,10 +242,11 @@ def _unmet(evidence: Evidence, wanted: str | StatedHead | None) -> str:
     if not isinstance(wanted, StatedHead):
         return f"a {wanted or 'known'} head"
     if not any(placements(evidence, wanted)):
-        return "the described head. No output has its count of columns, or its name"
+        return "the described head. No output has the number of columns or the name that it gives"
     return (
-        "the described head. They have its columns, but not its values: scores from 0 to 1 unless "
-        "it has an activation, whole class numbers, and boxes in its units"
+        "the described head. They have its columns, but not its values: scores must be from 0 to "
+        "1 unless it has an activation, class numbers must be whole, and boxes must be in its "
+        "units"
     )
 
 
@@ -273,6 +276,7 @@ def _refusal(
         cause += " Most likely --preprocess is wrong, or the samples show none of its classes."
     elif any(each.proof.failed for each in tried):
         cause += (
-            " Check --preprocess. If you are sure of a reading, its file can say prove = false."
+            " Check --preprocess. If you are sure of the layout, describe it in a head file with "
+            "prove = false."
         )
     return OptionError(f"{cause} Otherwise describe the head in --head FILE.toml, {OTHERWISE}.")

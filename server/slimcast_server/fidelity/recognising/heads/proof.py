@@ -80,7 +80,7 @@ def nonsense(evidence: Evidence, head: Head, counted: bool = False) -> str | Non
         return "puts most boxes outside the image"
     selects = SELECTING.intersection(evidence.ending) - {"ArgMax"}  # which only picks a class
     if not (head.overlap or selects) and needs_nms(evidence, head):
-        return "gives each object several boxes, for want of an NMS"
+        return "gives each object several boxes, as if an NMS were missing"
     return None
 
 

@@ -54,7 +54,7 @@ class Field:
     def of(text: str) -> Field:
         match = re.fullmatch(r"([a-z]+)(?: +([1-9]\d{0,5}))?", text.strip().lower())
         if not match or match[1] not in WIDTHS:
-            raise ValueError(f"{text[:40]!r} is no kind of column; use {', '.join(WIDTHS)}")
+            raise ValueError(f"{text[:40]!r} is not a kind of column; use {', '.join(WIDTHS)}")
         word, count = match[1], int(match[2]) if match[2] else WIDTHS[match[1]]
         if word != "skip" and WIDTHS[word] not in (None, count):
             raise ValueError(f"{word!r} always takes {WIDTHS[word]} of the columns")
