@@ -69,15 +69,15 @@ def test_whatever_begins_is_announced(site, kind, request, caplog):
 
     store = request.getfixturevalue("bucket") if kind == "bucket" else site.store
     package, root = site.package(), publishing.keygen(site.folder / "root").private
-    assert "A new store has begun" in said(publishing.publish, package, store, "model")
+    assert "Created a new store" in said(publishing.publish, package, store, "model")
     assert not said(publishing.publish, site.package(1), store, "model")
-    assert "A new store has begun" in said(publishing.publish, package, f"{store}x", "model")
-    assert "A new store has begun" in said(publishing.set_keys, f"{store}y", root=root)
-    assert "A new model, model," in said(publishing.publish, package, f"{store}y", "model")
+    assert "Created a new store" in said(publishing.publish, package, f"{store}x", "model")
+    assert "Created a new store" in said(publishing.set_keys, f"{store}y", root=root)
+    assert "Created a new model, model," in said(publishing.publish, package, f"{store}y", "model")
     assert not said(publishing.set_keys, store, root=root)
     assert "beside model." in said(publishing.publish, package, store, "modle")
     promoted = said(publishing.promote, store, "model", source="stable", channel="stabel")
-    assert "A new channel, stabel, has begun in model, beside stable." in promoted
+    assert "Created a new channel, stabel, in model, beside stable." in promoted
     for name, channel in (("Model", "stable"), ("model", "Stable")):
         with pytest.raises(PublishError, match="use that spelling"):
             said(publishing.publish, package, store, name, channel=channel)

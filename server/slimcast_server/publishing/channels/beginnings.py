@@ -20,12 +20,12 @@ def beginning(store: WritableStore, name: str, channel: str) -> str | None:
     if models := [each for each in model_names(store) if each != name]:
         return _beside("model", name, str(store), models)
     if read_if_there(store, KEY_LIST):
-        return f"A new model, {name}, has begun in {store}."
+        return f"Created a new model, {name}, in {store}."
     return new_store(store)
 
 
 def new_store(store: WritableStore) -> str:
-    return f"A new store has begun at {store}, so no device has updated from it yet."
+    return f"Created a new store at {store}, so no device has updated from it yet."
 
 
 def _beside(kind: str, new: str, owner: str, known: Sequence[str]) -> str:
@@ -34,4 +34,4 @@ def _beside(kind: str, new: str, owner: str, known: Sequence[str]) -> str:
         raise PublishError(
             f"{owner} has no {kind} {new}, but has {twin}; use that spelling, or another name."
         )
-    return f"A new {kind}, {new}, has begun in {owner}, beside {some_of(known, NAMES_SHOWN)}."
+    return f"Created a new {kind}, {new}, in {owner}, beside {some_of(known, NAMES_SHOWN)}."
