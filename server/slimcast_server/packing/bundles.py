@@ -125,9 +125,9 @@ def bundle(
     files: Iterable[str | Path] = (),
     force: bool = False,
 ) -> Bundled:
-    """Join packages, by their parts' names, and plain files into one release.
+    """Combine packages, given by part name, and plain files into one `.slim` release.
 
-    A file keeps its name and loses its folder. The same inputs give the same bundle in any order.
+    A file keeps its name but not its folder. The same inputs give the same bytes in any order.
     """
     output = local_path(output)
     paths = [files] if isinstance(files, (str, Path)) else list(files)
@@ -192,7 +192,9 @@ def _require_shippable(path: Path) -> None:
         raise OptionError(f"{path} is over its limit of {MAX_FILE_BYTES:,} bytes; split it.")
     start = opening(path)
     if start[:4] in MAGIC.values() and start[5:6] == b"\0":
-        raise OptionError(f"{path} is Slimcast's own; give a package as a part, as PART={path}.")
+        raise OptionError(
+            f"{path} is a Slimcast file, not a plain one; give a package as a part, as PART={path}."
+        )
     if has_private_key(start.replace(b"\0", b"").decode("latin-1")):  # UTF-16 has the zeros
         raise OptionError(f"{path} holds a private key or a secret, so it is not shipped; omit it.")
 
@@ -200,9 +202,10 @@ def _require_shippable(path: Path) -> None:
 def unpack(
     package: str | Path, output: str | Path, *, target: str | None = None, force: bool = False
 ) -> Unpacked:
-    """Rebuild the ONNX file, or that of the variant for `target`, exactly as a device does.
+    """Rebuild a package's ONNX file, or that of its variant for `target`, as a device does.
 
-    Nothing shows whether another ONNX file is an original, so replacing one takes `force`.
+    An existing file with other contents could be the original model, so it is overwritten only with
+    `force`.
     """
     refuse_inputs(output := local_path(output), [local_path(package)])
     with packages_of(package) as packages:
@@ -210,7 +213,7 @@ def unpack(
 
 
 def inspect(package: str | Path, *, target: str | None = None) -> Inspection:
-    """Say what a package holds, or its variant for `target`."""
+    """Describe a package, or its variant for `target`, without rebuilding the model."""
     with packages_of(package) as packages:
         return inspection.inspect(packages[named_target(target, packages, package)])
 
@@ -223,7 +226,9 @@ def named_target(
     if text is None:
         found = targets
     elif not targets:
-        raise OptionError(f"{path} is the same for every device; leave out --for.")
+        raise OptionError(
+            f"{path} has no variants, and is the same for every device; leave out --for."
+        )
     elif len(named := parse_targets(text)) > 1:
         raise OptionError("Give --for one target here.")
     else:

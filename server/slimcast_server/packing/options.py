@@ -39,7 +39,8 @@ class Goal:
         given = {option: value for option, value in numbers.items() if value is not None}
         if given.keys() >= {"--ratio", "--size"} or (given and self.lossless):
             raise UsageError(
-                "Give only one of --ratio and --size, and with --lossless no other goal."
+                "Give only one of --ratio and --size, and do not combine --lossless with another "
+                "goal."
             )
         for option, value in given.items():
             if not 0 < value < math.inf:
@@ -70,8 +71,8 @@ class Precision:
                 fp16 = base.description.precision == "fp16" and int8 != "cpu"
         if int8 == "cpu" and fp16:
             raise UsageError(
-                "INT8 for a CPU, by option or from the base, gains nothing from FP16; leave out "
-                "--fp16, or give --int8 tensorrt or --int8 off."
+                "INT8 for a CPU, whether from --int8 or from the base, gains nothing from FP16; "
+                "leave out --fp16, or give --int8 tensorrt or --int8 off."
             )
         return Precision(bool(fp16), None if int8 == "off" else int8)
 
@@ -90,8 +91,8 @@ def check_options(
             f"least {MIN_SAMPLES} of the model's real inputs as tensors, or use --lossless."
         )
     if goal.lossless and fp16:
-        raise UsageError("FP16 is a loss; give either --lossless or --fp16.")
+        raise UsageError("FP16 is lossy; give either --lossless or --fp16.")
     if goal.lossless and int8 not in (None, "off"):
-        raise UsageError("INT8 is a loss; give either --lossless or --int8.")
+        raise UsageError("INT8 is lossy; give either --lossless or --int8.")
     if measure and goal == Goal():
         raise UsageError("Your own measure has no default budget; give max_drift.")

@@ -80,6 +80,8 @@ RUINOUS_BUDGETS = 12  # times the default drift, by the cautious estimate from f
 
 @dataclass(frozen=True)
 class Packed:
+    """What `pack` wrote: the package's size, and its accuracy on the held-out samples."""
+
     path: Path
     bytes: int
     original_bytes: int
@@ -140,14 +142,19 @@ def pack(
     force: bool = False,
     progress: Progress = silent,
 ) -> Packed | PackedVariants:
-    """Write the smallest package within a drift, or the most faithful one within a size.
+    """Compress an ONNX model into a package, and return its size and its measured accuracy.
 
-    With `targets`, or a `base` that has some, the file holds a variant for each.
-    A size that ruins the model is refused, unless `max_drift` sets another limit, or is infinite.
-    Images of a few scenes are widened to stand for others, unless devices see the `same_scenes`.
-    `output` is written only once the package has been rebuilt and found to be the very model that
-    was measured. Expected failures raise `SlimcastError` or `OSError`. With no `trellis`, the
-    package is a little larger, but any of its integers can change alone, as training needs.
+    The goal is the smallest package within `max_drift`, or the most accurate one within `ratio` or
+    `size`. A size that loses too much accuracy raises `TargetError`, unless `max_drift` sets
+    another limit or is infinite. With `targets`, or a `base` that has some, the file holds a
+    variant for each target, and the result is a `PackedVariants`.
+
+    Images of only a few scenes are augmented so that the package also works on others, unless
+    `same_scenes` says that devices will see no others. Without `trellis`, the package is slightly
+    larger, but each of its integers can be changed independently, as training needs.
+
+    `output` is written only after the package has been rebuilt and found to be exactly the model
+    that was measured. Expected failures raise `SlimcastError` or `OSError`, and leave it untouched.
     """
     goal = Goal.of(max_drift, ratio, size, lossless)
     spec = Spec.of_options(task, head, preprocess, class_names)
@@ -252,7 +259,7 @@ def round_within_drift(
     """Round until the held-out samples agree. Those that refuse steer the next attempt."""
     aim = budget = calibrated.budget(goal)
     if not goal.max_drift and budget != calibrated.task.measure.default_budget:
-        log.info("The model asks for a drift of at most %g.", budget)
+        log.info("The model's metadata asks for a drift of at most %g.", budget)
     for attempt in range(1, ATTEMPTS + 1):
         aimed, hint = Goal(max_drift=aim), others if attempt == 1 else ()
         shipped = calibrated.in_precision(variant.precision, aimed, progress, graph)
@@ -264,7 +271,10 @@ def round_within_drift(
             return calibrated, verified
         if not verified.rounding and not shipped.int8:
             break
-        log.info("The held-out samples drift by %.3g, so packing again.", verified.drift)
+        log.info(
+            "The held-out samples drift by %.3g, which is over the budget, so packing again.",
+            verified.drift,
+        )
         if calibrated.roles.turn:
             aim *= min(max(budget / verified.drift, LOWERING[0]), LOWERING[1])
         if calibrated.roles.turn + 1 < len(CHECKING_QUARTERS):

@@ -61,7 +61,9 @@ def read_targets(given: str | Iterable[str] | None, goal: Goal) -> tuple[Target,
         return ()
     text = (given if isinstance(given, str) else ",".join(given)).lower()
     if goal.lossless and (":fp16" in text or ":int8" in text):
-        raise UsageError("FP16 and INT8 are losses; with --lossless, name the targets alone.")
+        raise UsageError(
+            "FP16 and INT8 are lossy; with --lossless, name the targets alone, with no precision."
+        )
     try:
         return parse_targets(text)
     except TargetNameError as error:
@@ -161,7 +163,7 @@ def build_on_trial(verified: Verified, target: Target) -> str | None:
     try:
         built = trial_build(model, verified.description)
     except RuntimeUnavailableError as error:
-        log.info("%s was not built on trial. %s", target, error)
+        log.info("%s had no trial build. %s", target, error)
         return None
     except ResourcesError as error:
         log.warning("%s could not be built on trial here. %s", target, error)

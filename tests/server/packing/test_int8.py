@@ -222,7 +222,7 @@ def test_the_report_gives_the_measured_speed_and_claims_none_for_tensorrt(
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"lossless": True}, "INT8 is a loss"), ({"fp16": True}, "gains nothing from FP16")],
+    [({"lossless": True}, "INT8 is lossy"), ({"fp16": True}, "gains nothing from FP16")],
 )
 def test_options_that_contradict_it(packed, options, cause):
     with pytest.raises(packing.UsageError, match=cause):

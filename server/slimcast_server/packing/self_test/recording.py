@@ -124,7 +124,8 @@ def first_accepted(run: Runner, candidates: Iterable[tuple[Probe, ...]]) -> tupl
         else:
             return probes
     raise ModelError(
-        f"No synthetic input suits the self-test; --data gives it shapes and ranges. {failures[0]}"
+        "No synthetic input suits the self-test; give --data, so that it can use your samples' "
+        f"shapes and ranges. {failures[0]}"
     )
 
 
