@@ -76,8 +76,9 @@ def read_benches(files: Sequence[Path], original: Subject, rebuilt_sha256: str) 
         bench = _read_bench(file)
         if bench.model_sha256 not in {rebuilt_sha256, original_sha256} - set(benches):
             raise ReportError(
-                f"{file} is for another model, or a second one for the same; bench this package, "
-                "and if you like the original packed with --lossless."
+                f"{file} is for another model, or repeats a model that another --bench file has; "
+                "give one for this package, and optionally one for the original packed with "
+                "--lossless."
             )
         benches[bench.model_sha256] = bench
     ours, theirs = benches.pop(rebuilt_sha256, None), benches.get(original_sha256)

@@ -86,16 +86,21 @@ def report(
     progress: Progress = silent,
     measure: None = None,
 ) -> Report | VariantReports:
-    """Compare a package with `original`: its ONNX file, that before pruning, or another package.
+    """Measure what a package saves and what accuracy it loses, and write the page to `output`.
 
-    `base` is the release before, for the patch's size. `time_links` runs the client over each of
-    the `links`, throttled on loopback. `benches` are files from `slimcast-device bench --json`. The
-    result's `gate` says whether the task's figure fell by more than `max_drop` points.
-    Against another package, it also fails if any of that one's classes are lost. With `gate`, it
-    is the gate of `release`, which with no labels asks for `min_kept` percent of the live answers.
+    `original` is the ONNX file that was packed, the ONNX file from before pruning, or another
+    package. `base` is the previous release, from which the patch's size is measured. `time_links`
+    also runs the client over each of the `links`, throttled on loopback. `benches` are files from
+    `slimcast-device bench --json`.
 
-    A package with variants gets a report for each, unless `target` names one. Each is paired with
-    what its own devices have of `base`, and of an `original` that is a package.
+    A failed gate raises nothing: check the result's `passed`. It is false if accuracy fell by more
+    than `max_drop` points, or if `original` is a package and any of its classes have been lost.
+    `gate` applies the gates of `release` instead, which without labels require `min_kept` percent
+    of the live release's confident answers.
+
+    A package with variants gets a report for each, unless `target` names one. Each variant is
+    compared with the variant that its devices have of `base`, and of `original` if that is a
+    package.
     """
     if measure is not None:  # which in `pack` is a measure of drift
         raise ReportError("measure= is now time_links=.")
