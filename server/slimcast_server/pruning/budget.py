@@ -19,12 +19,17 @@ Widths = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Budget:
+    """How far to prune: the fraction of the MACs to keep, and the multiple for layer widths."""
+
     macs: float  # the fraction to keep
     multiple: int = 8  # what widths are rounded to
 
     def __post_init__(self) -> None:
         if not (0 < self.macs <= 1 and self.multiple >= 1):
-            raise BudgetError("Keep a fraction of the MACs from 0 to 1, in multiples of 1 or more.")
+            raise BudgetError(
+                "--macs is the fraction of the MACs to keep, above 0 and at most 1, and "
+                "--multiple must be 1 or more."
+            )
 
     def is_used(self, macs: float) -> bool:
         """Say whether this share of the MACs is not far under the budget."""

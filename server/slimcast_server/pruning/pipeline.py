@@ -73,13 +73,13 @@ def prune(
     The same call resumes a run that was interrupted. A finished run is never overwritten.
     """
     if budget is None and "macs" not in options:
-        raise PruningError("Say which share of the MACs to keep, as in macs=0.5.")
+        raise PruningError("Say which fraction of the MACs to keep, as in macs=0.5.")
     budget = _with(budget or Budget(1), options)
     method = _with(method if isinstance(method, Method) else Method(method or "curl"), options)
     settings = replace(settings or Settings(), **options)
     if settings.shrinks:
         raise PruningError(
-            "Pruning gives no bases or ratio; train the pruned run for them afterwards."
+            "`prune` does not take bases or a ratio; train the pruned run for them afterwards."
         )
     if onnx_source(model) and method.name != "curl":
         raise PruningError(

@@ -22,9 +22,10 @@ TOLERANCE = 5e-3
 
 @torch.no_grad()
 def masked(model: nn.Module, channels: Channels, copies: Indices) -> nn.Module:
-    """At its old widths, the model reads none of the channels that `copies` cuts.
+    """Return a copy of the model, at its old widths, that ignores the channels `copies` cuts.
 
-    Zeroing them where they are made would not do: a sigmoid or a later bias brings them back.
+    The channels are masked in the layers that read them. Zeroing them where they are made would not
+    work, because a sigmoid or a later bias would make them non-zero again.
     """
     model = copy.deepcopy(model)
     for layer in channels.layers.values():
@@ -37,7 +38,10 @@ def masked(model: nn.Module, channels: Channels, copies: Indices) -> nn.Module:
 
 @torch.no_grad()
 def resized(model: nn.Module, channels: Channels, copies: Indices) -> nn.Module:
-    """It computes what the masked model does, as nothing reads a new channel until it trains."""
+    """Return a copy of the model with the widths that `copies` gives.
+
+    It computes the same as the `masked` model, since no layer reads an added channel until trained.
+    """
     model = copy.deepcopy(model)
     for layer in channels.layers.values():
         module = model.get_submodule(layer.name)

@@ -67,7 +67,9 @@ def remembered(path: Path | None, model: nn.Module, measure: Callable[[], Scores
             return None
         with np.load(path) as saved:
             if not same_model(saved["model"], sketch(model)):
-                raise RunError("The folder's scores are another model's; use a new folder.")
+                raise RunError(
+                    "The channel scores in the folder are another model's; use a new folder."
+                )
             return np.asarray(saved["scores"])
 
     def keep(measured: Scores) -> Scores:

@@ -81,7 +81,10 @@ class Channels:
 
 
 def analyse(model: nn.Module, example: Tensor) -> Channels:
-    """Trace `model` on the first of a batch of inputs. The model is left as it is."""
+    """Find the groups of channels that must be pruned together, without changing `model`.
+
+    The model is traced on the first of a batch of inputs.
+    """
     model = dense_copy(model).cpu().eval().requires_grad_(False)
     pair = example.cpu()[[0, 0]]  # a batch of one would look like a broadcast
     try:

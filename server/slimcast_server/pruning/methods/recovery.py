@@ -88,9 +88,10 @@ def refine(
     batch_size: int,
     labelled: bool = True,
 ) -> bool:
-    """The second step, for a classifier, in place. It is undone if it lowers the trainer's score.
+    """Run CURL's second step of recovery on a classifier, in place, and return whether it helped.
 
-    Returns whether it was kept. After a kill it starts again, as the labels are not saved.
+    It is undone if it lowers the trainer's score. If interrupted, it starts again from the
+    beginning, because the refined labels are not saved.
     """
     recipe = structs.replace(
         trainer.recipe,
