@@ -29,7 +29,9 @@ def train(
     """
     settings = replace(settings or Settings(), **options)
     if onnx_source(model) and not settings.shrinks:
-        raise UsageError("An ONNX file is trained only to follow itself; give --bases or --ratio.")
+        raise UsageError(
+            "An ONNX file is trained only to make it smaller; give --bases or --ratio."
+        )
     with open_run(model, data, folder, settings, progress=progress) as run:
         source, module = run.source, copy.deepcopy(run.source.module)
         if settings.ratio and not source.trained:

@@ -312,13 +312,16 @@ def _say_scenes(splits: Splits, must_hold_out: bool) -> None:
         log.info("They show %s.", found)
     elif must_hold_out:
         raise DataError(
-            f"The images show {found}, and none is held out, so the result could fail on any other "
-            f"unseen. Give at least {FEWEST_SCENES} scenes, or other scenes in val/, or use "
-            "`pack`, which needs only one. If devices see only these scenes, or MODEL was trained "
-            "with --same-scenes, add --same-scenes."
+            f"The images show {found}, and none is held out, so the result could fail on other "
+            f"scenes without the test showing it. Give at least {FEWEST_SCENES} scenes, or other "
+            "scenes in val/, or use `pack`, which needs only one. If devices see only these "
+            "scenes, or MODEL was trained with --same-scenes, add --same-scenes."
         )
     else:
-        log.info("They show %s. None is held out, so the figures say nothing of others.", found)
+        log.info(
+            "The images show %s. None is held out, so the figures say nothing about other scenes.",
+            found,
+        )
 
 
 def _with_savings(

@@ -29,7 +29,7 @@ STAGES = "stages"  # the checkpoints of an unfinished run's earlier stages
 
 
 class Result(Struct, frozen=True):
-    """Shares are from 0 to 1, measured by the ONNX file on the test images."""
+    """What a run made. Its accuracies are from 0 to 1, measured on the exported ONNX file."""
 
     parameters: int
     dense_parameters: int

@@ -19,6 +19,8 @@ MOST_MINUTES = 30 * 24 * 60
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The options that `train` and `prune` share. Each can also be passed to them as a keyword."""
+
     bases: Plan | None = None  # None leaves the layers as they are
     ratio: float | None = None  # trains for a package this many times smaller than the model
     weights: str | Path | None = None  # a safetensors file

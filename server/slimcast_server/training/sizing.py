@@ -91,7 +91,7 @@ class Sizing:
             shipped = self._calibrated.in_precision(Precision(), goal)
             rounded = self._calibrated.round(shipped, goal, progress, trellis)
         except TargetError as error:
-            raise TargetError(f"{error} Leave a tenth to spare for the training.") from error
+            raise TargetError(f"{error} Leave a margin of a tenth for the training.") from error
         except (OptionError, SamplesError) as error:
             raise DataError(
                 "--ratio needs at least 64 different images to train on, in which the model "

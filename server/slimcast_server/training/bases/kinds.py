@@ -39,7 +39,7 @@ class Bases(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
-            raise BasesError(f"{self.kind!r} is no kind of basis; use one of {get_args(Kind)}.")
+            raise BasesError(f"{self.kind!r} is not a kind of basis; use one of {get_args(Kind)}.")
         if self.count < 1:
             raise BasesError(f"A layer cannot have {self.count} bases; ask for at least one.")
 

@@ -115,10 +115,10 @@ def load_splits(
     folder, flip = (local_path(data), True) if local_path(data).exists() else downloaded(data)
     files, scenes = find_samples(folder, labels), None
     if not files.are_images:
-        raise DataError(f"{folder} holds tensors; training alters its samples, so give images.")
+        raise DataError(f"{folder} holds tensors; training augments its samples, so give images.")
     if hold_out in ("contents", "names") and files.names:
         if files.videos:
-            log.warning("Passing over the videos, to keep the test images of a run from 0.2.0.")
+            log.warning("Skipping the videos, to keep the test images of a run from 0.2.0.")
         files = replace(files, videos=())
     else:
         is_whole = bool(files.videos) or not in_test_folder(files.names)
@@ -133,8 +133,8 @@ def load_splits(
     validation = [name for name in others if divided and role_of(name) == "validation"]
     if len(train) < FEWEST_HELD_OUT:
         raise DataError(
-            f"{folder} has too few different images to train and to test on, as near copies count "
-            f"once; give at least {2 * FEWEST_HELD_OUT}, and for a good result thousands."
+            f"{folder} has too few different images to train and to test on, as near-duplicates "
+            f"count once; give at least {2 * FEWEST_HELD_OUT}, and for a good result thousands."
         )
     test = _only(files, filter(held.__contains__, files.names))
     return Splits(_only(files, train), _only(files, validation), test, flip, hold_out, scenes)

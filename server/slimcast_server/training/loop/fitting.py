@@ -56,14 +56,15 @@ def fit(
 ) -> History:
     """Train `model` in place, and leave it on the training device with its best weights.
 
-    `loss(model, batch)` runs the model and returns what to minimise. `score(model)` rates an
-    epoch on validation data, higher being better; without it, the last epoch is the best.
-    `after_epoch(number)` may change the weights before they are scored and saved. `most_steps`
-    cuts each epoch short. So does a `deadline`, by `time.monotonic`, which the epochs share, and
-    with which the learning rate runs its whole course all the same.
+    `loss(model, batch)` runs the model and returns what to minimise. `score(model)` rates an epoch
+    on validation data, higher being better; without it, the last epoch is the best.
+    `after_epoch(number)` may change the weights before they are scored and saved.
 
-    Given a `folder`, every epoch leaves a checkpoint and a metrics log there, and the same call
-    goes on from that checkpoint.
+    `most_steps` limits the steps in each epoch. A `deadline`, by `time.monotonic`, divides the time
+    among the epochs, and the learning rate still goes through its whole schedule.
+
+    Given a `folder`, every epoch saves a checkpoint and a metrics log there, and repeating the call
+    resumes from that checkpoint.
     """
     with joined_world() as world:
         _check_loader(loader, world)

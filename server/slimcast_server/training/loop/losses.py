@@ -46,9 +46,10 @@ def feature_error(values: Tensor, teacher: Tensor) -> Tensor:
 
 
 def output_error(outputs: Any, teacher: Any) -> Tensor:
-    """Return the squared error in each channel's own spread, so boxes do not drown the scores.
+    """Return the squared error between two models' outputs, relative to each channel's spread.
 
-    The outputs may be nested, and have their channels on any axis but the batch's.
+    That scaling keeps large values, such as boxes, from outweighing small ones, such as scores. The
+    outputs may be nested, and may have their channels on any axis but the batch's.
     """
     errors = []
     for got, wanted in zip(tree_leaves(outputs), tree_leaves(teacher), strict=True):

@@ -15,10 +15,10 @@ MOMENTUM = 0.9
 
 
 class Recipe(Struct, frozen=True):
-    """The defaults train from scratch.
+    """The optimiser and the learning rate's schedule. The defaults suit training from scratch.
 
-    The rate climbs for the `warm_up` share of all steps. Then it falls in a line to zero, or,
-    given `milestones` (shares of all steps too), to a tenth at each.
+    The rate rises over the first `warm_up` fraction of the steps, and then decays linearly to zero.
+    Given `milestones`, which are also fractions of the steps, it drops to a tenth at each instead.
     """
 
     epochs: int = 30

@@ -28,7 +28,7 @@ class Step:
     ) -> None:
         self.model, self.recipe, self.world = model, recipe, world
         if not any(parameter.requires_grad for parameter in model.parameters()):
-            log.info("The whole model is frozen, as for inference, so it is thawed.")
+            log.info("The whole model is frozen, as for inference, so it is unfrozen.")
             model.requires_grad_(True)
         self._parts = nn.ModuleList(m for m in (model, loss) if isinstance(m, nn.Module))
         self._parts.to(world.device)

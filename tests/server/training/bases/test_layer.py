@@ -76,7 +76,7 @@ def test_a_count_that_saves_nothing_is_refused(kernel, count):
     ("kernel", "count", "kind", "reason"),
     [
         (3, 0, "normal", "at least one"),
-        (3, 3, "gabor", "no kind of basis"),
+        (3, 3, "gabor", "not a kind of basis"),
         (3, 5, "sobel", "four sobel bases"),
         (5, 3, "line", "all 3x3"),
         (3, 3, "fitted", "need a trained model"),

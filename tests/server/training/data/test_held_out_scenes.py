@@ -85,5 +85,5 @@ def test_a_run_from_before_scenes_keeps_its_images_but_holds_out_a_video_s_scene
     video = write_video(tmp_path / "cam.mp4", footage(1, 20))
     after = load_splits(tmp_path, hold_out="contents")
     assert (after.train.names, after.test.names) == (before.train.names, before.test.names)
-    assert not after.shares_scenes and "Passing over the videos" in caplog.text
+    assert not after.shares_scenes and "Skipping the videos" in caplog.text
     assert load_splits(video, hold_out="contents").shares_scenes

@@ -45,7 +45,10 @@ def settle_original(
         original = replace(original, model=narrowed(model, described, example), described=described)
         judge, _ = original.settle()
     if described.task == "other":
-        log.warning("The outputs are taken as plain numbers; if they are more, give --task.")
+        log.warning(
+            "The outputs are taken as plain numbers; if the model is a classifier, a detector or "
+            "a segmenter, give --task."
+        )
     return original, judge.task
 
 

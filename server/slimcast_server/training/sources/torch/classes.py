@@ -50,9 +50,9 @@ def settle_classes(
         return as_it_is, {}, True
     if len(classes) < 2 or settings.new_classes is False:
         raise DataError(
-            f"The images in {splits.train.root} have no labels of two or more classes, which "
-            "serves only to make a trained model smaller; sort them into a folder for each class, "
-            "or give --labels."
+            f"The images in {splits.train.root} have no labels of two or more classes, and "
+            "unlabelled images can only make a trained model smaller; sort them into a folder "
+            "for each class, or give --labels."
         )
     if keeps:
         raise DataError(

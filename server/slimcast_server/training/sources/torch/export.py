@@ -38,12 +38,14 @@ def export_onnx(
     task: TaskName | None = None,
     force: bool = False,
 ) -> None:
-    """Write `model` with ordinary convolutions and a dynamic batch, and with what `pack` reads.
+    """Export `model` to ONNX, with dense convolutions, a dynamic batch and metadata for `pack`.
 
-    Raises `ModelError`, and writes nothing, unless ONNX Runtime gives torch's answers on
-    `samples`, a batch of inputs. `widths_before` are a pruned model's, for `inspect` to show.
-    `max_drift` becomes `pack`'s default, `grids` are those that the weights lie on, and `changes`
-    say what it has lost. Without `force`, it replaces only its own exports.
+    Raises `ModelError`, and writes nothing, unless ONNX Runtime gives the same outputs as torch on
+    `samples`, a batch of inputs. Without `force`, it overwrites only its own earlier exports.
+
+    The metadata records `max_drift` as `pack`'s default budget, `widths_before` pruning for
+    `inspect` to show, the quantisation `grids` that the weights lie on, and the `changes` in
+    accuracy that earlier runs caused.
     """
     check_destination(path := local_path(path), _was_exported, force)
     proto = checked_onnx(model, samples)

@@ -30,7 +30,10 @@ ANY_IMAGES = Port("images", "float32", (None,) * 4)
 
 
 def load_run(folder: Path | str) -> Network:
-    """The model of a finished run, in evaluation mode. It is built by the source in its card."""
+    """Load the torch model of a finished run, in evaluation mode.
+
+    The model is built again from the source that `run.json` names, which may be a factory function.
+    """
     folder = local_path(folder)
     card = run_folder.finished(folder)
     if card.source == run_folder.FROM_ONNX:
@@ -71,10 +74,16 @@ def load_network(model: Path | str, classes: int, settings: Settings) -> Network
             "module:factory; `fit`, `curl`, `weak_layer` and `adjust` take a module."
         )
     if weights and from_scratch:
-        raise ModelError("Weights would be thrown away in training from scratch; choose one.")
+        raise ModelError(
+            "Weights would be thrown away in training from scratch; give either --weights or "
+            "--from-scratch."
+        )
     if _names_a_run(model):
         if weights or from_scratch:
-            raise ModelError(f"{model} is a run, with its own weights; name its source instead.")
+            raise ModelError(
+                f"{model} is a run, with its own weights; leave out --weights and --from-scratch, "
+                "or name the model that the run started from."
+            )
         network = load_run(model)
     else:
         network = build(str(model), max(classes, 2), pretrained=not (weights or from_scratch))
