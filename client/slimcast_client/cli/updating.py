@@ -239,7 +239,7 @@ def status(name: Optional[str], directory: Path, as_json: bool, prometheus: bool
 
         click.echo(device_metrics(statuses).encode(), nl=False)
     elif not statuses:
-        click.echo("There are no models in this folder; `slimcast-device update` brings one.")
+        click.echo("There are no models in this folder; `slimcast-device update` installs one.")
     else:
         echo_table([row for each in statuses for row in (("", ""), *_rows(each))][1:])
 

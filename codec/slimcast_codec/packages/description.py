@@ -27,7 +27,7 @@ Layout = Literal["nchw", "nhwc"]
 MEASURES: Dict[MeasureName, str] = {
     "kl": "mean KL, nats",
     "detection": "loss in scores and boxes",
-    "segmentation": "error in doubtful pixels' logits",
+    "segmentation": "error in uncertain pixels' logits",
     "relative": "relative error",
     "custom": "your own measure",
 }

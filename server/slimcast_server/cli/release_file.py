@@ -63,7 +63,7 @@ def read_plan(path: str | Path) -> Plan:
             name = str(key.option.name)
             options = steps["plan" if name in _SHARED else key.step]
             if name in options:
-                raise ValueError(f"`{written}` sets what another key has set; leave one out")
+                raise ValueError(f"`{written}` sets the same option as another key; leave one out")
             options[name] = _converted(written, value, key, path.parent)
         if missing := [name for name in REQUIRED if not steps["plan"].get(name)]:
             raise ValueError(f"it has no `{missing[0]}`; add that")
@@ -123,7 +123,11 @@ def _known(written: str, keys: dict[str, _Key]) -> _Key:
         aliases = {str(key.option.name): each for each, key in keys.items()}  # `targets` for `for`
         aliases |= {each: each for each in keys}
         nearest = difflib.get_close_matches(name.lower()[:80], aliases, 1)
-        advice = f"write `{aliases[nearest[0]]}` if that is meant" if nearest else "leave it out"
+        advice = (
+            f"write `{aliases[nearest[0]]}` if that is what you meant"
+            if nearest
+            else "leave it out"
+        )
         raise ValueError(f"`{written[:80]}` is not a key; {advice}")
     return keys[name]
 
