@@ -10,7 +10,7 @@ from PIL import Image
 from slimcast_codec.packages.description import Drift
 from slimcast_server import packing
 from slimcast_server.graphs.metadata import Notes, read_notes, write_notes
-from slimcast_server.packing import verification
+from slimcast_server.packing import pipeline
 from tests.support.graphs import Builder, classifier
 from tests.support.photos import photo_folder
 
@@ -54,7 +54,7 @@ def test_an_embedding_that_0_1_0_called_a_classifier_keeps_its_task(
     model = classifier(classes=64, named=False)
     as_then = {"task": "classifier", "scores": "logits", "drift": drift}
     with monkeypatch.context() as patch:
-        patch.setattr(verification, "lossless_task", lambda o: replace(o.described, **as_then))
+        patch.setattr(pipeline, "lossless_task", lambda o: replace(o.described, **as_then))
         base = packed(model, name="base", lossless=True).result.path
     result = packed(model, base=base, lossless=lossless).result
     assert result.task == "classifier"

@@ -19,6 +19,7 @@ _LOADED_AFRESH = (
     "tests.support.nvidia.cudart",
     "tests.support.nvidia.tensorrt",
 )
+_KEPT = "slimcast_client.runtimes.native.trial"  # it binds to no TensorRT, and the server holds it
 
 
 class Machine:
@@ -67,7 +68,7 @@ def pretend_gpu(monkeypatch, folder, *, tensorrt="10.3.0", providers=False, faul
 
 
 def forget():
-    for name in [name for name in sys.modules if name.startswith(_LOADED_AFRESH)]:
+    for name in {name for name in sys.modules if name.startswith(_LOADED_AFRESH)} - {_KEPT}:
         del sys.modules[name]
     for name in ("cudart", "tensorrt"):
         globals().pop(name, None)
