@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from slimcast_codec.errors import SlimcastError
-from slimcast_server.demo import demo
+from slimcast_server.demo import demo, tutorial_files
 from slimcast_server.demo.resnet import resnet
 from tests.support.graphs import run, smooth_noise
 
@@ -22,10 +22,11 @@ def test_the_demos_graph_is_timms_network():
     np.testing.assert_allclose(run(resnet(weights, "abcde"), {"image": x})[0], expected, atol=1e-3)
 
 
-def test_the_demo_leaves_a_folder_that_is_not_its_own(tmp_path):
+@pytest.mark.parametrize("write", [demo, tutorial_files])
+def test_the_demo_leaves_a_folder_that_is_not_its_own(tmp_path, write):
     (tmp_path / "store").mkdir()
     with pytest.raises(SlimcastError, match="holds other files"):
-        demo(tmp_path)
+        write(tmp_path)
     assert (tmp_path / "store").exists()
 
 
