@@ -164,7 +164,7 @@ def _cost(report: Report) -> Headline:
         return Headline("Accuracy", answer, " ".join(each.detail for each in costs))
     unchanged = f"{fidelity.agreement.value:.1%}"
     if not fidelity.accuracy or (top := fidelity.accuracy[0]).samples < fidelity.samples / 2:
-        detail = f"Of the answers to {fidelity.samples} samples, most of which have no label."
+        detail = f"Of the answers to {fidelity.samples} samples, which have few labels or none."
         return Headline("Accuracy", f"{unchanged} unchanged", detail)
     detail = (
         f"Top-1 is {top.rebuilt.value:.1%}, from {top.original.value:.1%}, on {top.samples} "
