@@ -356,7 +356,7 @@ def test_boxes_that_fill_the_samples_are_not_guessed_at(read, form):
     [
         ('colums = ["box", "scores"]', "no key 'colums'; use columns"),
         ('box = "xyxy"', "missing required field `columns`"),
-        ('columns = ["boxes", "scores"]', "'boxes' is no kind of column; use box, "),
+        ('columns = ["boxes", "scores"]', "'boxes' is not a kind of column; use box, "),
         ('columns = ["box 5", "scores"]', "always takes 4"),
         ('columns = ["box", "class"]', "either 'scores' or one 'score'"),
         ('columns = ["box", ["scores"]]', "not of both"),

@@ -83,7 +83,7 @@ def test_lossless_variants_are_fp32_and_need_no_samples():
     assert "jetpack6:fp32" in run("pack a.onnx --lossless --for cpu,jetpack6 -o a.slim")
     run("unpack a.slim --for jetpack6 -o out.onnx")
     assert Path("out.onnx").read_bytes() == Path("a.onnx").read_bytes()
-    assert "losses" in run("pack a.onnx --lossless --for cpu:int8 -o a.slim", code=2)
+    assert "lossy" in run("pack a.onnx --lossless --for cpu:int8 -o a.slim", code=2)
     assert "not a target" in run("pack a.onnx --lossless --for orin -o a.slim", code=2)
 
 
