@@ -148,7 +148,7 @@ class Head(Struct, frozen=True, kw_only=True):
         return "xywh" if self.top_left else "cxcywh"
 
     def __str__(self) -> str:
-        units = "on grids" if self.strides else "in shares" if self.normalised else "in pixels"
+        units = "on grids" if self.strides else "from 0 to 1" if self.normalised else "in pixels"
         words = f"{'rotated' if self.angle else self.box_form} boxes {units}"
         if self.extra and self.keypoint_values:
             words += f" with {self.extra.count // self.keypoint_values} keypoints"

@@ -15,7 +15,7 @@ from slimcast_server.fidelity.measures.probabilities import are_probabilities
 from slimcast_server.fidelity.recognising.heads.evidence import ENOUGH, FEWEST, Evidence, Table
 from slimcast_server.fidelity.recognising.heads.stated import EXTRAS, BoxForm, Field, StatedHead
 
-LARGEST_SHARE = 2.0  # boxes with no larger number are in shares of the input's sides
+LARGEST_NORMALISED = 2.0  # boxes with no larger number are fractions of the input's sides
 NEAR = 0.1  # of the input's side: most boxes' centres lie this near to their own cells
 NEARLY_ALL = 0.98
 USUAL_OVERLAP = 0.45  # for NMS, if the head has no family whose own tools say
@@ -105,13 +105,15 @@ def columns_hold(evidence: Evidence, head: Head) -> bool:
 
 
 def _are_offsets(evidence: Evidence, table: Table, head: Head) -> bool:
-    """Offsets from cells are small, as shares are, but do not grow across the image."""
+    """Offsets from cells are small, like normalised places, but do not grow across the image."""
     cells = grid_cells(evidence.size, head.strides)
     if len(cells) != evidence.rows_an_image(table):
         return False
     offsets = table.rows[: len(cells), head.boxes.start :][:, :2]
-    shares = (cells[:, :2] + 0.5) * cells[:, 2:] / evidence.size
-    return bool(np.median(abs(offsets)) < LARGEST_SHARE and np.median(abs(offsets - shares)) > NEAR)
+    places = (cells[:, :2] + 0.5) * cells[:, 2:] / evidence.size
+    return bool(
+        np.median(abs(offsets)) < LARGEST_NORMALISED and np.median(abs(offsets - places)) > NEAR
+    )
 
 
 def ends_with_no_object(logits: Array) -> bool:
@@ -241,16 +243,16 @@ def _with_form(evidence: Evidence, stated: StatedHead, head: Head) -> Iterator[H
         yield head
         return
     boxes = values_of(evidence, head, head.boxes)
-    shares = _are_shares(boxes)
-    if len(boxes) and stated.prove and stated.units not in (None, "shares" if shares else "pixels"):
+    seen = "normalised" if _are_normalised(boxes) else "pixels"
+    if len(boxes) and stated.prove and stated.units not in (None, seen):
         return
-    head = replace(head, normalised=stated.units == "shares" if stated.units else shares)
+    head = replace(head, normalised=(stated.units or seen) == "normalised")
     forms: list[BoxForm] = []
     if not len(boxes) or np.mean((boxes[:, 2:] >= boxes[:, :2]).all(1)) > NEARLY_ALL:
         forms += ["xyxy", "yxyx"]
     if not len(boxes) or np.mean((boxes[:, 2:] >= 0).all(1)) > NEARLY_ALL:
         # A DETR's queries may all be large, and so seem to be in order.
-        forms.insert(0 if stated.units == "shares" else len(forms), "cxcywh")
+        forms.insert(0 if stated.units == "normalised" else len(forms), "cxcywh")
     if stated.box or head.angle:
         forms = [stated.box or "cxcywh"]
     for form in forms:
@@ -277,8 +279,8 @@ def _is_top_left(evidence: Evidence, head: Head) -> bool:
     return bool(as_corners >= max(FEWEST, 2 * as_centres))
 
 
-def _are_shares(places: Array) -> bool:
-    return bool(places.size and np.percentile(places, 99) <= LARGEST_SHARE)
+def _are_normalised(places: Array) -> bool:
+    return bool(places.size and np.percentile(places, 99) <= LARGEST_NORMALISED)
 
 
 def _overlap(evidence: Evidence, stated: StatedHead, head: Head) -> float | None:
@@ -317,6 +319,6 @@ def _with_keypoints(
             yield replace(
                 head,
                 keypoint_values=size,
-                normalised_keypoints=_are_shares(places) if len(places) else head.normalised,
+                normalised_keypoints=_are_normalised(places) if len(places) else head.normalised,
                 skeleton=limbs if skeleton is None else skeleton,
             )

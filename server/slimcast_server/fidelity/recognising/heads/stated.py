@@ -67,7 +67,7 @@ class StatedHead(Struct, frozen=True, forbid_unknown_fields=True):
     # One output's words, a list of them for each of several outputs, or such lists by name.
     columns: list[str | list[str]] | dict[str, list[str]]
     box: BoxForm | None = None
-    units: Literal["pixels", "shares"] | None = None
+    units: Literal["pixels", "normalised"] | None = None
     strides: tuple[Literal[4, 8, 16, 32, 64, 128], ...] = ()
     nms: bool | Annotated[float, Meta(gt=0, lt=1)] | None = None
     activation: Literal["none", "sigmoid", "softmax"] | None = None
@@ -194,7 +194,7 @@ def as_option(head: Head) -> str:
                 words.append(word if WIDTHS[word] else f"{word} {stop - start}")
             reached = stop
         tables.append(f"{json.dumps(output)} = {json.dumps(words)}")
-    units = f'units = "{"shares" if head.normalised else "pixels"}"'
+    units = f'units = "{"normalised" if head.normalised else "pixels"}"'
     lines = [
         f"columns = {{ {', '.join(tables)} }}",
         f'box = "{head.box_form}"',
