@@ -59,18 +59,18 @@ def main():
     original, entries = onnx.load(args.model), []
     goal = {"ratio": args.ratio, "max_drift": args.max_drift, "preprocess": args.preprocess}
     for form in args.forms:
-        path, started = args.work / f"{args.model.stem}-{form}.slim", time.perf_counter()
+        path, started = args.work / f"{args.model.stem}-{form}.slim", time.process_time()
         packed = packing.pack(args.model, path, data=args.calibration, int8=form, **goal)
-        took = time.perf_counter() - started
+        took = time.process_time() - started
         model = onnx.load(packing.unpack(path, args.work / "int8.onnx", force=True).path)
         entries.append((f"`{form}`, {len(packed.int8_layers)} layers", model, packed.bytes, took))
     with Package(path) as package, tempfile.TemporaryFile() as scratch:
         described, files = package.description, find_samples(args.validation)
         calibration = find_samples(args.calibration)
         some = load_samples(calibration, original, described.preprocessing, scratch, silent)
-        started = time.perf_counter()
+        started = time.process_time()
         peer = by_onnx_runtime(original, some[:PEER_SAMPLES], args.work)
-        entries.append(("`quantize_static`", *peer, time.perf_counter() - started))
+        entries.append(("`quantize_static`", *peer, time.process_time() - started))
         judge, _ = load_original(read_onnx(args.model), described, files, scratch).settle()
         feeds = judge.original.feeds
         for name, model, size, took in entries:

@@ -1,60 +1,69 @@
-"""Slimcast beside other ways to shrink a model, in one run: size against drift, and decode time."""
+"""Slimcast beside other ways to shrink a model: size against drift, and decode time.
 
-import json
+The peers' files and answers do not depend on Slimcast, so they are kept in the work folder, and a
+second run only packs again. Every decoder is timed again, in turns.
+"""
+
+import hashlib
 import shutil
-import statistics
 import sys
-import time
-from dataclasses import asdict, dataclass
+from functools import partial
 
+import numpy as np
 import onnxruntime
 from PIL import Image
 
 from benchmarks.peers import codecs, standard
-from benchmarks.peers.plot import plot
-from benchmarks.pretrained import MODELS, Validation, drift, onnx_model, parser
+from benchmarks.peers.plot import add_to_plot
+from benchmarks.peers.timing import decode_times, timed
+from benchmarks.pretrained import MODELS, Validation, drift, images, onnx_model, parser
 from slimcast_server.demo import photo_crops
 
-TURNS = 5
+PEERS = (codecs.lossless, codecs.int8, standard.nncodec)
 
 
-@dataclass(frozen=True)
-class Result:
-    codec: str
-    settings: str
-    ratio: float
-    drift: float
-    top1: float | None
-    encode_seconds: float
-    decode_seconds: float
-
-
-def encoded(name, data, work):
+def compare(name, data, work, peers_only):
     model, validation = onnx_model(name, work), Validation(data / "validation")
-    subject = codecs.Subject(name, model, data / "calibration", validation, work)
-    original = validation.log_probabilities(model.read_bytes())
-    entries = []
-    for codec in (codecs.slimcast, codecs.lossless, codecs.int8, standard.nncodec):
+    subject = codecs.Subject(name, model, data / "calibration", validation)
+    folder = work / f"{name}-{digest([model, *images(subject.calibration), *validation.files])}"
+    folder.mkdir(exist_ok=True)
+    if not (kept := folder / "original.npy").exists():
+        np.save(kept, validation.log_probabilities(model.read_bytes()))
+    original, results, decoders = np.load(kept), [], []
+    for codec in PEERS if peers_only else (codecs.slimcast, *PEERS):
         for entry in codec(subject):
-            logs = entry.answers() if entry.answers else original
-            ratio, moved = model.stat().st_size / entry.bytes, drift(original, logs)
-            print(name, entry.codec, entry.settings, f"{ratio:.1f} @ {moved:.4f}", file=sys.stderr)
-            entries.append((entry, ratio, moved, validation.top1(logs)))
-    return entries
+            path = folder / f"{entry.codec} {entry.settings}"
+            seconds, logs = encoded(entry, path, original, reuse=codec in PEERS)
+            ratio, moved = model.stat().st_size / path.stat().st_size, drift(original, logs)
+            print(name, path.name, f"{ratio:.1f} @ {moved:.4f}", file=sys.stderr)
+            figures = {"ratio": ratio, "drift": moved, "top1": validation.top1(logs)}
+            results.append({"codec": entry.codec, "settings": entry.settings, **figures})
+            results[-1]["encode_seconds"] = seconds
+            decoders.append(partial(entry.decode, path))
+            if entry.settings in ("default", "--lossless"):  # no peer checks a hash
+                results.append({**results[-1], "settings": f"{entry.settings}, no hash"})
+                decoders.append(partial(codecs.rebuild_without_hash, path))
+    if not peers_only:
+        for result, seconds in zip(results, decode_times(decoders), strict=True):
+            result["decode_seconds"] = seconds
+        show(name, results)
+        add_to_plot(name, results, work)
 
 
-def timed(entries):
-    turns = [[seconds(entry.decode) for entry, *_ in entries] for _ in range(TURNS)]
-    return [
-        Result(entry.codec, entry.settings, *scores, entry.seconds, statistics.median(times))
-        for (entry, *scores), times in zip(entries, zip(*turns, strict=True), strict=True)
-    ]
+def encoded(entry, path, original, reuse):
+    """Return the seconds that the encoder took, and the decoded model's answers."""
+    if not (kept := path.with_suffix(".npz")).exists() or not reuse:
+        _, seconds = timed(partial(entry.encode, path))
+        np.savez(kept, seconds=seconds, logs=entry.answers(path) if entry.answers else original)
+    with np.load(kept) as found:
+        return float(found["seconds"]), found["logs"]
 
 
-def seconds(function):
-    started = time.perf_counter()
-    function()
-    return time.perf_counter() - started
+def digest(paths):
+    found = hashlib.sha256()
+    for path in paths:
+        found.update(path.read_bytes())
+    return found.hexdigest()[:12]
 
 
 def stand_in(folder):
@@ -70,14 +79,13 @@ def stand_in(folder):
 
 
 def show(name, results):
-    print(f"\n{MODELS[name]}\n")
-    print("| codec | settings | times smaller | drift | top-1 | encode | decode |")
-    print("|---" * 7 + "|")
+    print(f"\n| {MODELS[name]} | times smaller | drift | top-1 | encode, s | decode, ms |")
+    print("|---" * 6 + "|")
     for each in results:
-        top1 = "" if each.top1 is None else f"{each.top1:.1%}"
+        top1 = "" if each["top1"] is None else f"{each['top1']:.1%}"
         print(
-            f"| {each.codec} | {each.settings} | {each.ratio:.2f} | {each.drift:.4f} | {top1} "
-            f"| {each.encode_seconds:.0f} s | {each.decode_seconds * 1e3:,.0f} ms |",
+            f"| {each['codec']}, {each['settings']} | {each['ratio']:.2f} | {each['drift']:.4f} "
+            f"| {top1} | {each['encode_seconds']:.0f} | {each['decode_seconds'] * 1e3:,.0f} |",
             flush=True,
         )
 
@@ -85,22 +93,16 @@ def show(name, results):
 def main():
     arguments = parser(__doc__, nargs="?")
     arguments.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    arguments.add_argument("--peers-only", action="store_true", help="prepare for a later run")
     args = arguments.parse_args()
     onnxruntime.set_default_logger_severity(3)  # its quantiser leaves unused constants behind
     if args.data is None:
         print("With no DATA, six photos stand in for ImageNet, so the drifts mean little.")
-    data, results = args.data or stand_in(args.work / "stand-in"), {}
+    data = args.data or stand_in(args.work / "stand-in")
     if not all((data / part).is_dir() for part in ("calibration", "validation")):
         arguments.error(f"{data} must hold the folders calibration and validation")
-    entries = {name: encoded(name, data, args.work) for name in args.models}
-    print("Timing the decoders.", file=sys.stderr)
     for name in args.models:
-        found = timed(entries[name])
-        show(name, found)
-        results[name] = [asdict(result) for result in found]
-        (args.work / "peers.json").write_text(json.dumps(results, indent=1))
-    plot(results, args.work / "peers.svg")
-    print(f"\nThe plot is {args.work / 'peers.svg'}.")
+        compare(name, data, args.work, args.peers_only)
 
 
 if __name__ == "__main__":

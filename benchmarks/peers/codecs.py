@@ -1,31 +1,27 @@
 """The codecs that take an ONNX file. Each yields an entry for each of its settings."""
 
+import io
 import os
-import subprocess
-import sys
-import time
+import tempfile
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
+import torch
 import zstandard
 from onnxruntime import quantization
-from zipnn import ZipNN
 
 from benchmarks.pretrained import Validation, images, rebuilt, tensor
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.rebuild import pieces, rebuild
+from slimcast_server.packing import pack
 
-# No option is the default goal.
-GOALS = {
-    "resnet18": ("", "--ratio 22", "--ratio 30", "--lossless"),
-    "resnet50": ("", "--ratio 16", "--ratio 20", "--lossless"),
-    "mobilenetv2": ("", "--ratio 11", "--ratio 13", "--lossless"),
-}
+RATIOS = {"resnet18": (22, 30), "resnet50": (16, 20), "mobilenetv2": (11, 13)}
 ZSTD_LEVEL = 19
 
 
@@ -35,7 +31,6 @@ class Subject:
     model: Path
     calibration: Path
     validation: Validation
-    work: Path
 
     def samples(self):
         return np.stack([tensor(path) for path in images(self.calibration)])
@@ -43,72 +38,85 @@ class Subject:
 
 @dataclass(frozen=True)
 class Entry:
+    """Each function takes the path of the encoded file."""
+
     codec: str
     settings: str
-    bytes: int
-    seconds: float  # to encode
-    decode: Callable[[], object]
-    answers: Callable[[], np.ndarray] | None = None  # on the validation images; None if lossless
+    encode: Callable[[Path], object]
+    decode: Callable[[Path], object]
+    answers: Callable[[Path], np.ndarray] | None = None  # on the validation images, unless lossless
+
+
+def rebuild_with_hash(path):
+    with Package(path) as package, Path(os.devnull).open("wb") as nowhere:
+        rebuild(package, nowhere)
+
+
+def rebuild_without_hash(path):
+    with Package(path) as package:
+        deque(pieces(package), 0)
 
 
 def slimcast(subject):
-    """Its decoding alone includes a hash of the model."""
-
-    def decode(path):
-        with Package(path) as package, Path(os.devnull).open("wb") as nowhere:
-            rebuild(package, nowhere)
-
     def answers(path):
         return subject.validation.log_probabilities(rebuilt(path))
 
-    for goal in GOALS[subject.name]:
-        path = subject.work / f"{subject.name}{goal[1:].replace(' ', '-')}.slim"
-        command = [Path(sys.executable).with_name("slimcast"), "pack", subject.model, "-o", path]
-        samples = [] if goal == "--lossless" else ["--data", subject.calibration]
-        options = [*samples, "--preprocess", "imagenet", *goal.split()]
-        started = time.perf_counter()
-        subprocess.run([*command, *options], stdout=subprocess.DEVNULL, check=True)
-        seconds, size = time.perf_counter() - started, path.stat().st_size
-        readers = partial(decode, path), partial(answers, path)
-        yield Entry("Slimcast", goal or "default", size, seconds, *readers)
-    lossless = Package(path)  # opened ahead, as that takes a hash too
-    yield Entry("Slimcast", f"{goal}, no hash", size, seconds, lambda: deque(pieces(lossless), 0))
+    packing = partial(pack, subject.model, preprocess="imagenet")
+    for ratio in (None, *RATIOS[subject.name]):
+        encode = partial(packing, data=subject.calibration, ratio=ratio)
+        settings = f"--ratio {ratio}" if ratio else "default"
+        yield Entry("Slimcast", settings, encode, rebuild_with_hash, answers)
+    yield Entry("Slimcast", "--lossless", partial(packing, lossless=True), rebuild_with_hash)
 
 
 def lossless(subject):
-    yield _zstd("zstd", f"level {ZSTD_LEVEL}", subject.model.read_bytes(), time.perf_counter())
+    def by_zstd(path):
+        path.write_bytes(zstandard.compress(subject.model.read_bytes(), ZSTD_LEVEL))
 
-    # ZipNN needs its floats aligned, so it gets the weights alone, and zstd the rest.
-    started, model, weights = time.perf_counter(), onnx.load(subject.model), b""
-    for each in model.graph.initializer:
-        weights += each.raw_data
-        each.ClearField("raw_data")
-    codec = ZipNN(bytearray_dtype="float32", threads=1)
-    data = bytes(codec.compress(bytearray(weights)))
-    size = len(data) + len(zstandard.compress(model.SerializeToString(), ZSTD_LEVEL))
-    seconds = time.perf_counter() - started
-    assert codec.decompress(data) == weights
-    yield Entry("ZipNN", "float32", size, seconds, partial(codec.decompress, data))
+    def by_zipnn(path):
+        """ZipNN needs its floats aligned, so it gets the weights alone, and zstd the rest."""
+        model, weights = onnx.load(subject.model), b""
+        for each in model.graph.initializer:
+            weights += each.raw_data
+            each.ClearField("raw_data")
+        data = bytes(zipnn.compress(bytearray(weights)))
+        assert zipnn.decompress(data) == weights
+        rest = zstandard.compress(model.SerializeToString(), ZSTD_LEVEL)
+        path.write_bytes(len(rest).to_bytes(4, "little") + rest + data)
+
+    def from_zipnn(path):
+        with path.open("rb") as file:
+            file.seek(int.from_bytes(file.read(4), "little"), io.SEEK_CUR)
+            return zipnn.decompress(file.read())
+
+    # ZipNN compiles helpers for tensors, which are not used here, with a call that torch dropped.
+    with patch.object(torch.jit, "script", lambda function: function, create=True):
+        from zipnn import ZipNN
+    zipnn = ZipNN(bytearray_dtype="float32", threads=1)
+    yield Entry("zstd", f"level {ZSTD_LEVEL}", by_zstd, _from_zstd)
+    yield Entry("ZipNN", "float32", by_zipnn, from_zipnn)
 
 
 def int8(subject):
-    """ONNX Runtime's static quantiser, with a scale for each channel, and then zstd."""
-    model = onnx.version_converter.convert_version(onnx.load(subject.model), 21)
-    model.ir_version = 10
-    source, path = (subject.work / f"{subject.name}-{end}.onnx" for end in ("opset21", "int8"))
-    onnx.save(model, source)
-    samples = subject.samples()
-    for bits, activations in (
-        (8, quantization.QuantType.QUInt8),
-        (16, quantization.QuantType.QUInt16),
-    ):
-        started, feeds = time.perf_counter(), _Feeds(model.graph.input[0].name, samples)
-        quantization.quantize_static(
-            source, path, feeds, per_channel=True, activation_type=activations
-        )
-        data = path.read_bytes()
-        answers = partial(subject.validation.log_probabilities, data)
-        yield _zstd("ONNX Runtime int8", f"{bits}-bit activations", data, started, answers)
+    """ONNX Runtime's static quantiser, with a scale for each channel, and then zstd.
+
+    16-bit activations give the same size as 8-bit ones, and less drift.
+    """
+
+    def encode(path):
+        model = onnx.version_converter.convert_version(onnx.load(subject.model), 21)
+        model.ir_version = 10
+        feeds = _Feeds(model.graph.input[0].name, subject.samples())
+        options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt16}
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(model, source := Path(folder, "floats.onnx"))
+            quantization.quantize_static(source, path, feeds, **options)
+        path.write_bytes(zstandard.compress(path.read_bytes(), ZSTD_LEVEL))
+
+    def answers(path):
+        return subject.validation.log_probabilities(_from_zstd(path))
+
+    yield Entry("int8", "ONNX Runtime", encode, _from_zstd, answers)
 
 
 class _Feeds(quantization.CalibrationDataReader):
@@ -119,7 +127,5 @@ class _Feeds(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def _zstd(codec, settings, model, started, answers=None):
-    data = zstandard.compress(model, ZSTD_LEVEL)
-    seconds = time.perf_counter() - started
-    return Entry(codec, settings, len(data), seconds, partial(zstandard.decompress, data), answers)
+def _from_zstd(path):
+    return zstandard.decompress(path.read_bytes())

@@ -3,10 +3,7 @@
 import argparse
 import contextlib
 import io
-import os
-import statistics
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +13,11 @@ import zstandard
 from nncodec import nnc
 from onnx import numpy_helper
 
+from benchmarks.peers.codecs import rebuild_with_hash
+from benchmarks.peers.plot import add_to_plot
 from benchmarks.peers.standard import ALWAYS, FOLDED_QP
+from benchmarks.peers.timing import decode_times, timed
 from slimcast_codec.packages.package import Package
-from slimcast_codec.packages.rebuild import rebuild
 from slimcast_server.fidelity import load_original
 from slimcast_server.graphs import find_layers, fold, read_onnx, set_data
 from slimcast_server.packing import pack, unpack
@@ -31,34 +30,19 @@ CASES = {
     "yolox-nano": ({"preprocess": "yolox"}, (8,), (-54, -50, -46)),
     "deeplabv3": ({"preprocess": "deeplab", "task": "segmenter"}, (), (-46, -42, -38)),
 }
-TURNS = 5
-
-
-def timed(function):
-    started = time.perf_counter()
-    return function(), time.perf_counter() - started
 
 
 def slimcast(source, data, work, options, ratio):
-    def decode():
-        with Package(path) as package, Path(os.devnull).open("wb") as nowhere:
-            rebuild(package, nowhere)
-
     path = work / f"{source.stem}-{ratio or 'default'}.slim"
     packed, seconds = timed(partial(pack, source, path, data=data, ratio=ratio, **options))
     model = onnx.load(unpack(path, work / "rebuilt.onnx", force=True).path)
-    return (
-        f"Slimcast, {f'`--ratio {ratio}`' if ratio else 'default'}",
-        packed.bytes,
-        model,
-        seconds,
-        decode,
-    )
+    label = f"Slimcast, {f'`--ratio {ratio}`' if ratio else 'default'}"
+    return label, packed.bytes, model, seconds, partial(rebuild_with_hash, path)
 
 
 def int8(original):
     rounded, seconds = timed(partial(as_int8, original))
-    return "int8 weights and zstd", rounded.bytes, rounded.model, seconds, None
+    return "int8, weights only", rounded.bytes, rounded.model, seconds, None
 
 
 def nncodec(original, qp):
@@ -101,16 +85,21 @@ def compare(name, args, scratch):
     figure = f"mAP, from {100 * score.original.value:.1f}" if score else "pixels the same, %"
     print(f"\n| {name} | times smaller | agreement | {figure} | encode, s | decode, ms |")
     print("|---" * 6 + "|")
+    decoders = [decode for *_, decode in entries if decode]
+    times, results = dict(zip(decoders, decode_times(decoders), strict=True)), []
     for label, size, model, seconds, decode in entries:
-        found = judge.fidelity(model)
-        value = found.score.rebuilt if found.score else found.same_pixels
-        turns = [timed(decode)[1] for _ in range(TURNS)] if decode else []
+        found, ratio = judge.fidelity(model), source.stat().st_size / size
+        value, agreement = (
+            found.score.rebuilt if found.score else found.same_pixels,
+            found.agreement,
+        )
         print(
-            f"| {label} | {source.stat().st_size / size:.1f} | {100 * found.agreement.value:.1f} "
-            f"| {100 * value.value:.1f} | {seconds:.0f} "
-            f"| {f'{1e3 * statistics.median(turns):.0f}' if turns else ''} |",
+            f"| {label} | {ratio:.1f} | {100 * agreement.value:.1f} | {100 * value.value:.1f} "
+            f"| {seconds:.0f} | {f'{1e3 * times[decode]:.0f}' if decode else ''} |",
             flush=True,
         )
+        results.append({"codec": label.split(",")[0], "ratio": ratio, "agreement": agreement.value})
+    add_to_plot(name, results, args.work)
 
 
 def main():

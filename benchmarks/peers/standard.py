@@ -3,8 +3,7 @@
 import contextlib
 import copy
 import io
-import time
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import timm
@@ -18,12 +17,13 @@ from benchmarks.pretrained import MODELS, tensor
 
 # `bnf` folds batch norm into a scale for each channel, `lsa` trains those scales and `fine_tune`
 # the biases. With `folded`, the weights take the scales before NNCodec sees them, which keeps
-# ResNet-50's dead channels from blowing up.
+# ResNet-50's dead channels from blowing up. These settings are NNCodec's best: with fewer of the
+# tools, the same step gave about the same size and more drift.
 TUNED = "bnf lsa fine_tune"
 SETTINGS = {
-    "resnet18": {"": [-25], "bnf": [-25], "bnf lsa": [-25], TUNED: [-28, -25, -22]},
-    "resnet50": {"": [-32], "bnf": [-32], TUNED: [-32], f"folded {TUNED}": [-37, -33]},
-    "mobilenetv2": {"": [-36], "bnf": [-36], "bnf lsa": [-36], TUNED: [-40, -36, -32]},
+    "resnet18": [(-28, TUNED), (-25, TUNED), (-22, TUNED)],
+    "resnet50": [(-32, TUNED), (-37, f"folded {TUNED}"), (-33, f"folded {TUNED}")],
+    "mobilenetv2": [(-40, TUNED), (-36, "bnf lsa"), (-32, TUNED)],
 }
 ALWAYS = {"use_dq": True, "opt_qp": True}  # a trellis, and its own rule for each tensor's step
 FOLDED_QP = -52  # for scales and biases; unfolded variances need the default
@@ -34,15 +34,18 @@ IDENTITY = {"bn.gamma": 1, "bn.mean": 0, "bn.var": 1 - 1e-5}
 
 
 def nncodec(subject):
+    def encode(qp, tools, path):
+        path.write_bytes(network.compress(qp, tools.split()))
+
+    def decode(path):
+        return network.decompress(path.read_bytes())
+
+    def answers(path):
+        return network.answers(path.read_bytes(), subject.validation.files)
+
     network = Network(MODELS[subject.name], subject.samples())
-    for tools, qps in SETTINGS[subject.name].items():
-        for qp in qps:
-            started = time.perf_counter()
-            stream = network.compress(qp, tools.split())
-            seconds, settings = time.perf_counter() - started, f"qp {qp} {tools}".strip()
-            answers = partial(network.answers, stream, subject.validation.files)
-            decode = partial(network.decompress, stream)
-            yield Entry("NNCodec", settings, len(stream), seconds, decode, answers)
+    for qp, tools in SETTINGS[subject.name]:
+        yield Entry("NNCodec", f"qp {qp} {tools}", partial(encode, qp, tools), decode, answers)
 
 
 class Network(ModelExecute):
@@ -53,7 +56,10 @@ class Network(ModelExecute):
         self._state = {name: t for name, t in self._module.state_dict().items() if t.ndim}
         self._blocks, self._types = _blocks(self._module)
         self._samples = torch.from_numpy(samples)
-        self._teacher = torch.cat([self._logs({}, batch) for batch in self._samples.split(BATCH)])
+
+    @cached_property
+    def _teacher(self):
+        return torch.cat([self._logs({}, batch) for batch in self._samples.split(BATCH)])
 
     def compress(self, qp, tools):
         state = self._folded() if "folded" in tools else self._state
