@@ -52,6 +52,7 @@ def paragraphs(command):
 
 def row(option):
     flags = " / ".join([", ".join(option.opts), *option.secondary_opts])
+    assert option.help, f"{flags} needs a help text."
     meaning, _, stated = option.help.partition("  [default: ")
     default = stated.removesuffix("]")
     if option.required:
