@@ -159,7 +159,8 @@ def _echo_report(result: "Report") -> None:
     "--data",
     type=PATH,
     required=True,
-    help="Real inputs: a video, a folder of images and videos, a .npy or a .npz.",
+    help="Samples like the model's real inputs: a video, a folder of images and videos, or a "
+    ".npy or .npz file.",
 )
 @labels_option
 @click.option(
