@@ -37,7 +37,6 @@ from slimcast_server.samples import MAX_SAMPLES, ImageOptions, find_samples, wit
 
 # Times fewer bits than the default's. Most models lose little at the first, and much at the last.
 SMALLER = {"small": 1.25, "smaller": 1.55, "smallest": 2.0}
-FINEST_START = 0.25  # default budgets of loss: sizes start here if the default is far larger
 WORTH_SHOWING = 0.97  # of the size of the choice before
 NEAR_LIMIT = 0.75  # of a limit: `pack` calibrates for a size on more samples, so its loss differs
 MANY_DEPTHWISE = 0.25  # of a model's layers
@@ -177,8 +176,11 @@ class _Trials:
         shipped = (
             first.shipped if first else calibrated.in_precision(precision, Goal(), silent, graph)
         )
-        bits = allocation.likely_bits(allocation.level_for(FINEST_START))
-        bits = min(bits, 8 * first.size) if first else bits
+        # The default's bits by the same estimate as the others', so that its bias cancels.
+        known = first.rounding if first else {}
+        layers = ((q, s) for q, s in allocation.sensitivities.items() if q.layer in known)
+        loss = sum(s * q.error(known[q.layer].quantised) for q, s in layers)
+        bits = allocation.likely_bits(allocation.level_for(loss or 1.0))
         rounding = allocation.at(allocation.level_for_bits(bits / factor), silent)
         verified = calibrated.verifier(shipped).verify(rounding)
         if self.made and verified.size > WORTH_SHOWING * self.made[-1].bytes:
