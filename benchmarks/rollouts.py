@@ -1,8 +1,8 @@
 """How often `rollout --watch` errs, on simulated fleets whose reports go to its real verdicts.
 
-    python -m benchmarks.rollouts [--seed 1000000] [--scale 1]
+    python -m benchmarks.rollouts [--seed 2000000] [--scale 1]
 
-The limits were chosen on seeds under 1,000,000. It exits with 1 if a target is missed.
+The limits were chosen on seeds under 2,000,000. It exits with 1 if a target is missed.
 """
 
 import statistics
@@ -30,7 +30,7 @@ HEADING = ("release", "devices", "trials", "withdrawn", "at first step", "comple
 
 
 @click.command(help=__doc__)
-@click.option("--seed", default=1_000_000)
+@click.option("--seed", default=2_000_000)
 @click.option("--scale", default=1.0, help="A factor on the number of trials.")
 @click.option("--release", "kinds", multiple=True, type=click.Choice(list(RELEASES)))
 @click.option("--most-devices", default=2000)

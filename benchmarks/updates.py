@@ -147,7 +147,8 @@ def agents(count):
 @click.option("--preprocess", help="As in `pack`.")
 @click.option("--head", help="As in `pack`.")
 @click.option("--count", default=50)
-def served(model, photos, count, **described):
+@click.option("--pause", default=3.0, help="Seconds between an application's calls, on average.")
+def served(model, photos, count, pause, **described):
     """Watch a blind, a slow and a good release of a detector, while applications serve PHOTOS."""
     changes = {"first": {}, "blind": {"brightness": 0}, "slow": {"copies": 2}}
     changes["good"] = {"brightness": 0.95}
@@ -158,7 +159,7 @@ def served(model, photos, count, **described):
             onnx.save(fleet_drills.altered(onnx.load(model), **change), path)
             given = {"base": packages[0]} if packages else {"task": "detector", **described}
             packages.append(packing.pack(path, package, lossless=True, **given).path)
-        pace = {"steps": [50, 100], "interval": 10, "pause": 1.2}
+        pace = {"steps": [50, 100], "interval": 10, "pause": pause}
         results = fleet_drills.watch_served_releases(site, count, packages, photos, **pace)
         for kind, watched in zip(("blind", "slow", "good"), results, strict=True):
             outcomes.append(watched["outcome"])

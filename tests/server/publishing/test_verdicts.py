@@ -32,20 +32,20 @@ def calls(count=300, ms=10, answers=2, errors=0, score=0.8, classes=()):
 USUAL, BLIND, SLOW = calls(), calls(answers=0), calls(ms=20)
 
 
-def seen(device, now=USUAL, past=USUAL, *, switched=True, part="", **fields):
-    """A report of the ten minutes since the release, and of the hour before."""
+def seen(device, now=USUAL, past=USUAL, *, switched=True, part="", minutes=10, **fields):
+    """A report of the minutes since the release, and of the hour before."""
 
     def figures(release, *periods):
         kept = tuple(each for each in periods if each.tally)
         usage = Usage(Tally.total(each.tally for each in kept), kept)
         return Figures(release.id, parts={part: usage} if kept else {})
 
-    new, old = Period(0, 600, now), Period(600, 3600, past)
+    new, old = Period(0, 60 * minutes, now), Period(60 * minutes, 3600, past)
     present = figures(NEW, new) if switched else figures(OLD, new, old)
     said = {"client": "0.3.0", "standing": "current", "sequence": 2, "release": present.release}
     said |= {"figures": present, "previous_figures": figures(OLD, old) if switched else None}
     report = DeviceReport(**said | fields)
-    return Sighting(device, PUBLISHED + timedelta(minutes=10), report, report.error)
+    return Sighting(device, PUBLISHED + timedelta(minutes=minutes), report, report.error)
 
 
 def fleet(now=USUAL, past=USUAL, behind=None, ids=IDS, record=RECORD, **fields):
@@ -113,6 +113,12 @@ def test_with_nobody_behind_or_no_past_the_other_yardstick_serves():
     for now, move in ((USUAL, 50), (BLIND, 0), (SLOW, 0)):
         assert decide(fleet(now, ids=STEP[:3])).move == move
         assert decide(fleet(now, past=None)).move == move
+
+
+def test_devices_behind_are_heard_before_a_release_is_blamed():
+    """They report less often than those that have just switched, and may be in the same heat."""
+    assert decide(fleet(SLOW, behind=calls(count=5, ms=20))).move is None
+    assert decide(fleet(SLOW, behind=calls(count=5, ms=20), minutes=150)).move == 0
 
 
 def test_a_withdrawn_release_is_no_yardstick():

@@ -35,12 +35,15 @@ from slimcast_server.publishing.fleets.policy import SECONDED, Policy
 from slimcast_server.publishing.fleets.reports import Sighting
 
 SIGNIFICANCE = 0.001  # far under the 1% that is aimed at, since a watch looks many times
-FOR_A_MINORITY = 1e-6  # in its place, if only a third to a half of the votes are for "worse"
+# A broken release is worse on nearly every device, while dusk and heat reach only some of them.
+SPLIT = 1 / 5  # the fraction of votes for "well" from which a vote counts as split
+SPLIT_SIGNIFICANCE = 1e-6
 QUORUM = 3  # the fewest devices of which two can outvote one
 MOST_ASKED = 9  # devices that a split vote is widened to
 MOST_BEHIND = 200  # devices of each target that are compared with; more would add only time
 MOST_PEERS = 20  # of those, for a device that has no past
 WEEKEND = 3 * DAY
+CONTROLS_DUE = 2 * 3600  # seconds that the devices behind, which report hourly, are waited for
 
 # "waiting" holds a rollout where it is, and "unchecked" does not.
 State = Literal["well", "worse", "waiting", "unchecked"]
@@ -82,7 +85,9 @@ class Finding:
         figures = f"{subject}: {self.now:.3g} {self.unit}, against {self.before:.3g} before"
         votes = f"worse on {self.worse} and well on {self.well} of {self.devices} devices"
         behind = f", and worse on {self.worse_behind} of {self.behind} that stayed behind"
-        return f"{figures}; {votes}{behind if self.behind else ''}"
+        if not self.behind:
+            behind = ", with no vote from a device that stayed behind" if self.worse else ""
+        return f"{figures}; {votes}{behind}"
 
 
 @dataclass(frozen=True)
@@ -110,10 +115,10 @@ def compare(record: Record, roll: Roll, policy: Policy) -> list[Finding]:
         behind = [_stayer(record, each, part, start, policy) for each in stayers]
         if called and part not in called:  # a bundle may have lost it, or call it seldom
             step = behind = []
-        over_a_day = roll.newest.timestamp() - start >= DAY
+        elapsed = roll.newest.timestamp() - start
         for measure in measures(policy):
             for target, ours, theirs in _groups(step, behind):
-                finding = _finding(measure, ours, theirs, over_a_day)
+                finding = _finding(measure, ours, theirs, elapsed)
                 if measure.always or finding.devices >= SECONDED:
                     findings.append(replace(finding, part=part, target=target))
     return findings
@@ -209,7 +214,7 @@ def _groups(
 
 
 def _finding(
-    measure: Measure, step: Sequence[_Device], behind: Sequence[_Device], over_a_day: bool
+    measure: Measure, step: Sequence[_Device], behind: Sequence[_Device], elapsed: float
 ) -> Finding:
     able = [each for each in behind if measure.applies(each.calls)]
     controls = [reading for each in able if (reading := measure.read(each.calls))]
@@ -220,9 +225,9 @@ def _finding(
 
     usual = [each.calls.usual for each, _ in witnesses if measure.applies(each.calls)]
     chance = median(map(measure.chance, usual)) if usual else RARE
-    chance = RARE if over_a_day else min(max(chance, RARE), COMMON)
+    chance = RARE if elapsed >= DAY else min(max(chance, RARE), COMMON)
     voters, devices = len(well) + len(worse), len(witnesses)
-    is_split = 3 * len(well) >= voters == devices
+    is_split = voters == devices and len(well) >= SPLIT * voters
     lacking = SECONDED if is_split and QUORUM <= devices < MOST_ASKED else QUORUM - devices
 
     state: State = "waiting"
@@ -235,7 +240,8 @@ def _finding(
         _is_beyond_chance(ours, len(well), theirs, len(well_behind), chance)
         for ours, theirs in counts
     ):
-        state = "worse"
+        are_awaited = len(controls) < QUORUM <= len(able) and elapsed < CONTROLS_DUE
+        state = "waiting" if are_awaited else "worse"
     elif len(well) >= max(SECONDED, len(worse) + 1, devices / 4):
         state = "well"
     elif devices < SECONDED or (len(well), len(worse), devices) == (1, 1, SECONDED):
@@ -292,7 +298,7 @@ def _votes(readings: Sequence[Reading], limit: float) -> tuple[list[Reading], li
 def _is_beyond_chance(
     worse: int, well: int, worse_behind: int, well_behind: int, chance: float
 ) -> bool:
-    significance = SIGNIFICANCE if worse > well else FOR_A_MINORITY
+    significance = SPLIT_SIGNIFICANCE if well >= SPLIT * (worse + well) else SIGNIFICANCE
     is_enough = worse >= max(SECONDED, (worse + well) / 3)
     return (
         is_enough and _tail(worse, worse + well, worse_behind, well_behind, chance) <= significance
