@@ -219,6 +219,16 @@ def test_its_devices_take_a_patch_a_rollback_and_a_new_package_from_this_server(
     assert Device("models").load("classifier", "cpu").classify("photo.jpg")[0].name == best["name"]
 
 
+def test_its_devices_take_their_own_patch_beside_one_that_coarsens(old):
+    line = f"slimcast-device update store tiny {PLACE}"
+    for scale in (1, 0.5):
+        package = tiny_package(Path(f"{scale}.slim"), width=40, classes=300, scale=scale)
+        newest = publish(package, "tiny")
+        theirs, ours = old.answer(line), update("tiny", device="ours")
+    assert theirs["release"] == ours.release == newest and theirs["patched"] and ours.patched
+    assert ours.downloaded_bytes < theirs["downloaded_bytes"]
+
+
 @only("0.1.0")
 def test_a_0_1_device_serves_on_when_it_meets_format_2(old):
     packing.pack("a.onnx", "yolo.slim", lossless=True, preprocess="yolo")

@@ -32,11 +32,12 @@ def random_quantised(rng, rows, columns, taps=1, bases=1, spread=3.0):
     )
 
 
-def tiny_package(path, seed=0, *, width=8, tweak=0, classes=10, refined=False, **options):
+def tiny_package(path, seed=0, *, width=8, tweak=0, classes=10, scale=1, **options):
     """A classifier from "image", (batch, 3, 16, 16), to "logits", (batch, classes).
 
     The package has about `2 * width**2` bytes, plus 2 kB. Packages of one seed that differ in
-    `tweak` differ in a few coefficients, so their patch is small. See `package_of` for options.
+    `tweak` differ in a few coefficients, so their patch is small. `scale` multiplies the largest
+    layer's integers. See `package_of` for options.
     """
     rng = np.random.default_rng(seed)
     quantised = {
@@ -47,9 +48,10 @@ def tiny_package(path, seed=0, *, width=8, tweak=0, classes=10, refined=False, *
     if tweak:
         for layer in quantised.values():
             layer.coefficients.flat[np.random.default_rng(tweak).integers(0, 24, 6)] += 2
-    if refined:  # the same weights, on a grid of half the step
-        quantised["body"].coefficients[:] *= 2
-        quantised["body"].row_factors[:] /= 2
+    if scale != 1:  # about the same weights, on a grid of another step
+        ties = np.random.default_rng(seed).uniform(-0.1, 0.1, quantised["body"].coefficients.shape)
+        quantised["body"].coefficients[:] = np.rint(scale * quantised["body"].coefficients + ties)
+        quantised["body"].row_factors[:] /= scale
     shapes = {"stem": (width, 3, 3, 3), "body": (width, width, 3, 3), "head": (classes, width)}
     weights = {name: layer.weights().reshape(shapes[name]) for name, layer in quantised.items()}
     weights["bias"] = rng.normal(0, 0.1, classes).astype(np.float32)

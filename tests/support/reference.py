@@ -11,47 +11,101 @@ import zstandard
 DIGITS = {4: 4, 10: 2, 16: 2, 255: 1}
 
 
-def decode(data):
+def envelope(data, kind):
     magic, version, count = struct.unpack_from("<4sHI", data)
-    assert magic == b"SLIM" and version in (1, 2, 3)
+    assert magic == kind and version in (1, 2, 3)
     assert hashlib.sha256(data[:-32]).digest() == data[-32:]
     body = io.BytesIO(data[10 + 4 * count :])
     lengths = struct.unpack_from(f"<{count}I", data, 10)
-    frames = (io.BytesIO(zstandard.decompress(body.read(length))) for length in lengths)
-    manifest = json.load(next(frames))
-    graph, model = io.BytesIO(exact(frames, manifest["graph_bytes"], 1)), b""
+    frames = (io.BytesIO(zstandard.decompress(body.read(n)) if n else b"") for n in lengths)
+    return json.load(next(frames)), frames
+
+
+def decode(data):
+    manifest, frames = envelope(data, b"SLIM")
+    return rebuild(manifest, map(read, frames, layouts(manifest)))
+
+
+def patched(base, data):
+    """Return the model that a patch leads to."""
+    (manifest, frames), (patch, changes) = envelope(base, b"SLIM"), envelope(data, b"SLIP")
+    old = list(map(read, frames, layouts(manifest)))
+    steps = zip(patch["steps"], changes, layouts(patch["manifest"]))
+    return rebuild(
+        patch["manifest"], (apply(kind, old[source], *rest) for (kind, source), *rest in steps)
+    )
+
+
+def apply(kind, old, block, layout):
+    if kind in ("whole", "copy"):
+        return read(block, layout) if kind == "whole" else old
+    if kind == "coarsen":
+        packed = block.read(int.from_bytes(block.read(3), "little"))
+        bits = iter(np.unpackbits(np.frombuffer(packed, np.uint8)).tolist())
+    change = read(block, layout)
+    if isinstance(old, bytes):
+        return bytes(a ^ b for a, b in zip(old, change))
+    before, moves = old[0], change[0]
+    if kind == "coarsen":
+        for place in zip(*np.nonzero(before % 2)):
+            moves[place] += next(bits) if moves[place] == 0 else moves[place] > 0
+    before = {"change": before, "refine": 2 * before, "coarsen": before // 2}[kind]
+    others = [(a.view("u1") ^ b.view("u1")).view(a.dtype) for a, b in zip(old[1:], change[1:])]
+    return [(before + moves).astype(np.int16).astype(np.int64), *others, *change[len(old) :]]
+
+
+def layouts(manifest):
+    for tensor in [{"size": manifest["graph_bytes"], "width": 1}, *manifest["tensors"]]:
+        yield from layouts_of(tensor)
+
+
+def layouts_of(tensor):
+    if "grid" not in tensor:
+        size = tensor["size"]
+        return [(min(2**22, size - start), tensor["width"]) for start in range(0, size, 2**22)]
+    rows, columns, taps, bases = (tensor["grid"][k] for k in ("rows", "columns", "taps", "bases"))
+    step = 3 * 2**20 // (columns * taps)
+    return [(min(step, rows - start), columns, taps, bases) for start in range(0, rows, step)]
+
+
+def read(block, layout):
+    return planes(block, *layout) if len(layout) == 2 else quantised(block, *layout)
+
+
+def rebuild(manifest, blocks):
+    def tensor_bytes(tensor):
+        own = [next(blocks) for _ in layouts_of(tensor)]
+        return b"".join(weights(tensor["dtype"], *b) if "grid" in tensor else b for b in own)
+
+    graph, model = io.BytesIO(tensor_bytes({"size": manifest["graph_bytes"], "width": 1})), b""
     for tensor in manifest["tensors"]:
-        model += graph.read(tensor["gap"])
-        if "grid" in tensor:
-            model += quantised(frames, tensor["dtype"], **tensor["grid"])
-        else:
-            model += exact(frames, tensor["size"], tensor["width"])
+        model += graph.read(tensor["gap"]) + tensor_bytes(tensor)
     return model + graph.read()
-
-
-def exact(frames, size, width):
-    lengths = (min(2**22, size - start) for start in range(0, size, 2**22))
-    return b"".join(planes(next(frames), length, width) for length in lengths)
 
 
 def planes(block, size, width):
     return np.frombuffer(block.read(size), np.uint8).reshape(width, -1).T.tobytes()
 
 
-def quantised(frames, dtype, rows, columns, taps, bases):
-    step, weights = 3 * 2**20 // (columns * taps), b""
-    for height in (min(step, rows - start) for start in range(0, rows, step)):
-        block = next(frames)
-        b = np.frombuffer(block.read(2 * bases * taps), "<i2").reshape(bases, taps)
-        r, c = (np.frombuffer(planes(block, 4 * n, 4), "<f4") for n in (height, columns))
-        a = coefficients(block, height, columns * bases).reshape(height, columns, bases)
-        sums = a @ b.astype(np.int64)
-        if block.tell() < len(block.getvalue()):
-            r, c = (f / np.frombuffer(planes(block, 4 * len(f), 4), "<f4") for f in (r, c))
-        values = sums.astype(np.float32) * r[:, None, None] * c[:, None] + np.float32(0)
-        values = np.rint(values.clip(-127, 127)) if dtype == "int8" else values
-        weights += values.astype(dtype).tobytes()
-    return weights
+def quantised(block, height, columns, taps, bases):
+    """Return the coefficients, the bases, the two factors and any two units."""
+
+    def factors():
+        return [np.frombuffer(planes(block, 4 * n, 4), "<f4") for n in (height, columns)]
+
+    b = np.frombuffer(block.read(2 * bases * taps), "<i2").reshape(bases, taps)
+    r, c = factors()
+    a = coefficients(block, height, columns * bases).reshape(height, columns, bases)
+    return [a, b, r, c, *(factors() if block.tell() < len(block.getvalue()) else ())]
+
+
+def weights(dtype, a, b, r, c, *units):
+    if units:
+        r, c = r / units[0], c / units[1]
+    values = (a @ b.astype(np.int64)).astype(np.float32) * r[:, None, None] * c[:, None]
+    values += np.float32(0)
+    values = np.rint(values.clip(-127, 127)) if dtype == "int8" else values
+    return values.astype(dtype).tobytes()
 
 
 def coefficients(block, height, width):

@@ -28,7 +28,7 @@ class Parcel(Struct, frozen=True, omit_defaults=True):
     member: Member
     blob: Blob
     patches: Tuple[Patch, ...] = ()
-    deltas: Tuple[Patch, ...] = ()  # a file's patches of format 3, which earlier devices ignore
+    deltas: Tuple[Patch, ...] = ()  # patches of format 3, which earlier devices ignore
 
     @property
     def every_patch(self) -> Tuple[Patch, ...]:
@@ -43,7 +43,8 @@ class Index(Document, frozen=True):
 
 def sole_parcel(release: Release) -> Parcel:
     """Return the parcel of a plain package, which its record describes in full."""
-    return Parcel(Member(SOLE, release.package, release.model), release.package, release.patches)
+    member = Member(SOLE, release.package, release.model)
+    return Parcel(member, release.package, release.patches, release.deltas)
 
 
 def secret_for(release: Release, secrets: Iterable[Secret]) -> Optional[Secret]:

@@ -109,7 +109,7 @@ class Shipment(Struct, frozen=True, omit_defaults=True):
 
 class Release(Struct, frozen=True, omit_defaults=True):
     package: Blob  # the file that was published
-    package_format: int  # of its patches too
+    package_format: int  # of its `patches` too
     # The ONNX file that it rebuilds to. A shipment gives only its own id, and the size of all.
     model: Blob
     patches: Tuple[Patch, ...] = field(default_factory=lambda: ())  # written even when empty
@@ -117,6 +117,11 @@ class Release(Struct, frozen=True, omit_defaults=True):
     note: Optional[str] = None
     shipment: Optional[Shipment] = None
     may_find_less: bool = False  # so a device's check on its frames does not refuse it for that
+    deltas: Tuple[Patch, ...] = ()  # patches of format 3, which earlier devices ignore
+
+    @property
+    def every_patch(self) -> Tuple[Patch, ...]:
+        return self.patches + self.deltas
 
     def offered_as(self, other: Release) -> Release:
         """Return this copy of a release, with what its publisher has said of the `other`."""
@@ -140,7 +145,7 @@ class Release(Struct, frozen=True, omit_defaults=True):
         """What a device fetches, by the release that it has, where that is less than the whole."""
         if self.shipment:
             return dict(self.shipment.patch_bytes)
-        return {patch.base: patch.blob.size for patch in self.patches}
+        return {patch.base: patch.blob.size for patch in self.every_patch}
 
 
 class Rollout(Struct, frozen=True):

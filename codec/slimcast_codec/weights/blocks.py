@@ -47,16 +47,19 @@ def encode(block: Block) -> bytes:
         planes = entropy.encode_planes(block.data, block.width)
         level = 3 if block.width > 1 else 19 if len(block.data) <= _THOROUGH_BYTES else 7
         return min(frames.compress(planes), frames.compress(planes, level), key=len)
+    return frames.compress(encode_quantised(block))
+
+
+def encode_quantised(block: Quantised) -> list[bytes]:
+    """Return the streams that end a frame."""
     path = trellis.find(block.matrix)
-    return frames.compress(
-        [
-            block.bases.astype("<i2").tobytes(),
-            *_encode_factors((block.row_factors, block.column_factors)),
-            *([bytes([path.lag]), *path.encode()] if path else [bytes(1)]),
-            *scale_classes.encode(block.matrix >> 1 if path else block.matrix),
-            *_encode_factors(block.units or ()),
-        ]
-    )
+    return [
+        block.bases.astype("<i2").tobytes(),
+        *_encode_factors((block.row_factors, block.column_factors)),
+        *([bytes([path.lag]), *path.encode()] if path else [bytes(1)]),
+        *scale_classes.encode(block.matrix >> 1 if path else block.matrix),
+        *_encode_factors(block.units or ()),
+    ]
 
 
 def decode(frame: bytes, layout: Layout) -> Block:
@@ -66,12 +69,12 @@ def decode(frame: bytes, layout: Layout) -> Block:
         count = layout.size // layout.width
         block = Exact(entropy.decode_planes(cursor, count, layout.width), layout.width)
     else:
-        block = _decode_quantised(cursor, layout)
+        block = decode_quantised(cursor, layout)
     cursor.finish()
     return block
 
 
-def _decode_quantised(cursor: frames.Cursor, grid: Grid) -> Quantised:
+def decode_quantised(cursor: frames.Cursor, grid: Grid) -> Quantised:
     bases = cursor.take(grid.bases * grid.taps, "<i2").reshape(grid.bases, grid.taps)
     factors = _decode_factors(cursor, grid)
     lag, shape = cursor.byte(), (grid.rows, grid.columns * grid.bases)

@@ -55,17 +55,17 @@ class Path:
 def find(matrix: Integers) -> Path | None:
     """The path that the matrix keeps to, if that makes it smaller."""
     sample = matrix[:SAMPLE_ROWS, :: -(-matrix.shape[1] // SAMPLE_COLUMNS)]
-    faults, lag = min((int(_faults(sample, lag)[1].sum()), lag) for lag in LAGS)
+    count, lag = min((int(faults(sample, lag)[1].sum()), lag) for lag in LAGS)
     whole, halved = (np.unique(v, return_counts=True)[1] for v in (sample, sample >> 1))
     saved = entropy.entropy_bits(whole) - entropy.entropy_bits(halved)
     # Beside the faults, each column has a bit to say whether it follows the code.
-    spent = entropy.entropy_bits(np.array([faults, sample.size - faults])) + 2 * sample.shape[1]
+    spent = entropy.entropy_bits(np.array([count, sample.size - count])) + 2 * sample.shape[1]
     if saved - 1.1 * spent < LEAST_SAVING * sample.size:
         return None
-    return Path(lag, *(np.packbits(bits, axis=-1) for bits in _faults(matrix, lag)))
+    return Path(lag, *(np.packbits(bits, axis=-1) for bits in faults(matrix, lag)))
 
 
-def _faults(matrix: Integers, lag: int) -> tuple[Bytes, Bytes]:
+def faults(matrix: Integers, lag: int) -> tuple[Bytes, Bytes]:
     """Which columns are nearer to following the code than to being even, and the faults then."""
     even = _delayed(_lowest_bits(matrix), LOW_DELAYS, lag)
     high = _delayed(_lowest_bits(matrix >> 1), (HIGH_DELAY,), lag)

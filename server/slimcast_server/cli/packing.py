@@ -190,7 +190,9 @@ def _packed_rows(packed: Packed) -> list[tuple[str, object]]:
         rows.append(("trial build", packed.built_by))
     if packed.fidelity:
         rows += _figure_rows(packed.fidelity, packed.task)
-    if packed.patch_bytes is not None:
+    if packed.patch_bytes == packed.bytes:
+        rows.append(("patch", "none would pay, so devices fetch the whole package"))
+    elif packed.patch_bytes is not None:
         share = packed.patch_bytes / packed.bytes
         rows.append(("patch", f"{human_bytes(packed.patch_bytes)}, {share:.1%} of the package"))
     return rows

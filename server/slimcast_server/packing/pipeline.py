@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import os
 import tempfile
@@ -29,7 +28,7 @@ from slimcast_codec.packages.description import (
     TaskName,
 )
 from slimcast_codec.packages.package import Package
-from slimcast_codec.packages.patch import make_patch
+from slimcast_codec.packages.patch import update_bytes
 from slimcast_codec.packages.rebuild import rebuild
 from slimcast_server.errors import TargetError
 from slimcast_server.fidelity import (
@@ -95,7 +94,7 @@ class Packed:
     preprocessing: Preprocessing | None
     drift: Drift | None  # None when lossless
     fidelity: Fidelity | None  # every figure, on the same samples as the drift
-    patch_bytes: int | None  # from the base
+    patch_bytes: int | None  # from the base; the package's own size, if a patch would not pay
     changes: tuple[Change, ...]  # what the model had lost before it was packed
     exact: tuple[LeftExact, ...] = ()  # the weights that a lossy package did not round
     built_by: str | None = None  # the TensorRT that has built this variant on trial
@@ -348,14 +347,13 @@ def _write(made: Sequence[_Made], output: Path) -> Packed | PackedVariants:
 
 
 def _write_package(made: _Made, path: Path, output: Path) -> Packed:
-    verified, previous, patch = made.verified, made.variant.base, io.BytesIO()
+    verified, previous = made.verified, made.variant.base
     with atomic_write(path) as out:
         out.writelines(verified.pieces)
         out.flush()
         with Package(out.name) as package, Path(os.devnull).open("wb") as nowhere:
             rebuild(package, nowhere)
-            if previous:
-                make_patch(previous, package, patch)
+            patch_bytes = update_bytes(previous, package) if previous else None
     described = verified.description
     return Packed(
         path=output,
@@ -371,7 +369,7 @@ def _write_package(made: _Made, path: Path, output: Path) -> Packed:
         preprocessing=described.preprocessing,
         drift=described.drift,
         fidelity=verified.fidelity,
-        patch_bytes=patch.tell() if previous else None,
+        patch_bytes=patch_bytes,
         changes=described.changes,
         exact=made.exact,
     )

@@ -33,10 +33,8 @@ from slimcast_server.publishing.shipping.exporting import Exported, export
 from slimcast_server.publishing.shipping.garbage import Collected, gc
 from slimcast_server.publishing.shipping.interfaces import lost_classes, require_same_interface
 from slimcast_server.publishing.shipping.pulling import Pulled, Standing, pull, standing
-from slimcast_server.publishing.shipping.uploading import PATCH_PAYS
 
 __all__ = [
-    "PATCH_PAYS",
     "Canaries",
     "Checked",
     "Cohort",

@@ -1,6 +1,5 @@
 """`report`: from a model, its package and samples to figures and a page."""
 
-import io
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -25,7 +24,7 @@ from slimcast_codec.files import atomic_write
 from slimcast_codec.packages.container import MAGIC
 from slimcast_codec.packages.description import Description
 from slimcast_codec.packages.package import Package
-from slimcast_codec.packages.patch import make_patch
+from slimcast_codec.packages.patch import update_bytes
 from slimcast_server import packing
 from slimcast_server.fidelity import (
     Evaluator,
@@ -38,7 +37,7 @@ from slimcast_server.fidelity import (
 from slimcast_server.graphs import OnnxFile, Part, output_ports, read_notes, read_onnx
 from slimcast_server.packing import LayerSummary
 from slimcast_server.progress import Progress, silent
-from slimcast_server.publishing import PATCH_PAYS, lost_classes
+from slimcast_server.publishing import lost_classes
 from slimcast_server.reporting import alternatives, pictures
 from slimcast_server.reporting.delivery import deliveries
 from slimcast_server.reporting.errors import ReportError
@@ -332,7 +331,5 @@ def _with_widths(layers: Sequence[LayerSummary], original: Subject) -> tuple[Lay
 
 
 def _patch_bytes(base: Path, package: Package) -> int:
-    """Return what a device on `base` fetches: the package, where `publish` would keep no patch."""
     with Package(base) as previous:
-        make_patch(previous, package, patch := io.BytesIO())
-    return patch.tell() if patch.tell() <= PATCH_PAYS * package.size else package.size
+        return update_bytes(previous, package)

@@ -71,16 +71,20 @@ def test_they_hold_every_mode_and_a_trellis_with_faults(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "sha256"),
+    ("name", "patch", "sha256"),
     [
-        ("cnn", MODELS["cnn-next"]),
-        ("detector", "1cf6f87a6876bf52b9829232393245eea6321c25de11c02deb15499d6e7dfeee"),
+        ("cnn", "next", MODELS["cnn-next"]),
+        ("cnn", "coarser", "a9d7abc25f4ed9e833210bc9c561972e7254cc87bbbaf72b2561f853ab74a401"),
+        ("detector", "next", "1cf6f87a6876bf52b9829232393245eea6321c25de11c02deb15499d6e7dfeee"),
     ],
 )
-def test_a_patch_gives_the_next_release(tmp_path, name, sha256):
-    with Package(GOLDEN / f"{name}.slim") as base, (tmp_path / "next.slim").open("wb") as out:
-        apply_patch(base, GOLDEN / f"{name}-next.patch", out)
-    assert hashlib.sha256(rebuilt(tmp_path / "next.slim")).hexdigest() == sha256
+def test_a_patch_gives_the_next_release(tmp_path, name, patch, sha256):
+    old, patch = GOLDEN / f"{name}.slim", GOLDEN / f"{name}-{patch}.patch"
+    with Package(old) as base, (tmp_path / "next.slim").open("wb") as out:
+        apply_patch(base, patch, out)
+    model = rebuilt(tmp_path / "next.slim")
+    assert hashlib.sha256(model).hexdigest() == sha256
+    assert reference.patched(old.read_bytes(), patch.read_bytes()) == model
 
 
 def test_what_version_2_adds_is_read():

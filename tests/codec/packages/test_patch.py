@@ -1,19 +1,25 @@
 import io
 
+import numpy as np
 import pytest
+from msgspec import structs
 
-from slimcast_codec.errors import ChecksumError, WrongBaseError
+from slimcast_codec.errors import ChecksumError, MalformedError, WrongBaseError
+from slimcast_codec.packages import container
+from slimcast_codec.packages.container import Container
+from slimcast_codec.packages.matching import Fingerprint, forerunners
 from slimcast_codec.packages.package import Package
-from slimcast_codec.packages.patch import apply_patch, make_patch
+from slimcast_codec.packages.patch import PatchManifest, PatchStep, apply_patch, make_patch
 from slimcast_codec.packages.rebuild import rebuild
 from slimcast_codec.weights import frames
+from tests.support import reference
 from tests.support.packages import tiny_package
 
 
-def patch_between(base, new):
+def patch_between(base, new, **options):
     path = new.with_suffix(".patch")
     with Package(base) as old, Package(new) as target, path.open("wb") as out:
-        make_patch(old, target, out)
+        make_patch(old, target, out, **options)
     return path
 
 
@@ -31,13 +37,75 @@ def contents(path):
     return out.getvalue(), package.description
 
 
-@pytest.mark.parametrize("refined", [False, True])
-def test_a_small_change_has_a_small_patch(tmp_path, refined):
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_small_change_has_a_small_patch(tmp_path, scale):
     base = tiny_package(tmp_path / "a.slim", width=200)
-    new = tiny_package(tmp_path / "b.slim", width=200, tweak=1, refined=refined)
+    new = tiny_package(tmp_path / "b.slim", width=200, tweak=1, scale=scale)
     patch = patch_between(base, new)
     assert patch.stat().st_size < new.stat().st_size / 40
     assert contents(applied(base, patch)) == contents(new)
+
+
+def version(path, kind):
+    with Container(path, kind) as opened:
+        return opened.version
+
+
+@pytest.fixture
+def coarsened(tmp_path):
+    base = tiny_package(tmp_path / "a.slim", width=100)
+    return base, tiny_package(tmp_path / "b.slim", width=100, tweak=1, scale=0.5)
+
+
+def test_a_doubled_step_costs_a_bit_for_each_odd_integer(coarsened):
+    base, new = coarsened
+    patch = patch_between(base, new)
+    assert patch.stat().st_size < 100 * 100 * 4 / 2 / 8 + 1500
+    assert contents(applied(base, patch)) == contents(new)
+    assert reference.patched(base.read_bytes(), patch.read_bytes()) == contents(new)[0]
+
+
+@pytest.mark.parametrize("coarsening, needed", [(True, 3), (False, 1)])
+def test_only_coarsening_needs_format_3_and_the_package_keeps_its_own(
+    coarsened, coarsening, needed
+):
+    patch = patch_between(*coarsened, coarsening=coarsening)
+    assert version(patch, "patch") == needed
+    assert version(applied(coarsened[0], patch), "package") == 1
+
+
+@pytest.mark.parametrize("fault", ["too few bits", "no grid", "a later package"])
+def test_a_malformed_coarsening_is_refused(coarsened, fault):
+    patch = patch_between(*coarsened)
+    with Container(patch, "patch") as source:
+        header = source.read_manifest(PatchManifest)
+        encoded = [source.encoded_block(index) for index in range(len(header.steps))]
+    if fault == "too few bits":
+        index = [step.kind for step in header.steps].index("coarsen")
+        data = frames.decompress(encoded[index])
+        count = int.from_bytes(data[:3], "little")
+        encoded[index] = frames.compress([frames.count(count - 1), data[4:]])
+    elif fault == "no grid":
+        header = structs.replace(header, steps=(PatchStep("coarsen"), *header.steps[1:]))
+    else:
+        header = structs.replace(header, package_version=4)
+    with patch.open("wb") as out:
+        container.write(out, "patch", 3, header, encoded)
+    with pytest.raises(MalformedError):
+        applied(coarsened[0], patch)
+
+
+def test_tensors_are_matched_by_their_values_and_by_name_only_when_those_tell_nothing():
+    rng = np.random.default_rng(0)
+    a, b, c, d = rng.normal(size=(4, 3000))
+    old = [Fingerprint.of(name, (3000,), values) for name, values in zip("abc", (a, b, c))]
+    new = [
+        Fingerprint.of("a", (3000,), b + 0.5 * d),
+        Fingerprint.of("renamed", (3000,), a + 0.5 * d),
+        Fingerprint.of("c", (3000,), np.full(3000, np.nan)),
+        Fingerprint.of("b", (30, 100), b),
+    ]
+    assert forerunners(new, old) == [1, 0, 2, None]
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"width": 12}, {"classes": 3}, {}])

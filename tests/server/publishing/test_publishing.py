@@ -21,6 +21,8 @@ from slimcast_client.errors import MissingError, NotInstalledError, SettingError
 from slimcast_codec.errors import PackageError, SlimcastError
 from slimcast_codec.files import file_sha256
 from slimcast_codec.packages.description import Port, Preprocessing
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.patch import update_bytes
 from slimcast_codec.releases.documents import decode
 from slimcast_codec.releases.records import BadNameError, Blob, Release
 from slimcast_codec.releases.signing import SignatureError
@@ -64,6 +66,19 @@ def around_the_swap(monkeypatch, wrapper, kind=WritableFolder):
         return wrapper(lambda: real(store, key, *arguments))
 
     monkeypatch.setattr(kind, "swap", swap)
+
+
+def test_a_coarsened_release_is_patched_at_the_size_that_pack_foretells(site):
+    base, new = site.package(width=100), site.package(width=100, scale=0.5)
+    first = site.publish(base)
+    site.update()
+    site.publish(new)
+    with Package(base) as old, Package(new) as package:
+        foretold = update_bytes(old, package)
+    publishing.gc(site.store, NAME)
+    assert publishing.releases(site.store, NAME)[0].patch_bytes == {first: foretold}
+    update = site.update()
+    assert update.patched and update.downloaded_bytes == foretold < new.stat().st_size / 3
 
 
 @on_both

@@ -69,7 +69,7 @@ def releases(store: str | Path, name: str, *, channel: str | None = None) -> lis
 
 def _patch_bytes(release: Release, stored: set[str]) -> dict[str, int]:
     """Leave out a plain package's patches that `gc` took while another channel kept the package."""
-    lost = {patch.base for patch in release.patches if patch.blob.sha256 not in stored}
+    lost = {patch.base for patch in release.every_patch if patch.blob.sha256 not in stored}
     return {base: size for base, size in release.patch_bytes.items() if base not in lost}
 
 

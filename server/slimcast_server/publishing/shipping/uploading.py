@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,7 +19,7 @@ from slimcast_codec.packages.file_patch import (
 )
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.parcels import Parcel, encode_index
-from slimcast_codec.packages.patch import apply_patch, make_patch
+from slimcast_codec.packages.patch import PATCH_PAYS, apply_patch, make_patch
 from slimcast_codec.releases.encryption import Secret
 from slimcast_codec.releases.records import SOLE, Blob, Member, Patch, Release, Shipment
 from slimcast_codec.releases.targets import Target
@@ -28,7 +29,6 @@ from slimcast_server.publishing.shipping.library import Library, require_rebuild
 from slimcast_server.publishing.store.inventory import Inventory
 
 PATCH_BASES = 3  # the newest releases, besides the stable one, that get a patch
-PATCH_PAYS = 0.8  # of the whole's size; above it, a patch is not worth a second way to fail
 
 Coding = Callable[[Path, BinaryIO, Path], None]  # writes the patch to a new file from an old one
 
@@ -67,7 +67,7 @@ class Shipper:
         bases = self._bases(history, exposed=retired or not self.secret)
         parcels = tuple(self._parcel(member, bases) for member in self._members)
         if not self._is_shipment:
-            return replace(self.outline, patches=parcels[0].patches)
+            return replace(self.outline, patches=parcels[0].patches, deltas=parcels[0].deltas)
         self._blobs.draft.write_bytes(encode_index(parcels))
         index = self._upload(self._blobs.seal())
         inventory = Inventory(
@@ -130,8 +130,8 @@ class Shipper:
             if old.member.content != member.content
         ]
         coded = dict.fromkeys(pair for each in found for pair in each.items())
-        patches = tuple(patch for coding, patch in coded if coding is not make_delta)
-        deltas = tuple(patch for coding, patch in coded if coding is make_delta)
+        patches = tuple(patch for coding, patch in coded if coding not in _OF_FORMAT_3)
+        deltas = tuple(patch for coding, patch in coded if coding in _OF_FORMAT_3)
         return Parcel(member, whole, patches, deltas)
 
     def _forerunners(self, member: Member, earlier: Sequence[Parcel]) -> list[Parcel]:
@@ -216,14 +216,18 @@ class Shipper:
 def _codings(old: Member, new: Member) -> tuple[Coding, ...]:
     """Return the ways to patch a member, with the one that every device reads first."""
     if new.model:
-        return (_patch_package,)
+        return (_patch_package, _coarsen_package)
     is_small = max(old.content.size, new.content.size) <= MAX_FRAME_PATCH_BYTES
     return (compress_file, make_delta) if is_small else (make_delta,)
 
 
-def _patch_package(new: Path, out: BinaryIO, old: Path) -> None:
+def _patch_package(new: Path, out: BinaryIO, old: Path, coarsening: bool = False) -> None:
     with Package(old) as base, Package(new) as package:
-        make_patch(base, package, out)
+        make_patch(base, package, out, coarsening=coarsening)
+
+
+_coarsen_package = partial(_patch_package, coarsening=True)
+_OF_FORMAT_3 = (make_delta, _coarsen_package)
 
 
 def _download_bytes(parcels: Sequence[Parcel], had: Sequence[Parcel]) -> int:

@@ -19,7 +19,7 @@ class Inventory(Document, frozen=True):
 
 def inventory_of(blobs: Blobs, release: Release) -> Inventory:
     if not release.shipment:
-        return Inventory((release.package,), tuple(patch.blob for patch in release.patches))
+        return Inventory((release.package,), tuple(patch.blob for patch in release.every_patch))
     subject, blob = f"The inventory of release {release.title}", release.shipment.inventory
     if blob.size > MAX_INVENTORY_BYTES:
         raise PublishError(f"{subject} is over {MAX_INVENTORY_BYTES:,} bytes; publish it again.")
