@@ -1,70 +1,91 @@
-"""Patch sizes after retraining ResNet-18, and drift over successive updates.
+"""Patches over a chain of real retrainings, beside fresh packages at the same drift budget.
 
-Run `make bench` first, for the first release. The retraining uses the validation images' labels,
-on one half of them; drift is measured on the other half.
+    python -m benchmarks.patches RELEASES --data SAMPLES --test OTHERS [--int8 cpu]
+
+RELEASES holds v1.onnx, v2.onnx and so on, as benchmarks.retraining or benchmarks.retraining_yolo
+writes them. Each is packed with no base, and with the release before as its base. Drift and
+agreement are measured on OTHERS, which `pack` never sees.
 """
 
-import numpy as np
-import timm
-import torch
-from pretrained import MODELS, Validation, drift, parser, rebuilt, tensor
+import argparse
+import io
+import tempfile
+import time
+from pathlib import Path
 
-from slimcast_server.packing import inspect, pack
-from slimcast_server.training.sources.torch.export import export_onnx
+import onnx
 
-STEPS, BATCH = 20, 8
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.patch import apply_patch, make_patch
+from slimcast_codec.packages.rebuild import rebuild
+from slimcast_server.fidelity import load_original
+from slimcast_server.graphs import read_onnx
+from slimcast_server.packing import pack
+from slimcast_server.samples import find_samples
 
 
-def retrain(network, parameters, rate, data, seed):
-    """Batch norm's statistics stay frozen, as is usual with small batches."""
-    rng = np.random.default_rng(seed)
-    network.eval().requires_grad_(False)
-    optimiser = torch.optim.SGD([p.requires_grad_() for p in parameters], rate, momentum=0.9)
-    for _ in range(STEPS):
-        chosen = rng.choice(len(data.files), BATCH, replace=False)
-        images = torch.from_numpy(np.stack([tensor(data.files[index]) for index in chosen]))
-        labels = torch.from_numpy(data.labels[chosen])
-        optimiser.zero_grad()
-        torch.nn.functional.cross_entropy(network(images), labels).backward()
-        optimiser.step()
+def timed(function, *args, **options):
+    started = time.process_time()
+    return function(*args, **options), time.process_time() - started
+
+
+def fidelities(model, packages, test):
+    found = []
+    with Package(packages[0]) as first, tempfile.TemporaryFile() as scratch:
+        original = load_original(read_onnx(model), first.description, find_samples(test), scratch)
+        judge, _ = original.settle()
+        for path in packages:
+            with Package(path) as package:
+                rebuild(package, rebuilt := io.BytesIO())
+            found.append(judge.fidelity(onnx.load_from_string(rebuilt.getvalue())))
+    return found
+
+
+def seconds_to_apply(base, new):
+    patch = new.with_suffix(".patch")
+    with Package(base) as old, Package(new) as package:
+        with patch.open("wb") as out:
+            make_patch(old, package, out)
+        return timed(apply_patch, old, patch, io.BytesIO())[1]
 
 
 def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--updates", type=int, default=10)
-    args = arguments.parse_args()
-    training, held_out = (Validation(args.data / "validation") for _ in range(2))
-    for half, part in enumerate((training, held_out)):
-        part.files, part.labels = part.files[half::2], part.labels[half::2]
-    first = args.work / "resnet18.slim"
-    head = next(layer for layer in inspect(first).layers if layer.name.startswith("fc."))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("releases", type=Path)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--test", type=Path, required=True)
+    parser.add_argument("--int8", choices=["cpu", "tensorrt"])
+    parser.add_argument("--last", type=int, help="the number of the last release to pack")
+    args = parser.parse_args()
+    first, *later = sorted(args.releases.glob("v?.onnx"))[: args.last]
 
-    def release(label, network, base, before):
-        model, package = args.work / "retrained.onnx", args.work / f"{label.replace(' ', '-')}.slim"
-        export_onnx(network, torch.randn(2, 3, 224, 224), model, force=True)
-        packed = pack(model, package, data=args.data / "calibration", base=base)
-        logs = held_out.log_probabilities(model.read_bytes())
+    def release(model, base=None):
+        name = f"{model.stem}-{args.int8 or 'fp32'}-{'based' if base else 'fresh'}.slim"
+        options = {"data": args.data, "int8": args.int8, "base": base and base.path, "force": True}
+        return timed(pack, model, args.releases / name, **options)
+
+    base, _ = release(first)
+    print(f"{first.stem} has {base.bytes / 1e6:.2f} MB, and runs in {base.runs_in}.")
+    print(
+        "| release | fresh package | patch | of fresh | package | times its base "
+        "| drift: fresh, with a base | agreement: fresh, with a base "
+        "| CPU seconds: fresh, with a base, to apply |"
+    )
+    print("|---" * 9 + "|")
+    for model in later:
+        (fresh, fresh_seconds), (based, seconds) = release(model), release(model, base)
+        found = fidelities(model, (fresh.path, based.path), args.test)
+        drifts = ", ".join(f"{each.drift.value:.3g}" for each in found)
+        agreements = ", ".join(f"{100 * each.agreement.value:.1f}" for each in found)
         print(
-            f"| {label} | {drift(before, logs):.3f} | {packed.bytes / 1e6:.2f} MB "
-            f"| {packed.patch_bytes / 1e3:.0f} kB | {packed.patch_bytes / packed.bytes:.1%} "
-            f"| {drift(logs, held_out.log_probabilities(rebuilt(package))):.4f} |",
+            f"| {model.stem} | {fresh.bytes / 1e6:.2f} MB | {based.patch_bytes / 1e6:.2f} MB "
+            f"| {based.patch_bytes / fresh.bytes:.0%} | {based.bytes / 1e6:.2f} MB "
+            f"| {based.bytes / base.bytes:.2f} | {drifts} | {agreements} "
+            f"| {fresh_seconds:.0f}, {seconds:.0f}, "
+            f"{seconds_to_apply(base.path, based.path):.1f} |",
             flush=True,
         )
-        return package, logs
-
-    original = held_out.log_probabilities((args.work / "resnet18.onnx").read_bytes())
-    start = drift(original, held_out.log_probabilities(rebuilt(first)))
-    print(f"The first release drifts by {start:.4f}; its last layer is {head.share:.1%} of it.")
-    print("| update | KL from the model before | package | patch | share | drift |")
-    print("|---" * 6 + "|")
-    network = timm.create_model(MODELS["resnet18"], pretrained=True)
-    retrain(network, network.fc.parameters(), 0.5, training, 0)
-    release("last layer", network, first, original)
-
-    network, base, before = timm.create_model(MODELS["resnet18"], pretrained=True), first, original
-    for update in range(1, args.updates + 1):
-        retrain(network, network.parameters(), 1e-3, training, update)
-        base, before = release(f"all layers {update}", network, base, before)
+        base = based
 
 
 if __name__ == "__main__":

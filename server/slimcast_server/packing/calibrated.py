@@ -87,7 +87,7 @@ class Calibrated:
         )
 
     def allocation(self, progress: Progress = silent) -> Allocation:
-        """Measure the layers' sensitivities, once. A patch or trained grids may never need them."""
+        """Measure the layers' sensitivities, once. Trained grids may never need them."""
         if self._allocation is None:
             samples = self.roles.sensitivity
             if self.widening:  # a frame for each scene, or their objects would drown the views'
@@ -146,20 +146,20 @@ class Calibrated:
         """
         steering, refused = self.judge("search"), self.roles.turn > 0
         allocation, verifier = partial(self.allocation, progress), self.verifier(shipped, progress)
-        grids = self.grids.on(base)
         shared = next((v.rounding for v in others if v.shipped.int8 == shipped.int8), None)
-        searcher = Searcher(shipped, grids, allocation, steering, progress, refused, trellis)
+        searcher = Searcher(
+            shipped, self.grids, base, allocation, steering, progress, refused, trellis
+        )
         if not (most := goal.most_bytes(self.described.original_bytes)):
             if shared:
-                is_patch, model = bool(grids.old) and not refused, shipped.assemble(shared).model
-                share = 1.0 if is_patch or refused else SHARED_HEADROOM
-                if steering.drift(model, 0 if is_patch else MARGIN) <= share * self.budget(goal):
+                share = 1.0 if self.grids.old.get(base) or refused else SHARED_HEADROOM
+                drift = steering.drift(shipped.assemble(shared).model, MARGIN)
+                if drift <= share * self.budget(goal):
                     return verifier.verify(shared)
             return verifier.verify(searcher.within_drift(self.budget(goal)))
         if shared and (1 - SIZE_TOLERANCE) * most <= verifier.size_of(shared, True) <= most:
             return verifier.verify(shared)
-        base_drift = base.description.drift if base else None
-        verified = verifier.verify(searcher.within_size(most, verifier.size_of, base_drift))
+        verified = verifier.verify(searcher.within_size(most, verifier.size_of))
         if verified.size > most:
             raise TargetError(
                 f"The smallest package of this model has {verified.size} bytes, a ratio of "

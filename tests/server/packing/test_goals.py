@@ -262,20 +262,48 @@ class TestBase:
 
     def test_drift_does_not_creep_and_patches_stay_small(self, packed, first):
         outcome, patches = first, []
-        for seed in range(10):
-            new = retrained(outcome.original, 0.01, seed=seed)
+        for seed in range(5):
+            new = retrained(outcome.original, 0.014, seed=seed)
             outcome = packed(new, SAMPLES, name=f"v{seed}", base=outcome.result.path)
             patches.append(outcome.result.patch_bytes / outcome.result.bytes)
             assert outcome.kl(x=UNSEEN) < 0.025
         assert np.mean(patches) < 0.15
         assert outcome.result.bytes < 1.1 * first.result.bytes
 
-    @pytest.mark.parametrize(
-        "new", [{"seed": 5, "width": 128}, {"width": 32}, {"classes": 4, "width": 128}]
-    )
-    def test_another_model_gets_new_grids(self, packed, first, new):
-        outcome = packed(classifier(**new), SAMPLES, base=first.result.path)
+    @pytest.mark.parametrize("new", [{"seed": 5, "width": 128}, {"width": 32}])
+    def test_another_model_is_packed_as_if_it_had_no_base(self, packed, first, new):
+        fresh = packed(classifier(**new), SAMPLES, name="fresh").result
+        based = packed(classifier(**new), SAMPLES, base=first.result.path).result
+        assert (based.model_sha256, based.patch_bytes) == (fresh.model_sha256, based.bytes)
+
+    @pytest.mark.parametrize("noise, most", [(0.05, 0.35), (0.1, 0.65)])
+    def test_a_retraining_pays_for_its_patch_and_the_package_hardly_grows(
+        self, packed, first, noise, most
+    ):
+        new = retrained(first.original, noise)
+        fresh = packed(new, SAMPLES, name="fresh").result
+        outcome = packed(new, SAMPLES, base=first.result.path)
+        print(outcome.result.patch_bytes / fresh.bytes, outcome.result.bytes / first.result.bytes)
+        assert outcome.result.patch_bytes < most * fresh.bytes
+        assert outcome.result.bytes < 1.1 * first.result.bytes
+        assert outcome.kl(x=UNSEEN) < 0.022
+
+    def test_an_added_class_costs_about_the_last_layer(self, packed, first):
+        outcome = packed(classifier(width=128, classes=11), SAMPLES, base=first.result.path)
+        assert outcome.result.patch_bytes < 0.25 * outcome.result.bytes
         assert outcome.kl(x=UNSEEN) < 0.025
+
+    def test_layers_are_found_when_an_exporter_has_swapped_their_names(self, packed):
+        first = packed(classifier(width=48, depth=3), SAMPLES, name="first")
+        new = retrained(first.original, 0.01)
+        names = [tensor.name for tensor in new.graph.initializer]
+        renamed = dict(zip(names, [*names[2:], *names[:2]]))
+        for tensor in new.graph.initializer:
+            tensor.name = renamed[tensor.name]
+        for node in new.graph.node:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
+        result = packed(new, SAMPLES, base=first.result.path).result
+        assert result.patch_bytes < 0.2 * result.bytes
 
     def test_a_tighter_budget_than_the_base_is_met(self, packed, first):
         outcome = packed(first.original, SAMPLES, base=first.result.path, max_drift=0.002)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -62,13 +63,14 @@ def new_quantiser(layer: Layer, bases: Floats, moments: Moments) -> Quantiser:
     return Quantiser(layer, whole, values, outputs, inputs, ldls, moments.mean)
 
 
-def old_quantiser(layer: Layer, old: Quantised, moments: Moments) -> tuple[Quantiser, Integers]:
+def old_quantiser(new: Quantiser, old: Quantised) -> tuple[Quantiser, Integers]:
     """Return a quantiser whose step of 1 is on the old grid, and the old integers in its order."""
+    layer = new.layer
     rows = old.row_factors.reshape(layer.role.groups, -1)
     columns = np.broadcast_to(old.column_factors, (len(rows), len(old.column_factors)))
     outputs, inputs = (columns, rows) if layer.role.inputs_first else (rows, columns)
     integers = np.ascontiguousarray(layer.canonical(old.coefficients).transpose(0, 3, 2, 1))
-    ldls = _ldls(layer, moments)
+    ldls = _on_bases(new, old.bases)
     values = coefficients(layer.weights, old.bases) / outputs[:, None, None]
     before = integers * inputs[:, None, :, None]
     with np.errstate(all="ignore"):
@@ -77,8 +79,20 @@ def old_quantiser(layer: Layer, old: Quantised, moments: Moments) -> tuple[Quant
     if layer.role.inputs_first:
         rescale = np.broadcast_to(rescale.mean(0), rescale.shape)
     values /= rescale[:, None, None]
-    quantiser = Quantiser(layer, old.bases, values, outputs * rescale, inputs, ldls, moments.mean)
-    return quantiser, integers
+    return Quantiser(layer, old.bases, values, outputs * rescale, inputs, ldls, new.mean), integers
+
+
+def _on_bases(new: Quantiser, bases: Integers) -> Sequence[LDL]:
+    """Retraining hardly turns the bases, so each old one takes the nearest new one's factors."""
+    if np.array_equal(bases, new.bases):
+        return new.ldls
+    mixes = np.square(bases @ np.linalg.pinv(new.bases.astype(np.float64))).astype(np.float32)
+    ldls = []
+    for ldl in new.ldls:
+        nearest = (mixes * ldl.variances.mean((0, 2))).argmax(1)
+        carry = ldl.carry if ldl.carry.shape[1] == 1 else ldl.carry[:, nearest]
+        ldls.append(replace(ldl, carry=carry, variances=mixes @ ldl.variances))
+    return ldls
 
 
 def _output_steps(spreads: Floats, importances: Floats | None) -> Floats:

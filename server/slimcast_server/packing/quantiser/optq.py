@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -108,7 +109,7 @@ def factorise(covariance: Floats, first_input: int, windows: int, in_order: bool
 
 
 def round_span(
-    ldl: LDL, values: Floats, steps: Floats, choose: Choose, integers: NDArray[np.int16]
+    ldl: LDL, values: Floats, steps: Floats, choose: Choose, integers: NDArray[Any]
 ) -> None:
     """Fill the span's part of `integers`, in units of `steps`, (groups, inputs)."""
     values = values[:, :, ldl.inputs]

@@ -83,14 +83,22 @@ class Quantiser:
         return replace(rounded, quantised=kept)
 
     def round_by(
-        self, step: float, choose: Choose, parts: int = 1, widening: Floats | int = 1
+        self,
+        step: float,
+        choose: Choose,
+        parts: int = 1,
+        widening: Floats | int = 1,
+        target: Floats | None = None,
     ) -> Rounded:
-        """Round by OPTQ, with `choose` picking the integers, which count in `parts` of a step."""
+        """Round by OPTQ, with `choose` picking the integers, which count in `parts` of a step.
+
+        They aim at any `target` in place of the values.
+        """
         integers = np.empty(self.values.shape, np.int16)
         scales = self.input_scales * widening
         steps = np.float32(step / parts) * scales
         for ldl in self.ldls:
-            round_span(ldl, self.values, steps, choose, integers)
+            round_span(ldl, self.values if target is None else target, steps, choose, integers)
         # Each output's error is made independent of the output, as any shrinkage would add up
         # from layer to layer.
         kept = (steps[:, None, None] @ (integers * self._weighted)).sum((1, 2))

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 from statistics import geometric_mean
 
-from slimcast_codec.packages.description import Drift
-from slimcast_codec.weights import blocks
+from slimcast_codec.packages.package import Package
+from slimcast_codec.packages.patch import PATCH_PAYS
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import computes_in_half, is_quantised
 from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.quantiser.model import Grids
 from slimcast_server.packing.search.allocation import Allocation
 from slimcast_server.packing.search.level import LevelTrial, Search
-from slimcast_server.packing.search.patches import on_half_steps, on_old_steps
+from slimcast_server.packing.search.patches import Patcher, stored_bytes
 from slimcast_server.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -35,8 +34,11 @@ ROUNDS = 6
 COMPLETION_BYTES = 2000  # room for the self-test and the drift, which a trial's package lacks
 COEFFICIENT_SHARE = 0.97  # of a package, as a first guess
 SIZE_TOLERANCE = 0.03
-# With a size to meet, a release on old grids may drift this much more than the one before.
+# With a size to meet, a release on old grids may drift this much more than one on new grids.
 PATCH_DRIFT = 1.25
+PATCH_SPARE_BYTES = 100  # for the biases and the self-test, whose sizes vary a little
+PATCH_LOSS = 2.0  # times a fresh package's, as a first guess at what the budget allows
+NO_PATCH = "No patch would pay at this %s, so the model is packed as if it had no base."
 
 # Gives the size of a rounding's package: of the complete one if told to, which takes longer.
 SizeOf = Callable[[Rounding, bool], int]
@@ -44,37 +46,46 @@ SizeOf = Callable[[Rounding, bool], int]
 
 @dataclass(frozen=True)
 class Searcher:
-    """A patch or trained grids may do without the `allocation`, which takes time to make."""
+    """Trained grids may do without the `allocation`, which takes time to make."""
 
     shipped: Shipped
     grids: Grids
+    base: Package | None
     allocation: Callable[[], Allocation]
     steering: Evaluator
     progress: Progress
-    # A patch is worth a closer call, so it has no margin until held-out samples have refused one.
-    refused: bool
+    refused: bool  # whether held-out samples have refused a package, and now steer
     trellis: bool
 
     def within_drift(self, budget: float) -> Rounding:
-        """Find the smallest patch within `budget` or, if there is none, the smallest package."""
-        if patch := self._quick_patch(budget) or self._patch(budget):
-            return patch
-        found = self._coarsest(budget)
+        """Find the smallest patch within `budget` or, if none pays, the smallest package."""
+        fresh = self._coarsest(budget)
         if self.grids.trained:
-            trained = {**found, **self.grids.trained}
-            smaller = not found or _bytes(trained) < _bytes(found)
-            if smaller and self._first_within(budget, [trained]):
-                return trained
-        self._leave_the_base("drift")
-        return found
-
-    def within_size(self, most: int, size_of: SizeOf, base: Drift | None) -> Rounding:
-        """Find the most faithful rounding whose package has at most `most` bytes."""
-        if base and base.measure == self.steering.task.measure.name:
-            budget = base.value * PATCH_DRIFT
-            patch = budget and (self._quick_patch(budget) or self._patch(budget))
-            if patch and (1 - SIZE_TOLERANCE) * most <= size_of(patch, True) <= most:
+            trained = {**fresh, **self.grids.trained}
+            smaller = not fresh or _bytes(trained) < _bytes(fresh)
+            if smaller and self._drift(trained, MARGIN if self.refused else 0) <= budget:
+                fresh = trained
+        if patcher := self._patcher(fresh):
+            if patch := self._patch(patcher, budget, patcher.usual_room):
                 return patch
+            log.info(NO_PATCH, "drift")
+        return fresh
+
+    def within_size(self, most: int, size_of: SizeOf) -> Rounding:
+        """Find the most faithful rounding of at most `most` bytes, or a patch nearly as good."""
+        fresh = self._most_faithful(most, size_of)
+        if self.base and (patcher := self._patcher(fresh)):
+            drift, before = self._drift(fresh), self.base.description.drift
+            if self.grids.trained and before and before.measure == self.steering.task.measure.name:
+                drift = max(drift, before.value)  # on its own grids, a trained model has none
+            room = patcher.fresh_bytes + most - size_of(fresh, True) - PATCH_SPARE_BYTES
+            patch = drift and self._patch(patcher, PATCH_DRIFT * drift, room)
+            if patch and size_of(patch, True) <= most:
+                return patch
+            log.info(NO_PATCH, "size")
+        return fresh
+
+    def _most_faithful(self, most: int, size_of: SizeOf) -> Rounding:
         if trained := self.grids.trained:
             if len(trained) < len(self.grids.new):
                 measured = self.allocation().sensitivities.items()
@@ -83,7 +94,6 @@ class Searcher:
             if (size := size_of(trained, True)) <= most:
                 return trained
             log.warning("As trained, the model takes %d bytes, so it is rounded again.", size)
-        self._leave_the_base("size")
         return self._filling(most, size_of, self.allocation(), {})
 
     def _filling(
@@ -107,29 +117,40 @@ class Searcher:
             level, aim = trial.level, most - (size - int(trial.value))
         return trial.rounding
 
-    def _leave_the_base(self, goal: str) -> None:
-        if self.grids.old:
-            log.info("The base's grids cannot meet this %s, so devices will fetch all of it.", goal)
-
-    def _quick_patch(self, budget: float) -> Rounding | None:
-        if self.grids.old and len(self.grids.old) == len(self.grids.new):
-            return self._first_within(budget, on_old_steps(self.grids.old, self.progress))
-        return None
-
-    def _patch(self, budget: float) -> Rounding | None:
-        """Try the patches that need sensitivities: some new grids, or some half steps."""
-        old, others = self.grids.old, {}
-        if not old:
+    def _patcher(self, fresh: Rounding) -> Patcher | None:
+        if not (old := self.grids.old.get(self.base)):
             return None
-        patches = on_half_steps(old, self.allocation(), self.progress)
-        if len(old) < len(self.grids.new):
-            others = dict(self._coarsest(budget))
-            patches = chain(on_old_steps(old, self.progress), patches)
-        return self._first_within(budget, ({**others, **patch} for patch in patches))
+        allocation = self.allocation()
+        if not any(q.layer in old and q.layer in fresh for q in allocation.sensitivities):
+            return None
+        return Patcher(old, fresh, allocation, self.progress)
 
-    def _first_within(self, budget: float, roundings: Iterable[Rounding]) -> Rounding | None:
-        margin = MARGIN if self.refused else 0.0
-        return next((each for each in roundings if self._drift(each, margin) <= budget), None)
+    def _patch(self, patcher: Patcher, budget: float, room: float) -> Rounding | None:
+        """Find the smallest patch within `budget`, if it pays beside a fresh package."""
+        tried, power = list[LevelTrial](), self.steering.task.measure.power
+
+        def attempt(loss: float) -> LevelTrial:
+            if not (rounding := patcher.at(loss, room)):
+                return LevelTrial(loss, {}, budget / 2 ** (1 / power))  # twice the loss may pay
+            trial = LevelTrial(loss, rounding, self._drift(rounding))
+            log.debug("A patch with a loss of %.3g drifts by %.3g.", loss, trial.value)
+            tried[:] = [min([trial, *tried], key=lambda t: (max(t.value, budget), -t.level))]
+            return trial
+
+        search = Search(slope=1 / power, tolerance=0.18 / power, resolution=0.2)
+        search.run(attempt, budget, PATCH_LOSS * patcher.fresh_loss, patcher.loss_range)
+        if not tried:
+            return None
+        # A patch is worth a closer call, so it needs no margin until a check has refused one.
+        best = tried[0].rounding
+        if tried[0].value > budget and (self.refused or self._drift(best, 0) > budget):
+            return None
+        assert self.base
+        # At worst, a patch repeats all that is not a layer's weights.
+        rest = self.base.size - sum(each.bytes for each in {*self.grids.old[self.base].values()})
+        rest = min(rest, patcher.fresh_bytes)
+        pays = patcher.patch_bytes(best) + rest <= PATCH_PAYS * (patcher.fresh_bytes + rest)
+        return best if pays else None
 
     def _coarsest(self, budget: float) -> Rounding:
         """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""
@@ -186,4 +207,4 @@ class Searcher:
 
 
 def _bytes(rounding: Rounding) -> int:
-    return sum(len(blocks.encode(each.quantised)) for each in rounding.values())
+    return sum(stored_bytes(layer, each.quantised) for layer, each in rounding.items())
