@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -31,8 +32,11 @@ class InputMoments:
 
     def residuals(self, rows: Tensor) -> Tensor:
         """Return what the other channels do not foretell of each, for `rows_of` an input."""
-        unmixing = self.precision / self.precision.diagonal(dim1=1, dim2=2)[:, None]
-        return (rows - self.mean.to(rows)[:, None]) @ unmixing.to(rows)
+        return (rows - self.mean.to(rows)[:, None]) @ self._unmixing.to(rows)
+
+    @cached_property
+    def _unmixing(self) -> Tensor:
+        return (self.precision / self.precision.diagonal(dim1=1, dim2=2)[:, None]).float()
 
 
 def rows_of(inputs: Tensor, layer: nn.Module, axis: int) -> Tensor:
@@ -53,8 +57,10 @@ def input_moments(model: nn.Module, channels: Channels, images: Tensor) -> dict[
         rows = rows_of(inputs, layers[name], axes[name])
         means[name].append(torch.unflatten(rows, 1, (len(inputs), -1)).mean(2))
         rows = rows[:, :: rows.shape[1] // MOST_ROWS | 1]  # odd, so it falls on every column
-        rows = nn.functional.pad(rows, (0, 1), value=1).double()
-        sums[name] = sums.get(name, 0) + rows.mT @ rows
+        centre = rows.mean(1, keepdim=True)  # about which FP32 is precise enough
+        centred, mean = rows - centre, nn.functional.pad(centre, (0, 1), value=1).double()
+        products = nn.functional.pad(centred.mT @ centred, (0, 1, 0, 1))
+        sums[name] = sums.get(name, 0) + products + rows.shape[1] * mean.mT @ mean
 
     device = next(model.parameters()).device
     with evaluating(model), watching_inputs(layers, add):

@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -16,6 +17,8 @@ from slimcast_server.fidelity import Spec, load_original
 from slimcast_server.fidelity.recognising.describing import describe
 from slimcast_server.graphs import OnnxFile, Runner, read_notes
 from slimcast_server.pruning import Budget, prune
+from slimcast_server.pruning.methods.gradual import channel_scores
+from slimcast_server.pruning.refitting import input_moments
 from slimcast_server.samples import ImageOptions, find_samples
 from slimcast_server.training import DataError, Settings, train
 from slimcast_server.training.data import Frames, load_splits
@@ -121,6 +124,7 @@ def test_a_shared_weight_keeps_its_name_and_its_bases_in_an_old_file(frames, tmp
 
 def test_a_grouped_convolution_may_become_depthwise_between_cuts(frames, tmp_path, monkeypatch):
     monkeypatch.setattr("slimcast_server.pruning.methods.gradual.MOST_CUTS", 4)
+    monkeypatch.setattr("slimcast_server.pruning.methods.gradual.FEWEST_CUTS", 4)
     monkeypatch.setattr(  # so that the first layers are cut first
         "slimcast_server.pruning.methods.gradual.channel_scores",
         lambda _, channels, *rest: 2.0 ** np.arange(channels.units),
@@ -129,6 +133,20 @@ def test_a_grouped_convolution_may_become_depthwise_between_cuts(frames, tmp_pat
     source, settings = saved(model, tmp_path / "net.onnx"), quick(task="other", preprocess=UNIT)
     summary = prune(source, frames, tmp_path / "run", Budget(0.32, 1), settings=settings)
     assert summary.widths["stem"][1] < 8
+
+
+def test_a_short_run_makes_few_cuts_and_scores_each_on_images_that_it_was_not_fitted_to(
+    frames, tmp_path, monkeypatch
+):
+    module = "slimcast_server.pruning.methods.gradual"
+    monkeypatch.setattr(f"{module}.MOST_CUTS", 8)
+    monkeypatch.setattr(f"{module}.input_moments", fitting := mock.Mock(wraps=input_moments))
+    monkeypatch.setattr(f"{module}.channel_scores", scoring := mock.Mock(wraps=channel_scores))
+    source = saved(detectors.detector(), tmp_path / "net.onnx")
+    prune(source, frames, tmp_path / "run", Budget(0.5, 1), settings=quick(epochs=0))
+    assert scoring.call_count == 3
+    for fitted, scored in zip(fitting.call_args_list, scoring.call_args_list, strict=True):
+        assert not any(torch.equal(a, b) for a in fitted.args[2] for b in scored.args[2])
 
 
 def test_training_and_refitting_each_lower_the_loss(frames, tmp_path, monkeypatch):

@@ -113,7 +113,7 @@ def gated(
             return x * factors
         own = moments[name].residuals(rows_of(x.detach(), module, axis))
         own = own.transpose(0, 1).reshape(x.movedim(axis, -1).shape).movedim(-1, axis)
-        return x + own * (factors - 1)
+        return torch.addcmul(x, own, factors - 1)
 
     with ExitStack() as hooks:
         for name in consumers:

@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torchvision.transforms.functional import rotate
 
 from slimcast_server.training.data import Batched, Images
 
 
 def _turned(image: Tensor, rng: random.Random) -> Tensor:
+    from torchvision.transforms.functional import rotate  # seconds that an ONNX run need not wait
+
     turned: Tensor = rotate(image, rng.uniform(0, 360))
     return turned
 

@@ -1,6 +1,7 @@
 """CURL for an ONNX model: several smaller cuts, each refitted and trained before the next."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,6 +29,10 @@ from slimcast_server.training.sources import OnnxSource, TaskLoss
 log = logging.getLogger(__name__)
 
 MOST_CUTS = 8
+# A cut costs as much as training on the images that it is fitted to, so a run of few epochs on few
+# images has fewer cuts, and fits each to fewer images. It still has so many cuts, as each shows the
+# next what has become important.
+FEWEST_CUTS = 3
 CUTTING_SHARE = 1 / 3  # of the training comes between the cuts
 SCORING_SHARE = 0.15  # of the time, at most, goes to choosing them
 # On a CPU, fetching a weight and writing a value each take about as long as this many MACs.
@@ -39,13 +44,17 @@ def gradual(
 ) -> Pruned:
     """Prune a copy of the source's trunk, whose `channels` these are."""
     trunk = source.module.to(run.world.device)
-    now, places, number, cuts = channels, dict[str, Tensor](), 0, MOST_CUTS
+    cuts = _most_cuts(run, source)
+    fitting_images = math.ceil(source.fitting_samples * cuts / MOST_CUTS)
+    now, places, number = channels, dict[str, Tensor](), 0
     cutting = run.progress.part("Cutting")
     while number < cuts:
         number, started = number + 1, time.monotonic()
         seed = run.card.recipe.seed + number
-        proxy = source.samples(source.fitting_samples, seed)
-        moments = input_moments(trunk, now, proxy)
+        images = source.samples(fitting_images + source.fitting_samples, seed)
+        # On the images that they are fitted to, a wide layer's inputs all seem to be redundant.
+        moments = input_moments(trunk, now, images[:fitting_images])
+        proxy = images[fitting_images:]
         torch.manual_seed(seed)
         scores = remembered(
             run.stages / f"scores-{number}.npz",
@@ -54,7 +63,7 @@ def gradual(
         )
         if number == 1:
             affordable = SCORING_SHARE * run.seconds_left / (time.monotonic() - started)
-            count = np.clip([affordable], 1, MOST_CUTS)
+            count = np.clip([affordable], 1, cuts)
             cuts = int(remembered(run.stages / "cuts.npz", trunk, count.copy)[0])
             cutting.plan(*[("Training", 1)] * (cuts - 1))
         rest = Budget(min(budget.macs * channels.cost.macs / now.cost.macs, 1), budget.multiple)
@@ -110,6 +119,13 @@ def check_reach(channels: Channels, budget: Budget) -> float:
     """Return the share of the MACs that a budget leaves, or refuse it, before any scoring."""
     copies = plan(channels, channels.free, np.ones(channels.units), budget)
     return channels.cost_of(copies).macs / channels.cost.macs
+
+
+def _most_cuts(run: Run, source: OnnxSource) -> int:
+    if source.minutes:
+        return MOST_CUTS
+    trained_on = run.card.recipe.epochs * len(source.splits.train.names)
+    return min(max(trained_on // source.fitting_samples, FEWEST_CUTS), MOST_CUTS)
 
 
 def _next_cut(
