@@ -57,7 +57,7 @@ from slimcast_server.graphs.onnx_file import (
 from slimcast_server.graphs.overflow.guarding import guard_for, guardable
 from slimcast_server.graphs.overflow.pairs import pair_peaks
 from slimcast_server.graphs.runner import Runner, Tensors, open_session, run_alone
-from slimcast_server.graphs.serialising import TensorEdit, serialised
+from slimcast_server.graphs.serialising import TensorEdit, edited, serialised
 from slimcast_server.graphs.sliding import Sliding
 from slimcast_server.graphs.targets.lowering import Lowered, check_lowered, first_misread, lower
 from slimcast_server.graphs.traits import FLOAT_LAYERS, LAYERS, SELECTING, operator
@@ -111,6 +111,7 @@ __all__ = [
     "count_macs",
     "drop_training_notes",
     "dtype_name",
+    "edited",
     "emulate_half",
     "ends_as_classifier",
     "find_choices",

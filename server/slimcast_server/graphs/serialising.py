@@ -6,7 +6,7 @@ Protobuf's own serialiser needs three times their size to make them.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -36,11 +36,10 @@ def serialised(model: onnx.ModelProto) -> Iterator[tuple[bytes, Piece]]:
 
 
 def save(
-    model: onnx.ModelProto, outputs: Sequence[str], folder: Path, change: TensorEdit | None
+    model: onnx.ModelProto, more: onnx.GraphProto, folder: Path, change: TensorEdit | None
 ) -> Path:
-    """Write the model for a runtime, with further `outputs`, and any `change` to its tensors."""
+    """Write the model for a runtime, with `more` in its graph, and any `change` to its tensors."""
     before, after = _around_graph(model)
-    more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in outputs])
     pieces: Iterator[Piece] = chain([before], _pieces(model.graph), [more, after])
     with (folder / "model.onnx").open("wb") as file, (folder / "weights").open("wb") as weights:
         for piece in pieces:
@@ -53,6 +52,17 @@ def save(
                 file.write(_graph_header(piece.ByteSize()))
             file.write(piece.SerializeToString())
     return folder / "model.onnx"
+
+
+def edited(model: onnx.ModelProto, change: TensorEdit) -> onnx.ModelProto:
+    """Return a copy with a `change` to each initializer, that does not hold the old ones too."""
+    copy, after = _around_graph(model)
+    for piece in _pieces(model.graph):
+        for tensor in piece.initializer:
+            change(tensor)
+        copy.graph.MergeFrom(piece)
+    copy.MergeFrom(after)
+    return copy
 
 
 def _move_out(tensor: onnx.TensorProto, weights: BinaryIO) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from slimcast_server.graphs import (
     Layer,
     all_tensors,
     dtype_name,
+    edited,
     is_quantised,
     serialised,
     set_data,
@@ -70,6 +71,7 @@ class Shipped:
 
     graph: onnx.ModelProto
     settled: Mapping[str, Quantised]  # the weights of a model that arrived quantised
+    drift: float = field(default=0.0, kw_only=True)  # before any weight is rounded, if it is known
 
     @property
     def int8(self) -> Int8Form | None:
@@ -90,15 +92,16 @@ class Shipped:
         self, forms: Mapping[str, Quantised], arrays: Mapping[Any, NDArray[Any]]
     ) -> Assembled:
         """Copy the graph with these tensors in it. Forms go through the device's own decoder."""
-        forms, copy = {**self.settled, **forms}, onnx.ModelProto()
-        copy.CopyFrom(self.graph)
-        for tensor in copy.graph.initializer:
+        forms = {**self.settled, **forms}
+
+        def fill(tensor: onnx.TensorProto) -> None:
             dtype = dtype_name(tensor.data_type)
             if tensor.name in forms:
                 set_data(tensor, forms[tensor.name].weights(dtype))
             elif tensor.name in arrays:
                 set_data(tensor, arrays[tensor.name].astype(dtype))
-        return Assembled(copy, forms)
+
+        return Assembled(edited(self.graph, fill), forms)
 
 
 def _find(data: bytes, raw: bytes, start: int) -> int:

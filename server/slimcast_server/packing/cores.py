@@ -9,6 +9,7 @@ from typing import TypeVar
 from threadpoolctl import ThreadpoolController
 
 from slimcast_codec.packages.parallel import MOST_THREADS, cores, in_order
+from slimcast_server.packing.calibration.paging import page_out, trim_heap
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -16,7 +17,14 @@ R = TypeVar("R")
 _libraries = cache(ThreadpoolController)
 
 
-def on_every_core(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def on_every_core(
+    function: Callable[[T], R], items: Iterable[T], most: int = MOST_THREADS
+) -> Iterator[R]:
     """Map in order. BLAS gets the cores that are left, or its threads would fight with these."""
-    with _libraries().limit(limits=max(cores() // MOST_THREADS, 1), user_api="blas"):
-        yield from in_order(function, items)
+    blas = _libraries().select(user_api="blas")
+    allowed = [each["num_threads"] for each in blas.info()]
+    with blas.limit(limits=min([max(cores() // most, 1), *allowed])):
+        for result in in_order(function, items, most):
+            page_out()
+            yield result
+    trim_heap()

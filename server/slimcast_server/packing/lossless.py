@@ -48,7 +48,7 @@ def lossless_task(original: Original) -> Description:
 def synthetic_feeds(original: Original) -> Feeds:
     described, scratch = original.described, original.scratch
     run = Runner(original.model, [port.name for port in described.outputs])
-    probes = first_accepted(run, candidate_probes(described, None))
+    probes, _ = first_accepted(run, candidate_probes(described, None))
     batch = probes[0].shape[0] if probes[0].shape else 1
     feeds = (selftest.inputs(SelfTest(100 * seed, probes, ())) for seed in range(SYNTHETIC_SAMPLES))
     rows = (

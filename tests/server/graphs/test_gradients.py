@@ -119,7 +119,7 @@ def model_of(shape, build):
 
 def gradients(model, x, seed, starts=("start",)):
     backward = Backward(model, starts, ["y"])
-    return backward(Runner(model, backward.reads)({"x": x}), {"y": seed})
+    return backward(Runner(model, backward.reads, shapes=backward.shapes)({"x": x}), {"y": seed})
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from slimcast_server.graphs.choices import Choices
 from slimcast_server.graphs.endings import softmax_exponential
 from slimcast_server.graphs.gradients.call import NodeCall
-from slimcast_server.graphs.gradients.rules import RULES
+from slimcast_server.graphs.gradients.rules import RULES, values_read
 from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.layers import Floats
 from slimcast_server.graphs.onnx_file import opset_of
@@ -48,7 +48,12 @@ class Backward:
         used = {v.name: v for n in self._nodes for v in (*n.inputs, *n.outputs) if v and v.name}
         arrays = {name: a for name, value in used.items() if (a := array_of(value)) is not None}
         self._constants = _widened(arrays)
-        self.reads = [*ends, *sorted(used.keys() - arrays.keys())]  # of the forward pass
+        # The FP32 matrices among them, which the forward pass may share.
+        self.matrices = {n: a for n, a in arrays.items() if a.ndim == 2 and a.dtype == np.float32}
+        # The forward pass must give the `reads`, and the `shapes` of the other tensors.
+        computed = used.keys() - arrays.keys()
+        read = {name for node in self._nodes for name in values_read(node, self._varying)}
+        self.reads, self.shapes = [*ends, *sorted(computed & read)], sorted(computed - read)
 
     def __call__(self, tensors: Tensors, seeds: Tensors) -> dict[str, Floats]:
         """Return the gradients of the sum of `seeds` times their tensors."""

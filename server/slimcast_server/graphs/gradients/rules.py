@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -243,6 +243,22 @@ RULES: dict[str, Rule] = {
     "Transpose": _of_first(_transposition),
     **dict.fromkeys((*RESHAPING, "Cast"), _of_first(lambda call, g: g.reshape(call.x.shape))),
 }
+
+
+def values_read(node: ir.Node, varying: Collection[str]) -> list[str]:
+    """Name the tensors whose values a node's rule reads. Of the rest it needs the shapes."""
+    kind, inputs, outputs = node.op_type, names(node.inputs), names(node.outputs)
+    if kind in ("Add", "Concat", "Neg", "Sub", "Sum"):
+        return []
+    if kind in ("Conv", "ConvTranspose", "Split", "Transpose", *RESHAPING):
+        return inputs[1:]
+    if kind in ("Gemm", "MatMul", "Mul"):
+        return [inputs[1 - index] for index in (0, 1) if inputs[index] in varying]
+    if kind == "Div" and inputs[1] not in varying:
+        return inputs[1:]
+    if kind in ("Exp", "Relu", "Sigmoid", "Tanh", *SOFTMAXES):
+        return outputs
+    return inputs if kind in ("Erf", "Gelu", "LayerNormalization") else inputs + outputs
 
 
 def _alpha(call: NodeCall, default: float) -> float:

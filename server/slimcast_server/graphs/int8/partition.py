@@ -80,7 +80,8 @@ class Partition:
             for integers in (True,) if has_floats else (True, False):
                 if_any(("conversion", name, integers), members, cost, integers)
         network.add_edges_from((*self._pooling_ties(), *self._transformer_ties))
-        _, (side, _) = networkx.minimum_cut(network, "integers", "floats")
+        fastest = networkx.algorithms.flow.boykov_kolmogorov
+        _, (side, _) = networkx.minimum_cut(network, "integers", "floats", flow_func=fastest)
         return [each for index, each in enumerate(self.operations) if index in side]
 
     def time(self, chosen: Collection[Operation]) -> float:

@@ -64,7 +64,7 @@ def observe(
         [n.output_name for _, n, _ in uses],
         [*results, *(n.input_name for _, n, _ in uses)],
     )
-    trace, spreads = Trace(model, starts, reads, measure), []
+    trace, spreads = Trace(lambda: model, starts, reads, measure), []
     if unknown := ", ".join(sorted(trace.unknown)):
         log.info("No gradients pass %s, so the package will be a little larger.", unknown)
     for batch in trace.over(feeds[:GRADIENT_BATCHES], sample):
@@ -72,7 +72,8 @@ def observe(
         yield batch
     if later := feeds[GRADIENT_BATCHES:]:
         if measure and spreads and np.median(spreads) > EVENLY_SPREAD:
-            trace = Trace(model, starts, reads, None)
+            del trace  # before the next takes its memory
+            trace = Trace(lambda: model, starts, reads, None)
         yield from trace.over(later, sample, GRADIENT_BATCHES)
 
 

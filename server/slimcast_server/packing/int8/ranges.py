@@ -73,7 +73,7 @@ def choose_ranges(
             found[name] = histogram.tally(values, gradient)
         return found
 
-    trace = Trace(model, list(histograms), list(histograms), measure)
+    trace = Trace(lambda: model, list(histograms), list(histograms), measure)
     for tallies in progress(trace.over(feeds, tally), "Choosing INT8's ranges", len(feeds)):
         for name, histogram in histograms.items():
             histogram.add(tallies[name])
@@ -107,12 +107,14 @@ class _Histogram:
 
     def tally(self, values: Floats, gradient: Floats | None) -> Vector:
         """Return one batch's counts and weights. Zeros are left out: every scale has them."""
-        places = np.flatnonzero((values != 0) & np.isfinite(values))
-        bins = (values.take(places) - np.float32(self._low)) / np.float32(self._width)
-        bins = bins.clip(0, BINS - 1).astype(np.intp)
+        counted = (values != 0) & np.isfinite(values)
+        places = slice(None) if counted.all() else np.flatnonzero(counted)
+        bins = values.ravel()[places] - np.float32(self._low)
+        bins /= np.float32(self._width)
+        bins = bins.clip(0, BINS - 1, out=bins).astype(np.intp)
         weights = np.zeros(BINS)
         if gradient is not None:
-            weights += np.bincount(bins, np.square(gradient.take(places), dtype=float), BINS)
+            weights += np.bincount(bins, np.square(gradient.ravel()[places], dtype=float), BINS)
         return np.stack([np.bincount(bins, minlength=BINS), weights])
 
     def add(self, tally: Vector) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import onnx
@@ -36,8 +38,8 @@ from slimcast_server.progress import Progress
 log = logging.getLogger(__name__)
 
 RANGE_BATCHES = 128
-# The price of a default budget of loss, as a share of the floats' time, lies between these.
-PRICES, BISECTIONS = (1e-3, 1e2), 7
+# The price of a default budget of loss, as a share of the floats' time, is one of these.
+PRICES = np.geomspace(1e-3, 1e2, 129).tolist()
 WORTHWHILE = 1.15  # times faster by the rule, whose own error is about a tenth
 IN_FLOATS = "It stays in floats, and so does a release based on it unless that asks for INT8."
 
@@ -52,6 +54,7 @@ class Int8Options:
     ranges: Ranges
     losses: Mapping[str, float]  # of the tensors and of the weights
     drifts: dict[tuple[Operation, ...], float] = field(default_factory=lambda: {(): 0.0})  # so far
+    choices: dict[float, tuple[Operation, ...]] = field(default_factory=dict)  # by price
 
     @staticmethod
     def of(
@@ -87,24 +90,43 @@ class Int8Options:
     def fastest_within(
         self, budget: float, judge: Evaluator, progress: Progress
     ) -> list[Operation]:
-        """Raise the price of error until the measured drift is within the budget."""
-        drifts = self.drifts
+        """Find the lowest price of error at which the measured drift is within the budget.
 
-        def attempt(price: float) -> list[Operation] | None:
-            chosen = tuple(self.partition.cheapest(self.losses, price))
-            if chosen not in drifts:
-                drifts[chosen] = judge.drift(self.shipped(chosen).assemble({}).model, MARGIN)
-            return list(chosen) if drifts[chosen] <= budget else None
-
-        low, high = PRICES
-        if (best := attempt(low)) is not None:
-            return best
-        for _ in progress(range(BISECTIONS), "Choosing INT8's layers"):
-            if (found := attempt(price := math.sqrt(low * high))) is None:
-                low = price
+        The drift follows the estimated loss, and each trial shows by what factor. Where that
+        misleads, the range of prices is halved instead.
+        """
+        measure, best = judge.task.measure, tuple[Operation, ...]()
+        over, within = -1, len(PRICES)  # the places of prices that are known to be so
+        allowed = (budget / measure.default_budget) ** measure.power
+        while within - over > 1:
+            progress.at("Choosing INT8's layers", 1 - (within - over) / (len(PRICES) + 1))
+            place, fits = (over + within) // 2, partial(self._fits, allowed)
+            if 0 < allowed < math.inf and (over < 0 or not best):
+                place = bisect_left(PRICES, True, over + 1, min(within, len(PRICES) - 1), key=fits)
+                if best and self._choice(PRICES[place]) == best:
+                    break
+            if (chosen := self._choice(PRICES[place])) not in self.drifts:
+                self.drifts[chosen] = judge.drift(self.shipped(chosen).assemble({}).model, MARGIN)
+            if (drift := self.drifts[chosen]) <= budget:
+                best, within = chosen, place
             else:
-                best, high = found, price
-        return best or []
+                over = place
+            allowed = self._loss(chosen) * (budget / drift) ** measure.power if drift else math.inf
+        return list(best)
+
+    def _choice(self, price: float) -> tuple[Operation, ...]:
+        if price not in self.choices:
+            self.choices[price] = tuple(self.partition.cheapest(self.losses, price))
+        return self.choices[price]
+
+    def _fits(self, loss: float, price: float) -> bool:
+        return self._loss(self._choice(price)) <= loss
+
+    def _loss(self, chosen: Sequence[Operation]) -> float:
+        """Estimate the loss, in default budgets."""
+        rounded = {name for each in chosen for name in each.rounds}
+        rounded |= {each.layer.name for each in chosen if each.layer}
+        return math.fsum(self.losses[name] for name in rounded)
 
     def speed_up(self, chosen: Sequence[Operation]) -> float:
         return self.partition.time(()) / self.partition.time(chosen)
@@ -149,7 +171,7 @@ def in_int8(
             IN_FLOATS,
         )
         return None
-    shipped = options.shipped(chosen)
+    shipped = replace(options.shipped(chosen), drift=options.drifts[tuple(chosen)])
     log.info("INT8 for %d of %d layers.", len(shipped.layers), len(options.quantisers))
     if not precision.fp16:
         partition = options.partition

@@ -11,6 +11,7 @@ from slimcast_codec.weights.entropy import Integers
 from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.calibration.moments import Moments
+from slimcast_server.packing.calibration.paging import paged
 from slimcast_server.packing.quantiser.bases import coefficients, integer_bases
 from slimcast_server.packing.quantiser.optq import LDL, factorise, output_covariance
 from slimcast_server.packing.quantiser.rounding import OUTPUT_FACTOR_BITS, Quantiser, keep_bits
@@ -60,7 +61,7 @@ def new_quantiser(layer: Layer, bases: Floats, moments: Moments) -> Quantiser:
     outputs = keep_bits(outputs * by_group, OUTPUT_FACTOR_BITS)
     inputs = keep_bits(np.exp(by_input), INPUT_FACTOR_BITS)
     values /= outputs[:, None, None]
-    return Quantiser(layer, whole, values, outputs, inputs, ldls, moments.mean)
+    return Quantiser(layer, whole, paged(values), outputs, inputs, ldls, moments.mean)
 
 
 def old_quantiser(new: Quantiser, old: Quantised) -> tuple[Quantiser, Integers]:

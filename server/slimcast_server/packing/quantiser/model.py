@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Layer, Tensors, TrainedGrid, find_layers
 from slimcast_server.packing.calibration.moments import input_moments, tap_covariances
+from slimcast_server.packing.calibration.paging import paged
 from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.anchoring import OldGrid, read_grids
 from slimcast_server.packing.quantiser.bases import fit_bases
@@ -47,7 +48,7 @@ def fit_grids(
     progress: Progress,
 ) -> Grids:
     """Fit each layer's bases and the scales of its steps to what the samples show."""
-    layers = find_layers(model)
+    layers = [replace(each, weights=paged(each.weights)) for each in find_layers(model)]
     taps = tap_covariances(model, layers, feeds)
     fitted = [(layer, fit_bases(layer, taps.get(layer.name))) for layer in layers]
     moments = input_moments(model, fitted, feeds, measure, progress)

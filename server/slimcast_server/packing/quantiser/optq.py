@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimcast_server.graphs import Floats
+from slimcast_server.packing.calibration.paging import paged
 
 # Covariances from a few hundred samples overstate how well inputs stand in for each other, so
 # their off-diagonal is shrunk, and the more so the fewer windows there are for each input.
@@ -102,7 +103,7 @@ def factorise(covariance: Floats, first_input: int, windows: int, in_order: bool
     carry = (lower / root[..., None, :]).swapaxes(2, 3) - np.eye(width)
     return LDL(
         first_input + order[::-1],
-        np.ascontiguousarray(carry, np.float32),
+        paged(np.ascontiguousarray(carry, np.float32)),
         np.square(root).astype(np.float32),
         in_order,
     )

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from slimcast_codec.weights.entropy import Integers
 from slimcast_codec.weights.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.graphs import Floats, Layer
+from slimcast_server.packing.calibration.paging import paged
 from slimcast_server.packing.quantiser.bases import coefficients
 from slimcast_server.packing.quantiser.optq import (
     LDL,
@@ -130,7 +131,7 @@ class Quantiser:
 
     @cached_property
     def _weighted(self) -> Floats:
-        return weighted(self.ldls, self.values)
+        return paged(weighted(self.ldls, self.values))
 
     @cached_property
     def _variances(self) -> Floats:

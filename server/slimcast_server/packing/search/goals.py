@@ -30,6 +30,7 @@ HEADROOM = 0.8
 # That holds only near the trial, so its loss must be within this factor of the one wanted.
 MANY_WEIGHTS, FURTHEST_TRIAL, QUICK_TRIALS = 500_000, 2.0, 3
 FORESEEN_SHARE = 0.96  # of the aim: where a search that measures ends, on average
+LEAST_LEFT = 0.1  # of the loss: the weights are given so much, whatever INT8 has taken
 ROUNDS = 6
 COMPLETION_BYTES = 2000  # room for the self-test and the drift, which a trial's package lacks
 COEFFICIENT_SHARE = 0.97  # of a package, as a first guess
@@ -163,7 +164,8 @@ class Searcher:
 
         measure = self.steering.task.measure
         budgets = 1.0 if measure.name == "custom" else budget / measure.default_budget
-        start = allocation.level_for(budgets**measure.power)
+        left = max(1 - (self.shipped.drift / budget) ** measure.power, LEAST_LEFT)
+        start = allocation.level_for(left * budgets**measure.power)
         if self._is_foreseeable(allocation.weights(start)) and (
             level := self._foresee(budget, allocation, start)
         ):
@@ -183,16 +185,17 @@ class Searcher:
         The held-out samples still measure it. Once they have refused one, all are measured here.
         """
         graph = self.shipped.graph
-        other_loss = is_quantised(graph) or computes_in_half(graph)
+        other_loss = not self.shipped.drift and (is_quantised(graph) or computes_in_half(graph))
         own_measure = self.steering.task.measure.name == "custom"
         return weights >= MANY_WEIGHTS and not (self.refused or other_loss or own_measure)
 
     def _foresee(self, budget: float, allocation: Allocation, level: float) -> float | None:
         """Work out the level for `budget` from quick trials, as soon as one is near it."""
         power, scales = self.steering.task.measure.power, list[float]()
-        wanted = (FORESEEN_SHARE * budget) ** power
+        taken = self.shipped.drift**power
+        wanted = max((FORESEEN_SHARE * budget) ** power - taken, LEAST_LEFT * budget**power)
         for _ in range(QUICK_TRIALS):
-            loss = self._drift(allocation.at(level, self.progress, trellis=False)) ** power
+            loss = self._drift(allocation.at(level, self.progress, trellis=False)) ** power - taken
             if not 0 < loss < math.inf:
                 return None
             scales.append(loss / allocation.likely_loss(level, trellis=False))

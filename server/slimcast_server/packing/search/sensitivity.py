@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ import onnx_ir as ir
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import Floats, Graph, Layer, Tensors
 from slimcast_server.packing.assembly import Rounding, Shipped
+from slimcast_server.packing.calibration.paging import page_out, paged
 from slimcast_server.packing.calibration.tracing import Trace
 from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
@@ -53,7 +56,8 @@ def sensitivities(
 
 def _trial(quantiser: Quantiser) -> tuple[Rounded, float]:
     rounded = quantiser.round(TRIAL_STEP * quantiser.spread, trellis=False)
-    return rounded, quantiser.error(rounded.quantised)
+    kept = replace(rounded.quantised, coefficients=paged(rounded.quantised.coefficients))
+    return replace(rounded, quantised=kept), quantiser.error(kept)
 
 
 def _by_gradients(
@@ -65,7 +69,9 @@ def _by_gradients(
     """
     if not trials:
         return {}
-    traced, errors = _with_errors(model, trials)
+    names = Graph(model)
+    errors = {n.output_name: names.fresh(f"{n.output_name}.error") for k in trials for n in k.nodes}
+    traced = partial(_with_errors, model, trials, errors)
     trace = Trace(traced, list(errors), list(errors.values()), evaluator.task.guide)
 
     def losses(tensors: Tensors, gradients: dict[str, Floats], _: object) -> dict[Layer, float]:
@@ -95,28 +101,28 @@ def _moves(layer: Layer, gradient: Floats, error: Floats, shift: Floats | int) -
 
 
 def _with_errors(
-    model: onnx.ModelProto, trials: Rounding
-) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """Give each layer's node a twin whose weights are its rounding errors. Name its output."""
-    graph, errors = Graph(model), {}
+    model: onnx.ModelProto, trials: Rounding, errors: Mapping[str, str]
+) -> onnx.ModelProto:
+    """Give each layer's node a twin whose weights are its rounding errors. `errors` names it."""
+    graph = Graph(model)
     for layer, trial in trials.items():
         weights = layer.stored(layer.weights).reshape(layer.shape)
         missed = trial.quantised.weights().reshape(layer.shape) - weights
         for node in (graph.producer(each.output_name) for each in layer.nodes):
             inputs, place = list(node.inputs[:2]), int(layer.role.kind != "table")
             inputs[place] = graph.constant(
-                missed.astype(_type_of(inputs[place])), f"{layer.name}.error"
+                paged(missed.astype(_type_of(inputs[place]))), f"{layer.name}.error"
             )
             twin = graph.node(
-                node.op_type, *inputs, named=f"{node.outputs[0].name}.error", **node.attributes
+                node.op_type, *inputs, named=errors[str(node.outputs[0].name)], **node.attributes
             )
             if node.op_type == "Gemm":  # whose bias was not optional before opset 11
                 zero = np.zeros(1, _type_of(inputs[1]))
                 twin.resize_inputs(3)
                 twin.replace_input_with(2, graph.constant(zero, f"{layer.name}.zero"))
             node.append(twin)
-            errors[str(node.outputs[0].name)] = str(twin.outputs[0].name)
-    return graph.result(), errors
+        page_out()
+    return graph.result()
 
 
 def _type_of(weights: ir.Value | None) -> np.dtype[Any]:

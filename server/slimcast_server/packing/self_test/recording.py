@@ -50,11 +50,11 @@ def record_self_test(
     """Record the answer to the quietest input that tells damage from rounding. Say if none does."""
     names = [port.name for port in described.outputs if port.dtype != "other"][:MAX_SKETCHES]
     runner = cache(lambda: Runner(model, names))
-    probes = first_accepted(runner(), candidates)
+    probes, answers = first_accepted(runner(), candidates)
     tests: list[SelfTest] = []
     for louder in dict.fromkeys(tuple(_louder(p, gain) for p in probes) for gain in LOUDNESS):
         try:
-            answers = [runner()(selftest.inputs(SelfTest(seed, louder, ()))) for seed in SEEDS]
+            answers = answers if louder == probes else _answers(runner(), louder)
             runner.cache_clear()  # one session at a time keeps the memory down
             power, test = _best_seed(model, described, names, answers, louder)
         except ModelError:
@@ -97,7 +97,8 @@ def _best_seed(
         pairs = zip(sketches, answers, strict=True)
         return [[selftest.distance(s, answer[s.name]) for s in row] for row, answer in pairs]
 
-    rounded = [distances(emulate_half(model), ROUNDING_NOISE, ROUNDING_NOISE) for _ in range(2)]
+    emulated = emulate_half(model)
+    rounded = [distances(emulated, ROUNDING_NOISE, ROUNDING_NOISE) for _ in range(2)]
     damaged = distances(model, DAMAGE, 0)
     scored = []
     allowance = INT8_ALLOWANCE if is_quantised(model) else ALLOWANCE[described.precision]
@@ -113,20 +114,24 @@ def _best_seed(
     return max(scored, key=lambda pair: pair[0])
 
 
-def first_accepted(run: Runner, candidates: Iterable[tuple[Probe, ...]]) -> tuple[Probe, ...]:
+def first_accepted(
+    run: Runner, candidates: Iterable[tuple[Probe, ...]]
+) -> tuple[tuple[Probe, ...], list[Tensors]]:
+    """Return the first probes that the model runs on, with its answer for each seed."""
     failures = []
     for probes in candidates:
         try:
-            for seed in SEEDS:
-                run(selftest.inputs(SelfTest(seed, probes, ())))
+            return probes, _answers(run, probes)
         except ModelError as error:
             failures.append(error)
-        else:
-            return probes
     raise ModelError(
         "No synthetic input suits the self-test; give --data, so that it can use your samples' "
         f"shapes and ranges. {failures[0]}"
     )
+
+
+def _answers(run: Runner, probes: tuple[Probe, ...]) -> list[Tensors]:
+    return [run(selftest.inputs(SelfTest(seed, probes, ()))) for seed in SEEDS]
 
 
 def _sketches(outputs: Tensors, length: int, selected: set[str]) -> Sequence[Sketch]:
