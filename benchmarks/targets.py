@@ -3,11 +3,12 @@
 python -m benchmarks.targets MODEL CALIBRATION cpu,jetpack5,jetpack7:int8 [pack's options]
 """
 
+import shlex
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.pack_time import timed_pack
+from benchmarks.commands import timed_command
 from slimcast_server import packing
 
 
@@ -15,9 +16,9 @@ def main(model, calibration, targets, *options):
     seconds = {}
     for wanted in (targets, *reversed(targets.split(","))):
         with tempfile.TemporaryDirectory() as work:
-            arguments = [model, "-o", (path := Path(work, "a.slim")), "--data", calibration]
-            checkout = Path(__file__).parents[1]
-            seconds[wanted], _ = timed_pack(checkout, [*arguments, "--for", wanted, *options])
+            path = Path(work, "a.slim")
+            words = [model, "-o", str(path), "--data", calibration, "--for", wanted, *options]
+            seconds[wanted], _ = timed_command(f"slimcast pack {shlex.join(words)}")
             print(f"{wanted}: {seconds[wanted]:.0f} s of CPU", flush=True)
             for target, each in packing.inspect_bundle(path).variants.items():
                 print(f"  {target}: {each.bytes} bytes, drift {each.drift.value:.4f}", flush=True)
