@@ -297,7 +297,7 @@ class TestBase:
         first = packed(classifier(width=48, depth=3), SAMPLES, name="first")
         new = retrained(first.original, 0.01)
         names = [tensor.name for tensor in new.graph.initializer]
-        renamed = dict(zip(names, [*names[2:], *names[:2]]))
+        renamed = dict(zip(names, [*names[2:], *names[:2]], strict=True))
         for tensor in new.graph.initializer:
             tensor.name = renamed[tensor.name]
         for node in new.graph.node:
