@@ -150,7 +150,7 @@ class Anchored:
             np.array(each, np.float32).repeat(old.shape[3])
             for each in zip(*((r.step, r.price, r.scale < 1) for r in rules), strict=True)
         )
-        prices = prices / np.square(steps * np.tile(scales, len(rules)))
+        thresholds = prices / np.square(steps * np.tile(scales, len(rules)))
 
         def choose(wanted: Floats, inputs: NDArray[np.intp]) -> Floats:
             integers = np.tile(old[:, :, inputs], len(rules))
@@ -160,7 +160,7 @@ class Anchored:
             distance = (wanted - start) / steps
             moves = np.rint(distance)
             saved = moves * (2 * distance - moves) * self._variances[:, :, inputs]
-            moves *= saved > prices
+            moves *= saved > thresholds
             return np.asarray((start + steps * moves).clip(-LARGEST_WANTED, LARGEST_WANTED))
 
         return choose
@@ -179,7 +179,8 @@ class Anchored:
         """The error of an integer that is off by one, (groups, bases, inputs, 1)."""
         variances = np.concatenate([ldl.variances for ldl in self.quantiser.ldls], 2)
         order = np.concatenate([ldl.inputs for ldl in self.quantiser.ldls]).argsort()
-        return (variances[:, :, order] * np.square(self.quantiser.input_scales[:, None]))[..., None]
+        scales = self.quantiser.input_scales[:, None]
+        return np.asarray(variances[:, :, order] * np.square(scales))[..., None]
 
     @cached_property
     def _change(self) -> tuple[Floats, Floats]:
@@ -227,7 +228,7 @@ class Anchored:
     @cached_property
     def _classes(self) -> NDArray[np.intp]:
         sizes = np.abs(self.old).mean((0, 3), np.float32, keepdims=True)
-        return np.log2(sizes.clip(1 / 16, 64) * 16).astype(np.intp)
+        return np.asarray(np.log2(sizes.clip(1 / 16, 64) * 16), np.intp)
 
 
 def read_grids(base: Package, layers: Sequence[Layer]) -> dict[Layer, OldGrid]:

@@ -11,7 +11,7 @@ from slimcast_codec.weights.entropy import Integers
 from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.calibration.moments import Moments
-from slimcast_server.packing.calibration.paging import paged
+from slimcast_server.packing.paging import paged
 from slimcast_server.packing.quantiser.bases import coefficients, integer_bases
 from slimcast_server.packing.quantiser.optq import LDL, factorise, output_covariance
 from slimcast_server.packing.quantiser.rounding import OUTPUT_FACTOR_BITS, Quantiser, keep_bits

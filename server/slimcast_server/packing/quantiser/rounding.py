@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from slimcast_codec.weights.entropy import Integers
 from slimcast_codec.weights.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.graphs import Floats, Layer
-from slimcast_server.packing.calibration.paging import paged
+from slimcast_server.packing.paging import paged
 from slimcast_server.packing.quantiser.bases import coefficients
 from slimcast_server.packing.quantiser.optq import (
     LDL,

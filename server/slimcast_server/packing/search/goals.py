@@ -149,7 +149,7 @@ class Searcher:
         assert self.base
         # At worst, a patch repeats all that is not a layer's weights.
         rest = self.base.size - sum(each.bytes for each in {*self.grids.old[self.base].values()})
-        rest = min(rest, patcher.fresh_bytes)
+        rest = min(rest, round(patcher.fresh_bytes))
         pays = patcher.patch_bytes(best) + rest <= PATCH_PAYS * (patcher.fresh_bytes + rest)
         return best if pays else None
 

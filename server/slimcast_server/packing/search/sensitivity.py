@@ -16,9 +16,9 @@ import onnx_ir as ir
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import Floats, Graph, Layer, Tensors
 from slimcast_server.packing.assembly import Rounding, Shipped
-from slimcast_server.packing.calibration.paging import page_out, paged
 from slimcast_server.packing.calibration.tracing import Trace
 from slimcast_server.packing.cores import on_every_core
+from slimcast_server.packing.paging import page_out, paged
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
 from slimcast_server.progress import Progress
 
