@@ -283,7 +283,6 @@ class TestBase:
         new = retrained(first.original, noise)
         fresh = packed(new, SAMPLES, name="fresh").result
         outcome = packed(new, SAMPLES, base=first.result.path)
-        print(outcome.result.patch_bytes / fresh.bytes, outcome.result.bytes / first.result.bytes)
         assert outcome.result.patch_bytes < most * fresh.bytes
         assert outcome.result.bytes < 1.1 * first.result.bytes
         assert outcome.kl(x=UNSEEN) < 0.022
