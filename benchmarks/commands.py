@@ -134,7 +134,7 @@ def write_video(photos):
 
     with av.open("video.mp4", "w") as video:
         stream = video.add_stream("libx264", 25, {"preset": "ultrafast"})
-        stream.width, stream.height = VIDEO_SIZE
+        stream.codec_context.width, stream.codec_context.height = VIDEO_SIZE
         for photo in islice(cycle(photos), VIDEO_FRAMES):
             picture = Image.open(photo).convert("RGB").resize(VIDEO_SIZE)
             video.mux(stream.encode(av.VideoFrame.from_image(picture)))

@@ -28,15 +28,15 @@ def write_video(
     pictures, full = list(pictures), full or codec == "mjpeg"
     with av.open(str(path), "w", **opening) as container:
         stream = container.add_stream(codec, rate, options=dict(_QUICK[codec]))
-        stream.height, stream.width = pictures[0].shape[:2]
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         context = stream.codec_context
+        context.height, context.width = pictures[0].shape[:2]
+        context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         context.gop_size, context.thread_count = gop, 1
         context.colorspace, context.color_range = MATRICES[matrix][0], 2 if full else 1
         if turn:
             stream.set_display_rotation(*turn)
         for index, picture in enumerate(pictures):
-            frame = av.VideoFrame.from_ndarray(_yuv(picture, matrix, full), stream.pix_fmt)
+            frame = av.VideoFrame.from_ndarray(_yuv(picture, matrix, full), context.pix_fmt)
             frame.pts, frame.time_base = index, Fraction(1, rate)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

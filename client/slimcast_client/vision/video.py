@@ -46,8 +46,10 @@ class Video:
     def __init__(self, address: str, name: str, live: bool = True, **settings: Any) -> None:
         """Open any address of FFmpeg's, with `av.open`'s settings. Errors show only `name`."""
         self.name, self._live, self._av = name, live, pyav()
+        if int(self._av.__version__.partition(".")[0]) < 19:  # refuses tags that are not UTF-8
+            settings["metadata_errors"] = "ignore"
         try:
-            self.container = self._av.open(address, metadata_errors="ignore", **settings)
+            self.container = self._av.open(address, **settings)
         except self._av.FFmpegError as error:
             advice = "check the address" if live else "it is damaged, or is not a video"
             raise VideoError(f"{name} cannot be opened ({error.strerror}); {advice}.") from None

@@ -56,6 +56,14 @@ def test_a_turned_video_is_upright(tmp_path, quarters, mirrored):
     assert error(pictures(path)[1], upright[:, ::-1] if mirrored else upright) < 8
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.avi", [np.zeros((48, 64, 3), np.uint8)] * 2, "mjpeg")
+    data = path.read_bytes()
+    assert b"Lavf" in data
+    path.write_bytes(data.replace(b"Lavf", b"Caf\xe9"))
+    assert len(pictures(path)) == 2
+
+
 def test_the_size_may_change_on_the_way(tmp_path):
     parts = [write_video(tmp_path / "a.ts", [view(0, (w, 64))]).read_bytes() for w in (96, 48)]
     (tmp_path / "b.ts").write_bytes(b"".join(parts))

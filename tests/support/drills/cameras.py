@@ -32,7 +32,8 @@ def number_in(pixels):
 def _encoded(container, rate):
     options = {"preset": "ultrafast", "tune": "zerolatency", "g": "5"}
     stream = container.add_stream("libx264", RATE, options=options)
-    stream.width, stream.height, stream.codec_context.time_base = WIDTH, HEIGHT, Fraction(1, rate)
+    encoder = stream.codec_context
+    encoder.width, encoder.height, encoder.time_base = WIDTH, HEIGHT, Fraction(1, rate)
 
     def write(number, tick):
         frame = av.VideoFrame.from_ndarray(numbered(number), "rgb24")

@@ -79,8 +79,9 @@ class Recorder:
     def _begin(self, size: tuple[int, int]) -> None:
         self._container.metadata["comment"], self._size = MARK, size
         self._stream = self._container.add_stream("libx264", options=dict(_ENCODING))
-        self._stream.width, self._stream.height = (side + side % 2 for side in size)
-        self._stream.time_base = self._stream.codec_context.time_base = Fraction(1, TICKS)
+        encoder = self._stream.codec_context
+        encoder.width, encoder.height = (side + side % 2 for side in size)
+        self._stream.time_base = encoder.time_base = Fraction(1, TICKS)
 
     def _fitted(self, image: Image.Image) -> Any:
         pixels = np.asarray(image if image.size == self._size else ImageOps.pad(image, self._size))

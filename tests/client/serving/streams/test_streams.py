@@ -132,7 +132,8 @@ def test_what_cannot_be_streamed_is_a_clear_error(load, video, tmp_path):
 def test_a_webcams_formats_are_decoded_from_a_file_in_its_place(load, tmp_path, codec, pixels):
     with av.open(path := str(tmp_path / "webcam.nut"), "w") as container:
         track = container.add_stream(codec, RATE)
-        track.width, track.height, track.pix_fmt = WIDTH, HEIGHT, pixels
+        encoder = track.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = WIDTH, HEIGHT, pixels
         container.mux(track.encode(av.VideoFrame.from_ndarray(numbered(77), "rgb24")))
         container.mux(track.encode(None))
     with closing(answered_frames(load(), Address("webcam", path, "nut"), 0, 1, None)) as frames:
