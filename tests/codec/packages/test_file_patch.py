@@ -5,6 +5,7 @@ import random
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from slimcast_codec.errors import PackageError
@@ -16,6 +17,11 @@ from tests.support.golden import GOLDEN
 
 OLD, NEW, PATCH, BACK = map(Path, ("old", "new", "patch", "back"))
 SEGMENT = 1 << 15
+
+
+class Random(random.Random):
+    def randbytes(self, count):  # which Python 3.8 lacks
+        return np.random.default_rng(self.getrandbits(32)).bytes(count)
 
 
 @pytest.fixture(autouse=True)
@@ -54,12 +60,12 @@ def golden_files():
 @pytest.mark.parametrize("coding", [compress_file, make_delta])
 @pytest.mark.parametrize("size", [0, 1, 3000, 300_000])
 def test_a_small_edit_is_a_small_patch(coding, size):
-    data = random.Random(size).randbytes(size)
+    data = Random(size).randbytes(size)
     assert patch_size(data, data[: size // 2] + b"edit" + data[size // 2 :], coding) < 120
 
 
 def test_blocks_that_moved_far_or_came_twice_are_not_sent_again(small_segments):
-    rng = random.Random(0)
+    rng = Random(0)
     blocks, added = [rng.randbytes(1000) for _ in range(300)], rng.randbytes(5000)
     new = added + b"".join(rng.sample(blocks, 300)) + added
     assert patch_size(b"".join(blocks), new) < len(added) + 10 * len(blocks)
@@ -73,7 +79,7 @@ def test_scattered_edits_cost_a_few_bytes_each(small_segments):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_mix_of_pieces_comes_back(small_segments, seed):
-    rng = random.Random(seed)
+    rng = Random(seed)
     pieces = [rng.randbytes(rng.choice([1, 40, 9000])) * rng.choice([1, 3]) for _ in range(8)]
     pieces += [bytes(SEGMENT + 1), b"ab" * 999]
     old, new = (b"".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(2))
@@ -82,7 +88,7 @@ def test_any_mix_of_pieces_comes_back(small_segments, seed):
 
 
 def test_memory_is_less_than_a_file(small_segments):
-    old = random.Random(0).randbytes(4_000_000)
+    old = Random(0).randbytes(4_000_000)
     patch_size(old, old[1:])
     wanted = Blob(hashlib.sha256(old[1:]).hexdigest(), len(old) - 1)
     tracemalloc.start()
@@ -94,7 +100,7 @@ def test_memory_is_less_than_a_file(small_segments):
 
 
 def test_a_damaged_delta_gives_the_right_file_or_a_plain_error():
-    rng = random.Random(0)
+    rng = Random(0)
     old = rng.randbytes(3000)
     patch_size(old, new := old[1500:] + b"some words between the halves" + old[:1500])
     sound = PATCH.read_bytes()

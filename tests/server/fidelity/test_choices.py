@@ -103,7 +103,7 @@ def test_gradients_pass_a_choice(kind):
     model = two_stages(CHOICES[kind])
     starts = [node.output[0] for node in model.graph.node if node.op_type == "MatMul"]
     backward = graphs.Backward(model, starts, ["y"])
-    tensors = graphs.Runner(model, backward.reads)({"x": TOKENS[:1]})
+    tensors = graphs.Runner(model, backward.reads, shapes=backward.shapes)({"x": TOKENS[:1]})
     found = backward(tensors, {"y": np.ones_like(tensors["y"])})
     assert not backward.unknown and found[starts[0]].any(1).sum() == len(tensors["y"]) > 0
 

@@ -10,8 +10,9 @@ import pytest
 from slimcast_server import packing
 from slimcast_server.fidelity import Spec, load_original
 from slimcast_server.graphs import Runner, read_onnx
-from slimcast_server.packing import Goal, Precision, calibrate, paging
+from slimcast_server.packing import Goal, Precision, calibrate
 from slimcast_server.packing.calibration import tracing
+from slimcast_server.packing.resources import paging
 from slimcast_server.progress import Progress
 from slimcast_server.samples import find_samples
 from tests.support.graphs import classifier, smooth_noise

@@ -31,7 +31,7 @@ def first(tmp_path_factory):
     folder, stages = tmp_path_factory.mktemp("variants"), []
     onnx.save(classifier(), model := folder / "a.onnx")
     onnx.save(retrained(classifier(), 0.003), folder / "b.onnx")
-    np.save(data := folder / "x.npy", smooth_noise(96, 3, 12, 12))
+    np.save(data := folder / "x.npy", smooth_noise(384, 3, 12, 12))
     progress = Progress(lambda status: status.stage in stages[-1:] or stages.append(status.stage))
     options = {"data": data, "max_drift": 0.05, "progress": progress}
     return packing.pack(model, folder / "a.slim", targets=TARGETS, **options), stages

@@ -16,8 +16,8 @@ from slimcast_codec.packages.parallel import MOST_THREADS
 from slimcast_server.errors import ModelError
 from slimcast_server.fidelity import Measure, floored
 from slimcast_server.graphs import Backward, Floats, Runner, Tensors
-from slimcast_server.packing.cores import on_every_core
-from slimcast_server.packing.paging import page_out
+from slimcast_server.packing.resources.cores import on_every_core
+from slimcast_server.packing.resources.paging import page_out
 
 T = TypeVar("T")
 # Takes one batch's tensors and gradients, and its own source of chance.

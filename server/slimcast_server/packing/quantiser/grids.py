@@ -11,10 +11,10 @@ from slimcast_codec.weights.entropy import Integers
 from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Floats, Layer
 from slimcast_server.packing.calibration.moments import Moments
-from slimcast_server.packing.paging import paged
 from slimcast_server.packing.quantiser.bases import coefficients, integer_bases
 from slimcast_server.packing.quantiser.optq import LDL, factorise, output_covariance
 from slimcast_server.packing.quantiser.rounding import OUTPUT_FACTOR_BITS, Quantiser, keep_bits
+from slimcast_server.packing.resources.paging import paged
 
 INPUT_FACTOR_BITS = 2  # of mantissa: a step that is 6% off costs next to nothing
 # An output's step follows its spread, but is no finer than for this share of the typical spread.

@@ -14,13 +14,13 @@ from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.fidelity import Measure
 from slimcast_server.graphs import Layer, Tensors, TrainedGrid, find_layers
 from slimcast_server.packing.calibration.moments import input_moments, tap_covariances
-from slimcast_server.packing.cores import on_every_core
-from slimcast_server.packing.paging import paged
 from slimcast_server.packing.quantiser.anchoring import OldGrid, read_grids
 from slimcast_server.packing.quantiser.bases import fit_bases
 from slimcast_server.packing.quantiser.grids import new_quantiser
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
 from slimcast_server.packing.quantiser.trained import on_trained_grids
+from slimcast_server.packing.resources.cores import on_every_core
+from slimcast_server.packing.resources.paging import paged
 from slimcast_server.progress import Progress
 
 T = TypeVar("T")

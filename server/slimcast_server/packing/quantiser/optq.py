@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimcast_server.graphs import Floats
-from slimcast_server.packing.paging import paged
+from slimcast_server.packing.resources.paging import paged
 
 # Covariances from a few hundred samples overstate how well inputs stand in for each other, so
 # their off-diagonal is shrunk, and the more so the fewer windows there are for each input.

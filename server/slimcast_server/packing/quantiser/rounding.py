@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from slimcast_codec.weights.entropy import Integers
 from slimcast_codec.weights.quantised import LARGEST_FACTOR, SMALLEST_FACTOR, Quantised
 from slimcast_server.graphs import Floats, Layer
-from slimcast_server.packing.paging import paged
 from slimcast_server.packing.quantiser.bases import coefficients
 from slimcast_server.packing.quantiser.optq import (
     LDL,
@@ -23,6 +22,7 @@ from slimcast_server.packing.quantiser.optq import (
     weighted,
 )
 from slimcast_server.packing.quantiser.rate_distortion import RateDistortion
+from slimcast_server.packing.resources.paging import paged
 
 LARGEST_INTEGER = 16000  # half of int16, so that feedback and later releases have room
 COARSEST_STEP = 4.0  # times the coefficients' spread; beyond it a layer would be erased

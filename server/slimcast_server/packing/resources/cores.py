@@ -9,7 +9,7 @@ from typing import TypeVar
 from threadpoolctl import ThreadpoolController
 
 from slimcast_codec.packages.parallel import MOST_THREADS, cores, in_order
-from slimcast_server.packing.paging import page_out, trim_heap
+from slimcast_server.packing.resources.paging import page_out, trim_heap
 
 T = TypeVar("T")
 R = TypeVar("R")

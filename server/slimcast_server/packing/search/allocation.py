@@ -12,8 +12,8 @@ import onnx
 from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import Layer
 from slimcast_server.packing.assembly import Rounding
-from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
+from slimcast_server.packing.resources.cores import on_every_core
 from slimcast_server.packing.search.sensitivity import sensitivities
 from slimcast_server.progress import Progress
 

@@ -14,9 +14,9 @@ from slimcast_codec.weights import blocks
 from slimcast_codec.weights.quantised import Quantised
 from slimcast_server.graphs import Layer
 from slimcast_server.packing.assembly import Rounding
-from slimcast_server.packing.cores import on_every_core
 from slimcast_server.packing.quantiser.anchoring import Anchored, Cost, OldGrid, Rule
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
+from slimcast_server.packing.resources.cores import on_every_core
 from slimcast_server.packing.search.allocation import Allocation
 from slimcast_server.progress import Progress
 

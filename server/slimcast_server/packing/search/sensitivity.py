@@ -17,9 +17,9 @@ from slimcast_server.fidelity import Evaluator
 from slimcast_server.graphs import Floats, Graph, Layer, Tensors
 from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.calibration.tracing import Trace
-from slimcast_server.packing.cores import on_every_core
-from slimcast_server.packing.paging import page_out, paged
 from slimcast_server.packing.quantiser.rounding import Quantiser, Rounded
+from slimcast_server.packing.resources.cores import on_every_core
+from slimcast_server.packing.resources.paging import page_out, paged
 from slimcast_server.progress import Progress
 
 # A layer is tried with steps of this share of its coefficients' spread: about 4 bits a weight,

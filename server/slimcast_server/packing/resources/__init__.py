@@ -1,0 +1,1 @@
+"""Sharing the processor's cores and the memory between layers and samples."""
