@@ -127,6 +127,7 @@ def main():
         weights = args.out / release / "weights" / "last.pt"
         exported = YOLO(weights).export(format="onnx", imgsz=SIDE, simplify=False)
         shutil.move(exported, args.out / f"{release}.onnx")
+    shutil.rmtree(args.out / "test" / "labels")  # which have a class that v1 and v2 lack
 
 
 if __name__ == "__main__":

@@ -219,7 +219,7 @@ def test_its_devices_take_a_patch_a_rollback_and_a_new_package_from_this_server(
     assert Device("models").load("classifier", "cpu").classify("photo.jpg")[0].name == best["name"]
 
 
-def test_its_devices_take_their_own_patch_beside_one_that_coarsens(old):
+def test_its_devices_take_their_own_patch_beside_one_that_predicts(old):
     line = f"slimcast-device update store tiny {PLACE}"
     for scale in (1, 0.5):
         package = tiny_package(Path(f"{scale}.slim"), width=40, classes=300, scale=scale)

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import struct
+from functools import partial
 
 import numpy as np
 import zstandard
@@ -39,17 +40,12 @@ def patched(base, data):
 def apply(kind, old, block, layout):
     if kind in ("whole", "copy"):
         return read(block, layout) if kind == "whole" else old
-    if kind == "coarsen":
-        packed = block.read(int.from_bytes(block.read(3), "little"))
-        bits = iter(np.unpackbits(np.frombuffer(packed, np.uint8)).tolist())
+    if kind == "predict":
+        return quantised(block, *layout, partial(predicted, old))
     change = read(block, layout)
     if isinstance(old, bytes):
         return bytes(a ^ b for a, b in zip(old, change))
-    before, moves = old[0], change[0]
-    if kind == "coarsen":
-        for place in zip(*np.nonzero(before % 2)):
-            moves[place] += next(bits) if moves[place] == 0 else moves[place] > 0
-    before = {"change": before, "refine": 2 * before, "coarsen": before // 2}[kind]
+    before, moves = old[0] * {"change": 1, "refine": 2}[kind], change[0]
     others = [(a.view("u1") ^ b.view("u1")).view(a.dtype) for a, b in zip(old[1:], change[1:])]
     return [(before + moves).astype(np.int16).astype(np.int64), *others, *change[len(old) :]]
 
@@ -87,7 +83,7 @@ def planes(block, size, width):
     return np.frombuffer(block.read(size), np.uint8).reshape(width, -1).T.tobytes()
 
 
-def quantised(block, height, columns, taps, bases):
+def quantised(block, height, columns, taps, bases, stored=None):
     """Return the coefficients, the bases, the two factors and any two units."""
 
     def factors():
@@ -95,7 +91,9 @@ def quantised(block, height, columns, taps, bases):
 
     b = np.frombuffer(block.read(2 * bases * taps), "<i2").reshape(bases, taps)
     r, c = factors()
-    a = coefficients(block, height, columns * bases).reshape(height, columns, bases)
+    shape = height, columns * bases
+    a = coefficients(block, *shape, partial(stored or alone, block, shape, r, c))
+    a = a.reshape(height, columns, bases)
     return [a, b, r, c, *(factors() if block.tell() < len(block.getvalue()) else ())]
 
 
@@ -108,18 +106,57 @@ def weights(dtype, a, b, r, c, *units):
     return values.astype(dtype).tobytes()
 
 
-def coefficients(block, height, width):
+def coefficients(block, height, width, stored):
+    """`stored()` gives a function from a row's number and its lowest bits to its stored values."""
     (lag,) = block.read(1)
     if not lag:
-        return matrix(block, height, width)
+        row = stored()
+        return np.array([row(r, None) for r in range(height)]).astype(np.int16).astype(np.int64)
     coded = np.unpackbits(np.frombuffer(block.read(-(-width // 8)), np.uint8))
     faults = np.unpackbits(np.uint8(run(block, height * len(coded) // 8))).reshape(height, -1)
-    halves = matrix(block, height, width)
-    high, low = dict(enumerate(halves % 2 * coded[:width])), {}
+    row, high, low, found = stored(), {}, {}, []
     for r in range(height):
         earlier = low.get(r - 2 * lag, 0) + high.get(r - 3 * lag, 0) + low.get(r - 5 * lag, 0)
-        low[r] = (faults[r, :width] + earlier) % 2
-    return 2 * halves + list(low.values())
+        low[r] = (faults[r, :width].astype(np.int64) + earlier) % 2
+        halves = row(r, low[r])
+        high[r] = halves % 2 * coded[:width]
+        found.append(2 * halves + low[r])
+    return np.array(found).astype(np.int16).astype(np.int64)
+
+
+def alone(block, shape, *factors):
+    found = matrix(block, *shape)
+    return lambda r, low: found[r]
+
+
+def predicted(old, block, shape, r, c):
+    (height, width), (a, b, old_r, old_c, *_) = shape, old
+    (exponent,), bases = struct.unpack("b", block.read(1)), width // len(c)
+    mix = np.frombuffer(block.read(2 * len(b) * bases), "<i2").reshape(-1, bases)
+    class_gains, numbers, row_gains = list(block.read(12)), block.read(48), block.read(height)
+    runs = [
+        iter(run(block, int.from_bytes(block.read(3), "little"))) for _ in range(max(numbers) + 1)
+    ]
+    ratios = (np.clip(each, 2.0**-30, 2.0**30) for each in (old_r / r, old_c / c))
+    p = np.frombuffer(weights("float32", a, mix, *ratios), "f4") * np.float32(2.0 ** (exponent + 5))
+    p = np.rint(p.clip(-(2**20), 2**20)).astype(np.int64).reshape(shape)
+    classes = [min(int(2 * total // height).bit_length(), 11) for total in abs(p).sum(0)]
+
+    def row(r, low):
+        g, unit = p[r] * np.take(class_gains, classes) * row_gains[r] // 4096, 32
+        if low is not None:
+            g, unit = g - 32 * low, 64
+        whole = (g + unit // 2) // unit
+        left = g - unit * whole
+        contexts = 4 * np.array(classes) + np.minimum(8 * abs(left) // unit, 3)
+        misses = np.array([signed(next(runs[numbers[each]])) for each in contexts])
+        return np.where(left > 0, whole - misses, whole + misses)
+
+    return row
+
+
+def signed(value):
+    return -(value + 1) // 2 if value % 2 else value // 2
 
 
 def matrix(block, height, width):
@@ -129,7 +166,7 @@ def matrix(block, height, width):
     places = sorted((a + b, a, r, c) for r, a in enumerate(rows) for c, b in enumerate(columns))
     found = np.zeros((height, width), np.int64)
     for (_, _, r, c), value in zip(places, values):
-        found[r, c] = -(value + 1) // 2 if value % 2 else value // 2
+        found[r, c] = signed(value)
     return found
 
 

@@ -17,13 +17,14 @@ from slimcast_codec.packages.container import Container
 from slimcast_codec.packages.manifest import Manifest
 from slimcast_codec.packages.matching import fingerprints, forerunners
 from slimcast_codec.packages.package import Package
-from slimcast_codec.weights import blocks, frames
+from slimcast_codec.weights import blocks, prediction
 from slimcast_codec.weights.blocks import Block, Exact, Grid, Layout
 from slimcast_codec.weights.quantised import Quantised
 
-Kind = Literal["copy", "change", "refine", "coarsen", "whole"]
+Kind = Literal["copy", "change", "refine", "predict", "whole"]
 
-COARSENING_FORMAT = 3
+PREDICTING_FORMAT = 3
+FEW_BYTES = 0.01  # for each coefficient: no prediction beats so small a change
 PATCH_PAYS = 0.8  # of the whole's size; above it, a patch is not worth a second way to fail
 
 
@@ -41,10 +42,10 @@ class PatchManifest(Struct, frozen=True, omit_defaults=True):
     package_version: int = 0  # where it is not the patch's own
 
 
-def make_patch(base: Package, new: Package, out: BinaryIO, *, coarsening: bool = True) -> None:
-    """Any two packages have a patch. It is small when `new` was packed on `base`'s grids.
+def make_patch(base: Package, new: Package, out: BinaryIO, *, predicting: bool = True) -> None:
+    """Any two packages have a patch. It is smallest when `new` was packed with that `base`.
 
-    Without `coarsening` it may be larger, but every device that reads `new` can apply it.
+    Without `predicting` it may be far larger, but every device that reads `new` can apply it.
     """
     steps, encoded = [], []
     for index, source in enumerate(_sources(base, new)):
@@ -52,13 +53,13 @@ def make_patch(base: Package, new: Package, out: BinaryIO, *, coarsening: bool =
         if source is not None and base.encoded_block(source) == frame:
             step, frame = PatchStep("copy", source), b""
         elif source is not None:
-            kind, change = encode_change(base.block(source), new.block(index), coarsening)
+            kind, change = encode_change(base.block(source), new.block(index), predicting)
             if len(change) < len(frame):
                 step, frame = PatchStep(kind, source), change
         steps.append(step)
         encoded.append(frame)
-    coarsens = any(step.kind == "coarsen" for step in steps)
-    version = max(new.version, COARSENING_FORMAT) if coarsens else new.version
+    predicts = any(step.kind == "predict" for step in steps)
+    version = max(new.version, PREDICTING_FORMAT) if predicts else new.version
     own_version = 0 if version == new.version else new.version
     manifest = PatchManifest(base.model_sha256, new.manifest, tuple(steps), own_version)
     container.write(out, "patch", version, manifest, encoded)
@@ -67,27 +68,24 @@ def make_patch(base: Package, new: Package, out: BinaryIO, *, coarsening: bool =
 def update_bytes(base: Package, new: Package) -> int:
     """Return what a device on `base` fetches: the smaller patch if it pays, or else the package."""
     sizes = []
-    for coarsening in (False, True):
-        make_patch(base, new, patch := io.BytesIO(), coarsening=coarsening)
+    for predicting in (False, True):
+        make_patch(base, new, patch := io.BytesIO(), predicting=predicting)
         sizes.append(patch.tell())
     return min(sizes) if min(sizes) <= PATCH_PAYS * new.size else new.size
 
 
-def encode_change(old: Block, new: Block, coarsening: bool = True) -> tuple[Kind, bytes]:
-    """Return the kind of step and the frame that lead from one block to another of its layout."""
-    kind = _kind(old, new, coarsening)
-    change = _combine(np.subtract, new, _expected(kind, old))
-    if kind != "coarsen":
-        return kind, blocks.encode(change)
-    assert isinstance(old, Quantised) and isinstance(change, Quantised)
-    # An odd integer lies halfway between two new ones. Which of them it takes is a coin toss, so
-    # that is stored as a bare bit, and both count as no move.
-    moves, odd = change.coefficients, (old.coefficients & 1).astype(bool)
-    up = odd & (moves > 0)
-    moves = moves - up
-    tosses = np.packbits(up[odd & (moves == 0)]).tobytes()
-    streams = blocks.encode_quantised(replace(change, coefficients=moves))
-    return kind, frames.compress([frames.count(len(tosses)), tosses, *streams])
+def encode_change(old: Block, new: Block, predicting: bool = True) -> tuple[Kind, bytes]:
+    """Return the kind of step and the frame that lead from one block to another of its shape."""
+    ways: list[tuple[Kind, bytes]] = []
+    if isinstance(old, Exact) or isinstance(new, Exact):
+        return "change", blocks.encode(_combine(np.subtract, new, old))
+    if len(old.bases) == len(new.bases):
+        before, after = (each.coefficients.astype(np.float32).ravel() for each in (old, new))
+        kind: Kind = "refine" if before @ after > 2**0.5 * (before @ before) else "change"
+        ways.append((kind, blocks.encode(_combine(np.subtract, new, _expected(kind, old)))))
+    if predicting and not (ways and len(ways[0][1]) < FEW_BYTES * new.coefficients.size):
+        ways.append(("predict", prediction.encode(old, new)))
+    return min(ways, key=lambda way: len(way[1])) if ways else ("whole", blocks.encode(new))
 
 
 def apply_patch(base: Package, patch: Path, out: BinaryIO) -> None:
@@ -117,67 +115,42 @@ def apply_patch(base: Package, patch: Path, out: BinaryIO) -> None:
 def _apply(step: PatchStep, frame: bytes, layout: Layout, base: Package) -> bytes:
     if step.kind == "whole":
         return frame
-    if not 0 <= step.source < len(base.layouts) or base.layouts[step.source] != layout:
-        raise WrongBaseError("it needs a block that the base does not have")
-    old = base.encoded_block(step.source)
+    has_source = 0 <= step.source < len(base.layouts)
+    if step.kind == "predict" and has_source and _same_shape(base.layouts[step.source], layout):
+        old = base.block(step.source)
+        if isinstance(old, Quantised) and isinstance(layout, Grid):
+            return blocks.encode(prediction.decode(frame, old, layout))
+    if step.kind == "predict" or not has_source or base.layouts[step.source] != layout:
+        raise MalformedError("it names a block that the base does not have")
     if step.kind == "copy":
-        return old
-    before = blocks.decode(old, layout)
-    change = (
-        _with_tosses(frame, layout, before)
-        if step.kind == "coarsen"
-        else blocks.decode(frame, layout)
-    )
-    return blocks.encode(_combine(np.add, change, _expected(step.kind, before)))
-
-
-def _with_tosses(frame: bytes, layout: Layout, old: Block) -> Quantised:
-    """Decode a `coarsen` frame to each integer's move from half the old one, rounded down."""
-    if not (isinstance(old, Quantised) and isinstance(layout, Grid)):
-        raise MalformedError("it coarsens a block that has no grid")
-    cursor = frames.Cursor(frame)
-    tosses = cursor.take(cursor.count(old.coefficients.size))
-    change = blocks.decode_quantised(cursor, layout)
-    cursor.finish()
-    moves, odd = change.coefficients, (old.coefficients & 1).astype(bool)
-    up, tied = odd & (moves > 0), odd & (moves == 0)
-    count = int(np.count_nonzero(tied))
-    if len(tosses) != -(-count // 8):
-        raise MalformedError("a block's bits do not match its base's odd integers")
-    up[tied] = np.unpackbits(tosses, count=count)
-    return replace(change, coefficients=moves + up)
-
-
-def _kind(old: Block, new: Block, coarsening: bool) -> Kind:
-    """Tell from the integers whether the grid's step has been halved, doubled or kept."""
-    if isinstance(old, Exact) or isinstance(new, Exact):
-        return "change"
-    before, after = (each.coefficients.astype(np.float32).ravel() for each in (old, new))
-    shared, energy = float(before @ after), float(before @ before)
-    if shared > 2**0.5 * energy:
-        return "refine"
-    # Unrelated weights have no use for a newer format, whatever it might save them by chance.
-    is_related = shared**2 > energy * float(after @ after) / 4
-    return "coarsen" if coarsening and is_related and shared < energy / 2**0.5 else "change"
+        return base.encoded_block(step.source)
+    expected = _expected(step.kind, base.block(step.source))
+    return blocks.encode(_combine(np.add, blocks.decode(frame, layout), expected))
 
 
 def _expected(kind: Kind, old: Block) -> Block:
-    """An unchanged weight has twice its integer on a finer grid, and half on a coarser one."""
-    if kind == "change" or isinstance(old, Exact):
-        return old
-    integers = old.coefficients.astype(np.int16)
-    return replace(old, coefficients=integers << 1 if kind == "refine" else integers >> 1)
+    """On a grid of half the step, an unchanged weight has twice its integer."""
+    if kind == "refine" and isinstance(old, Quantised):
+        return replace(old, coefficients=old.coefficients.astype(np.int16) * np.int16(2))
+    return old
 
 
 def _sources(base: Package, new: Package) -> Iterator[int | None]:
-    """For each new block, the base's block of the same tensor and layout, if there is one."""
+    """For each new block, the base's block of the same tensor and shape, if there is one."""
     places = forerunners(fingerprints(new), fingerprints(base))
     for part, old in enumerate([0, *(None if each is None else each + 1 for each in places)]):
         candidates = iter(() if old is None else base.indices(old))
         for index in new.indices(part):
             source = next(candidates, None)
-            fits = source is not None and base.layouts[source] == new.layouts[index]
+            fits = source is not None and _same_shape(base.layouts[source], new.layouts[index])
             yield source if fits else None
+
+
+def _same_shape(old: Layout, new: Layout) -> bool:
+    """Say whether two layouts differ in no more than their number of bases."""
+    if isinstance(old, Grid) and isinstance(new, Grid):
+        return replace(old, bases=new.bases) == new
+    return old == new
 
 
 def _combine(operation: Callable[..., NDArray[Any]], first: Block, second: Block) -> Block:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterator, Sequence, Union
+from functools import partial
+from typing import Callable, Iterator, Sequence, Union
 
 import numpy as np
 
 from slimcast_codec.weights import entropy, frames, scale_classes, trellis
-from slimcast_codec.weights.entropy import Bytes
+from slimcast_codec.weights.entropy import Bytes, Integers
 from slimcast_codec.weights.quantised import Factors, Quantised
 
 # zstd's best level takes a quarter of a second on this much. It pays on a graph's text.
@@ -38,6 +39,14 @@ class Grid:
     bases: int
 
 
+@dataclass(frozen=True)
+class Head:
+    """What a quantised block's frame holds before its integers."""
+
+    factors: tuple[Factors, Factors]  # of the rows, and of the columns
+    path: trellis.Path | None
+
+
 Block = Union[Exact, Quantised]
 Layout = Union[ExactLayout, Grid]
 
@@ -47,17 +56,21 @@ def encode(block: Block) -> bytes:
         planes = entropy.encode_planes(block.data, block.width)
         level = 3 if block.width > 1 else 19 if len(block.data) <= _THOROUGH_BYTES else 7
         return min(frames.compress(planes), frames.compress(planes, level), key=len)
-    return frames.compress(encode_quantised(block))
+
+    def integers(head: Head) -> Iterator[bytes]:
+        return scale_classes.encode(block.matrix >> 1 if head.path else block.matrix)
+
+    return frames.compress(encode_quantised(block, integers))
 
 
-def encode_quantised(block: Quantised) -> list[bytes]:
-    """Return the streams that end a frame."""
-    path = trellis.find(block.matrix)
+def encode_quantised(block: Quantised, integers: Callable[[Head], Iterator[bytes]]) -> list[bytes]:
+    """Return a frame's streams, with the `integers` in a coding of the caller's."""
+    factors, path = (block.row_factors, block.column_factors), trellis.find(block.matrix)
     return [
         block.bases.astype("<i2").tobytes(),
-        *_encode_factors((block.row_factors, block.column_factors)),
+        *_encode_factors(factors),
         *([bytes([path.lag]), *path.encode()] if path else [bytes(1)]),
-        *scale_classes.encode(block.matrix >> 1 if path else block.matrix),
+        *integers(Head(factors, path)),
         *_encode_factors(block.units or ()),
     ]
 
@@ -69,21 +82,27 @@ def decode(frame: bytes, layout: Layout) -> Block:
         count = layout.size // layout.width
         block = Exact(entropy.decode_planes(cursor, count, layout.width), layout.width)
     else:
-        block = decode_quantised(cursor, layout)
+        block = decode_quantised(cursor, layout, partial(_decode_integers, cursor, layout))
     cursor.finish()
     return block
 
 
-def decode_quantised(cursor: frames.Cursor, grid: Grid) -> Quantised:
+def decode_quantised(
+    cursor: frames.Cursor, grid: Grid, integers: Callable[[Head], Integers]
+) -> Quantised:
     bases = cursor.take(grid.bases * grid.taps, "<i2").reshape(grid.bases, grid.taps)
     factors = _decode_factors(cursor, grid)
     lag, shape = cursor.byte(), (grid.rows, grid.columns * grid.bases)
-    path = trellis.Path.decode(cursor, lag, *shape) if lag else None
-    matrix = scale_classes.decode(cursor, *shape)
-    if path:
-        path.restore(matrix)
+    matrix = integers(Head(factors, trellis.Path.decode(cursor, lag, *shape) if lag else None))
     units = _decode_factors(cursor, grid) if cursor.has_more else None
     return Quantised(bases, *factors, matrix.reshape(grid.rows, -1, grid.bases), units)
+
+
+def _decode_integers(cursor: frames.Cursor, grid: Grid, head: Head) -> Integers:
+    matrix = scale_classes.decode(cursor, grid.rows, grid.columns * grid.bases)
+    if head.path:
+        head.path.restore(matrix)
+    return matrix
 
 
 def _encode_factors(vectors: Sequence[Factors]) -> Iterator[bytes]:

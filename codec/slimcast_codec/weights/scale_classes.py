@@ -104,7 +104,7 @@ def _best_plan(matrix: Integers) -> _Plan:
         sizes = np.convolve(heights, widths)
         keys = (rows[row_of] + columns[column_of]).astype(np.intp) * _BUCKET_COUNT + buckets
         counts = np.bincount(keys, minlength=len(sizes) * _BUCKET_COUNT).reshape(len(sizes), -1)
-        runs, bits = _merge(counts[sizes > 0] * (matrix.size / len(picks)), sizes[sizes > 0])
+        runs, bits = merge(counts[sizes > 0] * (matrix.size / len(picks)), sizes[sizes > 0])
         bits += float(entropy.entropy_bits(heights) + entropy.entropy_bits(widths))
         tiles = int(np.count_nonzero(heights) * np.count_nonzero(widths))
         return _Plan(rows, columns, runs, bits + TILE_BITS * tiles)
@@ -123,7 +123,7 @@ def _classes(octaves: NDArray[Any], resolution: int) -> Bytes:
     return np.asarray(classes - classes.min(), np.uint8)
 
 
-def _merge(counts: NDArray[Any], sizes: NDArray[Any]) -> tuple[list[int], float]:
+def merge(counts: NDArray[Any], sizes: NDArray[Any]) -> tuple[list[int], float]:
     """Neighbouring classes share a run wherever that is shorter. `counts` are their histograms."""
     totals = np.cumsum(np.concatenate([counts[:1] * 0, counts]), 0)[:, counts.any(0)]
     costs = entropy.entropy_bits(np.abs(totals[:, None] - totals)) + RUN_BITS

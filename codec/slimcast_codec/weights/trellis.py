@@ -41,6 +41,23 @@ class Path:
         faults = entropy.zigzag(entropy.decode_integers(cursor, height * len(coded)))
         return Path(lag, coded, faults.astype(np.uint8).reshape(height, -1))
 
+    @property
+    def independent_rows(self) -> int:
+        """So many rows in succession have lowest bits that do not follow from each other."""
+        return LOW_DELAYS[1] * self.lag
+
+    def lowest_bits(self, matrix: Integers, rows: slice) -> Bytes:
+        """Return those of some independent rows, once the matrix has every row above them."""
+        width = matrix.shape[1]
+        low = np.unpackbits(self.faults[rows], axis=1, count=width)
+        for delay in (*LOW_DELAYS[1:], HIGH_DELAY):
+            start = rows.start - delay * self.lag
+            above = matrix[max(start, 0) : max(start + len(low), 0)]
+            if delay == HIGH_DELAY:
+                above = above >> 1 & np.unpackbits(self.coded, count=width)
+            low[len(low) - len(above) :] ^= _lowest_bits(above)
+        return low
+
     def restore(self, halves: Integers) -> None:
         """In place, from `matrix >> 1` to the matrix."""
         high = np.packbits(_lowest_bits(halves), axis=1) & self.coded

@@ -71,15 +71,15 @@ def test_they_hold_every_mode_and_a_trellis_with_faults(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "patch", "sha256"),
+    ("name", "sha256"),
     [
-        ("cnn", "next", MODELS["cnn-next"]),
-        ("cnn", "coarser", "a9d7abc25f4ed9e833210bc9c561972e7254cc87bbbaf72b2561f853ab74a401"),
-        ("detector", "next", "1cf6f87a6876bf52b9829232393245eea6321c25de11c02deb15499d6e7dfeee"),
+        ("cnn", MODELS["cnn-next"]),
+        ("retrained", "47d8b9e5e4ca5e45869b7dbd3410dc2a4d3d64f31ffb282b008d9a75ca379b2a"),
+        ("detector", "1cf6f87a6876bf52b9829232393245eea6321c25de11c02deb15499d6e7dfeee"),
     ],
 )
-def test_a_patch_gives_the_next_release(tmp_path, name, patch, sha256):
-    old, patch = GOLDEN / f"{name}.slim", GOLDEN / f"{name}-{patch}.patch"
+def test_a_patch_gives_the_next_release(tmp_path, name, sha256):
+    old, patch = GOLDEN / f"{name}.slim", GOLDEN / f"{name}-next.patch"
     with Package(old) as base, (tmp_path / "next.slim").open("wb") as out:
         apply_patch(base, patch, out)
     model = rebuilt(tmp_path / "next.slim")

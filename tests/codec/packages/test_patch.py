@@ -57,36 +57,34 @@ def coarsened(tmp_path):
     return base, tiny_package(tmp_path / "b.slim", width=100, tweak=1, scale=0.5)
 
 
-def test_a_doubled_step_costs_a_bit_for_each_odd_integer(coarsened):
+def test_a_doubled_step_is_predicted(coarsened):
     base, new = coarsened
     patch = patch_between(base, new)
-    assert patch.stat().st_size < 100 * 100 * 4 / 2 / 8 + 1500
+    assert patch.stat().st_size < new.stat().st_size / 3
     assert contents(applied(base, patch)) == contents(new)
     assert reference.patched(base.read_bytes(), patch.read_bytes()) == contents(new)[0]
 
 
-@pytest.mark.parametrize("coarsening, needed", [(True, 3), (False, 1)])
-def test_only_coarsening_needs_format_3_and_the_package_keeps_its_own(
-    coarsened, coarsening, needed
+@pytest.mark.parametrize("predicting, needed", [(True, 3), (False, 1)])
+def test_only_prediction_needs_format_3_and_the_package_keeps_its_own(
+    coarsened, predicting, needed
 ):
-    patch = patch_between(*coarsened, coarsening=coarsening)
+    patch = patch_between(*coarsened, predicting=predicting)
     assert version(patch, "patch") == needed
     assert version(applied(coarsened[0], patch), "package") == 1
 
 
-@pytest.mark.parametrize("fault", ["too few bits", "no grid", "a later package"])
-def test_a_malformed_coarsening_is_refused(coarsened, fault):
+@pytest.mark.parametrize("fault", ["cut short", "no grid", "a later package"])
+def test_a_malformed_prediction_is_refused(coarsened, fault):
     patch = patch_between(*coarsened)
     with Container(patch, "patch") as source:
         header = source.read_manifest(PatchManifest)
         encoded = [source.encoded_block(index) for index in range(len(header.steps))]
-    if fault == "too few bits":
-        index = [step.kind for step in header.steps].index("coarsen")
-        data = frames.decompress(encoded[index])
-        count = int.from_bytes(data[:3], "little")
-        encoded[index] = frames.compress([frames.count(count - 1), data[4:]])
+    if fault == "cut short":
+        index = [step.kind for step in header.steps].index("predict")
+        encoded[index] = frames.compress([frames.decompress(encoded[index])[:-9]])
     elif fault == "no grid":
-        header = structs.replace(header, steps=(PatchStep("coarsen"), *header.steps[1:]))
+        header = structs.replace(header, steps=(PatchStep("predict"), *header.steps[1:]))
     else:
         header = structs.replace(header, package_version=4)
     with patch.open("wb") as out:

@@ -276,7 +276,7 @@ class TestBase:
         based = packed(classifier(**new), SAMPLES, base=first.result.path).result
         assert (based.model_sha256, based.patch_bytes) == (fresh.model_sha256, based.bytes)
 
-    @pytest.mark.parametrize("noise, most", [(0.05, 0.35), (0.1, 1.0)])
+    @pytest.mark.parametrize("noise, most", [(0.05, 0.35), (0.1, 0.5)])
     def test_a_retraining_pays_for_its_patch_and_the_package_hardly_grows(
         self, packed, first, noise, most
     ):

@@ -68,7 +68,7 @@ def around_the_swap(monkeypatch, wrapper, kind=WritableFolder):
     monkeypatch.setattr(kind, "swap", swap)
 
 
-def test_a_coarsened_release_is_patched_at_the_size_that_pack_foretells(site):
+def test_a_release_on_a_new_grid_is_patched_at_the_size_that_pack_foretells(site):
     base, new = site.package(width=100), site.package(width=100, scale=0.5)
     first = site.publish(base)
     site.update()

@@ -46,7 +46,7 @@ class Rule:
     """How the old integers may move."""
 
     step: float  # of a move, in old integers. Those on a trellis count in half steps
-    scale: float  # of the new integers to the old: 2 halves the grid's step, and 0.5 doubles it
+    scale: float  # of the new integers to the old: 2 halves the grid's step
     price: float  # the error that a move must save
 
 
@@ -105,8 +105,7 @@ class Anchored:
         costs = []
         for rule, moved, error in zip(rules, np.split(found, len(rules), 3), errors, strict=True):
             moves, new = (moved - old) * rule.scale, (moved * rule.scale).astype(np.int16)
-            tosses = np.count_nonzero(np.abs(moves) == 0.5)  # which of two equally near integers
-            patch_bits = whole * (self._entropy(moves.astype(np.int16)) + tosses)
+            patch_bits = whole * self._entropy(moves.astype(np.int16))
             costs.append(
                 Cost(
                     whole * float(error) + self.unreachable,
@@ -146,17 +145,11 @@ class Anchored:
     def _chooser(self, rules: Sequence[Rule], outputs: slice) -> Choose:
         """Move each old integer only if that saves more error than the rule's price."""
         old, scales = self.old[..., outputs], self.scales[..., outputs]
-        steps, prices, to_even = (
-            np.array(each, np.float32).repeat(old.shape[3])
-            for each in zip(*((r.step, r.price, r.scale < 1) for r in rules), strict=True)
-        )
+        steps, prices = np.array([(r.step, r.price) for r in rules], "f4").T.repeat(old.shape[3], 1)
         thresholds = prices / np.square(steps * np.tile(scales, len(rules)))
 
         def choose(wanted: Floats, inputs: NDArray[np.intp]) -> Floats:
-            integers = np.tile(old[:, :, inputs], len(rules))
-            start = integers.astype(np.float32)
-            if to_even.any():
-                start += np.copysign((integers & 1) * to_even, wanted - start)
+            start = np.tile(old[:, :, inputs].astype(np.float32), len(rules))
             distance = (wanted - start) / steps
             moves = np.rint(distance)
             saved = moves * (2 * distance - moves) * self._variances[:, :, inputs]

@@ -39,7 +39,6 @@ SIZE_TOLERANCE = 0.03
 PATCH_DRIFT = 1.25
 PATCH_SPARE_BYTES = 100  # for the biases and the self-test, whose sizes vary a little
 PATCH_LOSS = 2.0  # times a fresh package's, as a first guess at what the budget allows
-NO_PATCH = "No patch would pay at this %s, so the model is packed as if it had no base."
 
 # Gives the size of a rounding's package: of the complete one if told to, which takes longer.
 SizeOf = Callable[[Rounding, bool], int]
@@ -66,11 +65,8 @@ class Searcher:
             smaller = not fresh or _bytes(trained) < _bytes(fresh)
             if smaller and self._drift(trained, MARGIN if self.refused else 0) <= budget:
                 fresh = trained
-        if patcher := self._patcher(fresh):
-            if patch := self._patch(patcher, budget, patcher.usual_room):
-                return patch
-            log.info(NO_PATCH, "drift")
-        return fresh
+        patcher = self._patcher(fresh)
+        return (patcher and self._patch(patcher, budget, patcher.usual_room)) or fresh
 
     def within_size(self, most: int, size_of: SizeOf) -> Rounding:
         """Find the most faithful rounding of at most `most` bytes, or a patch nearly as good."""
@@ -83,7 +79,6 @@ class Searcher:
             patch = drift and self._patch(patcher, PATCH_DRIFT * drift, room)
             if patch and size_of(patch, True) <= most:
                 return patch
-            log.info(NO_PATCH, "size")
         return fresh
 
     def _most_faithful(self, most: int, size_of: SizeOf) -> Rounding:
@@ -127,7 +122,7 @@ class Searcher:
         return Patcher(old, fresh, allocation, self.progress)
 
     def _patch(self, patcher: Patcher, budget: float, room: float) -> Rounding | None:
-        """Find the smallest patch within `budget`, if it pays beside a fresh package."""
+        """Find the smallest patch within `budget`, if it beats a fresh package and its patch."""
         tried, power = list[LevelTrial](), self.steering.task.measure.power
 
         def attempt(loss: float) -> LevelTrial:
@@ -150,8 +145,8 @@ class Searcher:
         # At worst, a patch repeats all that is not a layer's weights.
         rest = self.base.size - sum(each.bytes for each in {*self.grids.old[self.base].values()})
         rest = min(rest, round(patcher.fresh_bytes))
-        pays = patcher.patch_bytes(best) + rest <= PATCH_PAYS * (patcher.fresh_bytes + rest)
-        return best if pays else None
+        most = min(PATCH_PAYS * (patcher.fresh_bytes + rest) - rest, patcher.fresh_patch_bytes)
+        return best if patcher.patch_bytes(best) <= most else None
 
     def _coarsest(self, budget: float) -> Rounding:
         """Find the coarsest new grids within `budget`. With none, the weights stay as they are."""

@@ -23,7 +23,6 @@ from slimcast_server.progress import Progress
 # The rules to try, with their prices in squared steps of a new grid.
 RULES = (
     *(Rule(step, 1, price) for step in (2, 1) for price in (0.1, 0.3, 0.8, 2.5, 10)),
-    *(Rule(2, 0.5, price) for price in (0.03, 0.12, 0.35, 1)),
     *(Rule(0.5, 2, price) for price in (0.1, 0.4)),
 )
 # Only new devices fetch the whole package, so its bytes count for the first of these shares of a
@@ -49,9 +48,11 @@ class _Ways:
     rules: Sequence[Rule] = ()
 
     @staticmethod
-    def new(quantiser: Quantiser, fresh: Rounded) -> _Ways:
-        size = stored_bytes(quantiser.layer, fresh.quantised)
-        return _Ways(quantiser, fresh, [Cost(quantiser.error(fresh.quantised), size, size)])
+    def new(quantiser: Quantiser, fresh: Rounded, old: OldGrid | None) -> _Ways:
+        layer, form = quantiser.layer, fresh.quantised
+        size = stored_bytes(layer, form)
+        patch = min(_change_bytes(layer, old.form, form), size) if old else size
+        return _Ways(quantiser, fresh, [Cost(quantiser.error(form), patch, size)])
 
     def with_old(self, old: OldGrid | None, step: float) -> _Ways:
         if old is None:
@@ -83,8 +84,11 @@ class Patcher:
         progress: Progress,
     ) -> None:
         sensitivities = {q: s for q, s in allocation.sensitivities.items() if q.layer in fresh}
-        new = list(on_every_core(lambda q: _Ways.new(q, fresh[q.layer]), sensitivities))
+        new = list(
+            on_every_core(lambda q: _Ways.new(q, fresh[q.layer], old.get(q.layer)), sensitivities)
+        )
         self.fresh_bytes = sum(each.costs[0].package_bytes for each in new)
+        self.fresh_patch_bytes = sum(each.costs[0].patch_bytes for each in new)
         loss = sum(each.costs[0].error * sensitivities[each.quantiser] for each in new)
         # Weights that were trained on their grids have no error, so their size bounds the level.
         rounded = Allocation(sensitivities)
@@ -141,12 +145,9 @@ class Patcher:
         """Return what the layers really take in a patch."""
 
         def of_layer(ways: _Ways) -> float:
-            layer, whole = ways.quantiser.layer, ways.costs[0].patch_bytes
-            if rounding[layer] is ways.fresh:
-                return whole
-            forms = self._old[layer].form, rounding[layer].quantised
-            pairs = zip(*(_blocks(layer, form) for form in forms), strict=True)
-            return sum(len(encode_change(*pair)[1]) for pair in pairs)
+            if rounding[layer := ways.quantiser.layer] is ways.fresh:
+                return ways.costs[0].patch_bytes
+            return _change_bytes(layer, self._old[layer].form, rounding[layer].quantised)
 
         return round(sum(on_every_core(of_layer, self._layers)))
 
@@ -202,6 +203,11 @@ class Patcher:
 
 def stored_bytes(layer: Layer, form: Quantised) -> int:
     return sum(len(blocks.encode(block)) for block in _blocks(layer, form))
+
+
+def _change_bytes(layer: Layer, old: Quantised, new: Quantised) -> int:
+    pairs = zip(_blocks(layer, old), _blocks(layer, new), strict=True)
+    return sum(len(encode_change(*pair)[1]) for pair in pairs)
 
 
 def _blocks(layer: Layer, form: Quantised) -> list[Quantised]:

@@ -216,18 +216,18 @@ class Shipper:
 def _codings(old: Member, new: Member) -> tuple[Coding, ...]:
     """Return the ways to patch a member, with the one that every device reads first."""
     if new.model:
-        return (_patch_package, _coarsen_package)
+        return (_patch_package, _predict_package)
     is_small = max(old.content.size, new.content.size) <= MAX_FRAME_PATCH_BYTES
     return (compress_file, make_delta) if is_small else (make_delta,)
 
 
-def _patch_package(new: Path, out: BinaryIO, old: Path, coarsening: bool = False) -> None:
+def _patch_package(new: Path, out: BinaryIO, old: Path, predicting: bool = False) -> None:
     with Package(old) as base, Package(new) as package:
-        make_patch(base, package, out, coarsening=coarsening)
+        make_patch(base, package, out, predicting=predicting)
 
 
-_coarsen_package = partial(_patch_package, coarsening=True)
-_OF_FORMAT_3 = (make_delta, _coarsen_package)
+_predict_package = partial(_patch_package, predicting=True)
+_OF_FORMAT_3 = (make_delta, _predict_package)
 
 
 def _download_bytes(parcels: Sequence[Parcel], had: Sequence[Parcel]) -> int:
