@@ -114,7 +114,7 @@ class Calibrated:
         With a size to meet and no drift, INT8 may take all of the default budget.
         """
         model = lowered or self.folded
-        every_feed = self.original.feeds  # the held-out ones too must not overflow FP16
+        every_feed = self.original.feeds  # FP16 must overflow on none of them
         feeds, judge = self.calibration, self.judge("search")
         if precision.int8:
             budget = self.budget(goal)
