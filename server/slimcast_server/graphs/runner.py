@@ -25,6 +25,7 @@ Tensors = Mapping[str, NDArray[Any]]
 # Figures that are reported come from the CPU. What only gathers statistics may run on a GPU.
 Place = Literal["cpu", "one core", "gpu if any"]
 
+_FED_INITIALIZERS = 4  # the IR version from which an input may replace an initializer
 _FATAL_ONLY = 4  # every failure also arrives as an exception
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # TF32 would blur the small errors that weighing measures, and a search is redone for each shape.
@@ -35,9 +36,9 @@ class Runner:
     """Runs a model for the tensors in `names`, from any number of threads.
 
     It keeps its own copy of `model`, in whose tensors it first makes any `change`. Sums of
-    integers are exact on every processor. Initializers that are `lent` as arrays are not copied,
-    which makes matrix products a little slower. A tensor in `shapes` comes as FP32 zeros that take
-    no memory.
+    integers are exact on every processor. FP32 initializers that are `lent` as arrays are not
+    copied, which makes matrix products a little slower. A tensor in `shapes` comes as FP32 zeros
+    that take no memory.
     """
 
     def __init__(
@@ -50,20 +51,26 @@ class Runner:
         lent: Tensors | None = None,
         shapes: Sequence[str] = (),
     ) -> None:
-        self._lent = {
-            n: onnxruntime.OrtValue.ortvalue_from_numpy(a) for n, a in (lent or {}).items()
-        }
+        # They are fed as inputs, since the runtime may rewrite a constant under the same name.
+        tensors = model.graph.initializer if lent and model.ir_version >= _FED_INITIALIZERS else ()
+        self._lent = {t.name: lent[t.name] for t in tensors if lent and t.name in lent}
+        unlisted = self._lent.keys() - {value.name for value in model.graph.input}
         self._shapes = {name: f"shape of {name}" for name in shapes if name not in names}
         self._names = [*dict.fromkeys(names), *self._shapes.values()]
         model = as_written(model, unsigned=saturates_int8())
         listed = {value.name for value in model.graph.output}
         more = onnx.GraphProto(
             node=[helper.make_node("Shape", [x], [shape]) for x, shape in self._shapes.items()],
+            input=[
+                helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape)
+                for name, array in self._lent.items()
+                if name in unlisted
+            ],
             output=[onnx.ValueInfoProto(name=name) for name in self._names if name not in listed],
         )
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = save(model, more, Path(folder), change)
-            self._session = open_session(str(path), optimise, place, self._lent)
+            self._session = open_session(str(path), optimise, place)
 
     def types(self) -> dict[str, str]:
         """Return the type of each input and result, such as "tensor(float)"."""
@@ -74,7 +81,8 @@ class Runner:
         with _explained(
             ModelError, f"run the model on {shapes}", "give samples that the model accepts"
         ):
-            found = dict(zip(self._names, self._session.run(self._names, dict(feed)), strict=False))
+            results = self._session.run(self._names, {**feed, **self._lent})
+        found = dict(zip(self._names, results, strict=False))
         for name, shape in self._shapes.items():
             found[name] = np.broadcast_to(np.float32(0), found.pop(shape))
         return found
@@ -93,21 +101,12 @@ def run_alone(
     return lambda x: run({source: np.ascontiguousarray(x, np.float32)})[result]
 
 
-def open_session(
-    model: bytes | str,
-    optimise: bool = True,
-    place: Place = "cpu",
-    lent: Mapping[str, Any] | None = None,
-) -> Any:
+def open_session(model: bytes | str, optimise: bool = True, place: Place = "cpu") -> Any:
     """Load a serialised model, or the file at a path. This is the server's only set-up."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # Spinning threads would take the cores from numpy between runs.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if lent:
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        for name, value in lent.items():
-            options.add_initializer(name, value)
     if place == "one core":
         options.intra_op_num_threads = 1
     elif cores() != os.cpu_count():  # left alone, it would take cores that this process may not

@@ -15,7 +15,7 @@ from slimcast_server.packing.calibration import tracing
 from slimcast_server.packing.resources import paging
 from slimcast_server.progress import Progress
 from slimcast_server.samples import find_samples
-from tests.support.graphs import classifier, smooth_noise
+from tests.support.graphs import Builder, classifier, smooth_noise
 
 
 @pytest.fixture
@@ -63,10 +63,13 @@ def test_a_paged_array_outlasts_paging_out_and_takes_its_file_with_it():
 
 
 def test_a_runner_that_is_lent_its_matrices_answers_alike():
-    model, feed = classifier(), {"x": smooth_noise(2, 3, 12, 12)}
-    lent = {
-        t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.name == "head"
-    }
+    b, feed = Builder(), {"x": smooth_noise(16, 16)}
+    turned = b.Transpose(
+        b.MatMul("x", b.weight(16, 16)), perm=[1, 0]
+    )  # the runtime would turn the table too
+    b.MatMul(b.Transpose(b.Add(turned, b.weight(16, 16)), perm=[1, 0]), b.weight(16, 8), out="y")
+    model = b.model({"x": [16, 16]}, {"y": None})
+    lent = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
     answers = (Runner(model, ["y"], lent=each)(feed)["y"] for each in (None, lent))
     np.testing.assert_allclose(*answers, atol=1e-5)
 
