@@ -157,7 +157,7 @@ class _Runs:
 def _share_runs(missed: Integers, contexts: Bytes) -> Bytes:
     """Number each context's run. Contexts that miss about as often share one."""
     keys = entropy.zigzag(missed).clip(max=LARGEST_COUNTED)
-    keys += contexts * np.uint16(LARGEST_COUNTED + 1)
+    keys += contexts.astype(np.uint16) * (LARGEST_COUNTED + 1)
     counts = np.bincount(keys.ravel(), minlength=CLASSES * NEARNESSES * (LARGEST_COUNTED + 1))
     counts = counts.reshape(-1, LARGEST_COUNTED + 1)
     sizes = counts.sum(1)

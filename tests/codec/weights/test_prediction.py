@@ -49,6 +49,12 @@ def test_a_new_grid_costs_a_fraction_of_the_block(lag):
     assert assert_comes_back(old, new) < 0.45 * len(blocks.encode(new))
 
 
+def test_contexts_that_miss_share_no_run_with_those_that_never_do():
+    contexts = np.arange(48, dtype=np.uint8).repeat(500)
+    missed = np.random.default_rng(0).integers(-1, 2, len(contexts), np.int16) * (contexts >= 40)
+    assert prediction._share_runs(missed, contexts).tolist() == [0] * 40 + [1] * 8
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_any_two_blocks_of_one_shape_have_a_frame(seed):
     rng = np.random.default_rng(seed)

@@ -69,8 +69,9 @@ def releases(store: str | Path, name: str, *, channel: str | None = None) -> lis
 
 def _patch_bytes(release: Release, stored: set[str]) -> dict[str, int]:
     """Leave out a plain package's patches that `gc` took while another channel kept the package."""
-    lost = {patch.base for patch in release.every_patch if patch.blob.sha256 not in stored}
-    return {base: size for base, size in release.patch_bytes.items() if base not in lost}
+    if release.shipment:
+        return release.patch_bytes
+    return {p.base: p.blob.size for p in release.every_patch if p.blob.sha256 in stored}
 
 
 def _first_blob(release: Release) -> Blob:
