@@ -25,7 +25,6 @@ Tensors = Mapping[str, NDArray[Any]]
 # Figures that are reported come from the CPU. What only gathers statistics may run on a GPU.
 Place = Literal["cpu", "one core", "gpu if any"]
 
-_FED_INITIALIZERS = 4  # the IR version from which an input may replace an initializer
 _FATAL_ONLY = 4  # every failure also arrives as an exception
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # TF32 would blur the small errors that weighing measures, and a search is redone for each shape.
@@ -52,7 +51,7 @@ class Runner:
         shapes: Sequence[str] = (),
     ) -> None:
         # They are fed as inputs, since the runtime may rewrite a constant under the same name.
-        tensors = model.graph.initializer if lent and model.ir_version >= _FED_INITIALIZERS else ()
+        tensors = model.graph.initializer
         self._lent = {t.name: lent[t.name] for t in tensors if lent and t.name in lent}
         unlisted = self._lent.keys() - {value.name for value in model.graph.input}
         self._shapes = {name: f"shape of {name}" for name in shapes if name not in names}
@@ -69,7 +68,7 @@ class Runner:
             output=[onnx.ValueInfoProto(name=name) for name in self._names if name not in listed],
         )
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = save(model, more, Path(folder), change)
+            path = save(model, more, Path(folder), change, self._lent)
             self._session = open_session(str(path), optimise, place)
 
     def types(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ Protobuf's own serialiser needs three times their size to make them.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -36,9 +36,13 @@ def serialised(model: onnx.ModelProto) -> Iterator[tuple[bytes, Piece]]:
 
 
 def save(
-    model: onnx.ModelProto, more: onnx.GraphProto, folder: Path, change: TensorEdit | None
+    model: onnx.ModelProto,
+    more: onnx.GraphProto,
+    folder: Path,
+    change: TensorEdit | None,
+    without: Collection[str] = (),
 ) -> Path:
-    """Write the model for a runtime, with `more` in its graph, and any `change` to its tensors."""
+    """Write the model for a runtime, with `more` in its graph and `without` some initializers."""
     before, after = _around_graph(model)
     pieces: Iterator[Piece] = chain([before], _pieces(model.graph), [more, after])
     with (folder / "model.onnx").open("wb") as file, (folder / "weights").open("wb") as weights:
@@ -47,8 +51,11 @@ def save(
                 for tensor in all_tensors(piece):
                     change(tensor)
             if isinstance(piece, onnx.GraphProto):
-                for tensor in piece.initializer:
-                    _move_out(tensor, weights)
+                for place, tensor in reversed([*enumerate(piece.initializer)]):
+                    if tensor.name in without:
+                        del piece.initializer[place]
+                    else:
+                        _move_out(tensor, weights)
                 file.write(_graph_header(piece.ByteSize()))
             file.write(piece.SerializeToString())
     return folder / "model.onnx"

@@ -6,7 +6,8 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import geometric_mean
+from functools import cached_property
+from statistics import fmean
 
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.patch import PATCH_PAYS
@@ -159,7 +160,7 @@ class Searcher:
 
         measure = self.steering.task.measure
         budgets = 1.0 if measure.name == "custom" else budget / measure.default_budget
-        left = max(1 - (self.shipped.drift / budget) ** measure.power, LEAST_LEFT)
+        left = max(1 - (self._own_drift / budget) ** measure.power, LEAST_LEFT)
         start = allocation.level_for(left * budgets**measure.power)
         if self._is_foreseeable(allocation.weights(start)) and (
             level := self._foresee(budget, allocation, start)
@@ -179,15 +180,14 @@ class Searcher:
 
         The held-out samples still measure it. Once they have refused one, all are measured here.
         """
-        graph = self.shipped.graph
-        other_loss = not self.shipped.drift and (is_quantised(graph) or computes_in_half(graph))
+        other_loss = not self.shipped.drift and is_quantised(self.shipped.graph)
         own_measure = self.steering.task.measure.name == "custom"
         return weights >= MANY_WEIGHTS and not (self.refused or other_loss or own_measure)
 
     def _foresee(self, budget: float, allocation: Allocation, level: float) -> float | None:
         """Work out the level for `budget` from quick trials, as soon as one is near it."""
         power, scales = self.steering.task.measure.power, list[float]()
-        taken = self.shipped.drift**power
+        taken = self._own_drift**power
         wanted = max((FORESEEN_SHARE * budget) ** power - taken, LEAST_LEFT * budget**power)
         for _ in range(QUICK_TRIALS):
             loss = self._drift(allocation.at(level, self.progress, trellis=False)) ** power - taken
@@ -195,10 +195,18 @@ class Searcher:
                 return None
             scales.append(loss / allocation.likely_loss(level, trellis=False))
             log.debug("Level %.3g has a loss of %.3g: a scale of %.3g.", level, loss, scales[-1])
-            level = allocation.level_for(wanted / geometric_mean(scales[-2:]))
-            if 1 / FURTHEST_TRIAL < loss / wanted < FURTHEST_TRIAL:
+            level = allocation.level_for(wanted / fmean(scales[-2:]))
+            # Beside a large loss that is taken, one trial's own is too noisy, but two will do.
+            beside = taken if len(scales) > 1 else 0
+            if 1 / FURTHEST_TRIAL < (loss + beside) / (wanted + beside) < FURTHEST_TRIAL:
                 return level
         return None
+
+    @cached_property
+    def _own_drift(self) -> float:
+        """What FP16 and INT8 drift by before any weight is rounded."""
+        is_half = computes_in_half(self.shipped.graph)
+        return self.shipped.drift or (self._drift({}) if is_half else 0.0)
 
     def _drift(self, rounding: Rounding, margin: float = MARGIN) -> float:
         return self.steering.drift(self.shipped.assemble(rounding).model, margin, self.progress)
