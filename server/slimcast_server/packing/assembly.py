@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,6 @@ class Shipped:
 
     graph: onnx.ModelProto
     settled: Mapping[str, Quantised]  # the weights of a model that arrived quantised
-    drift: float = field(default=0.0, kw_only=True)  # before any weight is rounded, if it is known
 
     @property
     def int8(self) -> Int8Form | None:

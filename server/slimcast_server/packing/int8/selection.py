@@ -171,7 +171,7 @@ def in_int8(
             IN_FLOATS,
         )
         return None
-    shipped = replace(options.shipped(chosen), drift=options.drifts[tuple(chosen)])
+    shipped = options.shipped(chosen)
     log.info("INT8 for %d of %d layers.", len(shipped.layers), len(options.quantisers))
     if not precision.fp16:
         partition = options.partition

@@ -6,13 +6,12 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from statistics import fmean
+from statistics import geometric_mean
 
 from slimcast_codec.packages.package import Package
 from slimcast_codec.packages.patch import PATCH_PAYS
 from slimcast_server.fidelity import Evaluator
-from slimcast_server.graphs import computes_in_half, is_quantised
+from slimcast_server.graphs import is_quantised
 from slimcast_server.packing.assembly import Rounding, Shipped
 from slimcast_server.packing.quantiser.model import Grids
 from slimcast_server.packing.search.allocation import Allocation
@@ -31,7 +30,6 @@ HEADROOM = 0.8
 # That holds only near the trial, so its loss must be within this factor of the one wanted.
 MANY_WEIGHTS, FURTHEST_TRIAL, QUICK_TRIALS = 500_000, 2.0, 3
 FORESEEN_SHARE = 0.96  # of the aim: where a search that measures ends, on average
-LEAST_LEFT = 0.1  # of the loss: the weights are given so much, whatever INT8 has taken
 ROUNDS = 6
 COMPLETION_BYTES = 2000  # room for the self-test and the drift, which a trial's package lacks
 COEFFICIENT_SHARE = 0.97  # of a package, as a first guess
@@ -160,8 +158,7 @@ class Searcher:
 
         measure = self.steering.task.measure
         budgets = 1.0 if measure.name == "custom" else budget / measure.default_budget
-        left = max(1 - (self._own_drift / budget) ** measure.power, LEAST_LEFT)
-        start = allocation.level_for(left * budgets**measure.power)
+        start = allocation.level_for(budgets**measure.power)
         if self._is_foreseeable(allocation.weights(start)) and (
             level := self._foresee(budget, allocation, start)
         ):
@@ -180,33 +177,24 @@ class Searcher:
 
         The held-out samples still measure it. Once they have refused one, all are measured here.
         """
-        other_loss = not self.shipped.drift and is_quantised(self.shipped.graph)
+        other_loss = is_quantised(self.shipped.graph)
         own_measure = self.steering.task.measure.name == "custom"
         return weights >= MANY_WEIGHTS and not (self.refused or other_loss or own_measure)
 
     def _foresee(self, budget: float, allocation: Allocation, level: float) -> float | None:
         """Work out the level for `budget` from quick trials, as soon as one is near it."""
         power, scales = self.steering.task.measure.power, list[float]()
-        taken = self._own_drift**power
-        wanted = max((FORESEEN_SHARE * budget) ** power - taken, LEAST_LEFT * budget**power)
+        wanted = (FORESEEN_SHARE * budget) ** power
         for _ in range(QUICK_TRIALS):
-            loss = self._drift(allocation.at(level, self.progress, trellis=False)) ** power - taken
+            loss = self._drift(allocation.at(level, self.progress, trellis=False)) ** power
             if not 0 < loss < math.inf:
                 return None
             scales.append(loss / allocation.likely_loss(level, trellis=False))
             log.debug("Level %.3g has a loss of %.3g: a scale of %.3g.", level, loss, scales[-1])
-            level = allocation.level_for(wanted / fmean(scales[-2:]))
-            # Beside a large loss that is taken, one trial's own is too noisy, but two will do.
-            beside = taken if len(scales) > 1 else 0
-            if 1 / FURTHEST_TRIAL < (loss + beside) / (wanted + beside) < FURTHEST_TRIAL:
+            level = allocation.level_for(wanted / geometric_mean(scales[-2:]))
+            if 1 / FURTHEST_TRIAL < loss / wanted < FURTHEST_TRIAL:
                 return level
         return None
-
-    @cached_property
-    def _own_drift(self) -> float:
-        """What FP16 and INT8 drift by before any weight is rounded."""
-        is_half = computes_in_half(self.shipped.graph)
-        return self.shipped.drift or (self._drift({}) if is_half else 0.0)
 
     def _drift(self, rounding: Rounding, margin: float = MARGIN) -> float:
         return self.steering.drift(self.shipped.assemble(rounding).model, margin, self.progress)
