@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx.numpy_helper import to_array
 
 from slimcast_server.graphs.choices import Choices
 from slimcast_server.graphs.endings import softmax_exponential
@@ -18,8 +19,9 @@ from slimcast_server.graphs.graph import Graph
 from slimcast_server.graphs.layers import Floats
 from slimcast_server.graphs.onnx_file import opset_of
 from slimcast_server.graphs.runner import Tensors
+from slimcast_server.graphs.serialising import edited
 from slimcast_server.graphs.traits import REARRANGING, SOFTMAXES, STEADY, operator
-from slimcast_server.graphs.walking import array_of, attributes, names, reads, skip_back, upstream
+from slimcast_server.graphs.walking import attributes, names, reads, skip_back, upstream
 
 
 class Backward:
@@ -30,7 +32,7 @@ class Backward:
 
     def __init__(self, model: onnx.ModelProto, starts: Collection[str], ends: Sequence[str]):
         self._starts, self._opset = starts, opset_of(model)
-        graph = Graph(model)
+        graph = Graph(edited(model, _without_weights))  # as its nodes keep it all in memory
         held = Choices(graph).held
         varying = graph.downstream((graph.values[name] for name in starts), STEADY, held)
         last = varying.intersection(map(graph.values.get, ends))
@@ -45,13 +47,13 @@ class Backward:
         self._skipped = {name for value in last - lost for name in _softmax_steps(value)}
         self._settings = [attributes(node) for node in self._nodes]
         self._memories: list[dict[Any, Any]] = [{} for _ in self._nodes]
-        used = {v.name: v for n in self._nodes for v in (*n.inputs, *n.outputs) if v and v.name}
-        arrays = {name: a for name, value in used.items() if (a := array_of(value)) is not None}
+        used = {name for n in self._nodes for name in names([*n.inputs, *n.outputs]) if name}
+        arrays = {t.name: to_array(t) for t in model.graph.initializer if t.name in used}
         self._constants = _widened(arrays)
         # The FP32 matrices among them, which the forward pass may share.
         self.matrices = {n: a for n, a in arrays.items() if a.ndim == 2 and a.dtype == np.float32}
         # The forward pass must give the `reads`, and the `shapes` of the other tensors.
-        computed = used.keys() - arrays.keys()
+        computed = used - arrays.keys()
         read = {name for node in self._nodes for name in values_read(node, self._varying)}
         self.reads, self.shapes = [*ends, *sorted(computed & read)], sorted(computed - read)
 
@@ -80,6 +82,11 @@ class Backward:
                         part = _summed_to(x.shape, rule(call, gradient, index))
                         flowing[source] = flowing[source] + part if source in flowing else part
         return {name: flowing[name] for name in self._starts if name in flowing}
+
+
+def _without_weights(tensor: onnx.TensorProto) -> None:
+    if len(tensor.dims) > 1 and tensor.data_type == tensor.FLOAT:
+        tensor.ClearField("raw_data")
 
 
 def _widened(tensors: Tensors) -> dict[str, NDArray[Any]]:

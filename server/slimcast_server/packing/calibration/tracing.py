@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from slimcast_server.errors import ModelError
 from slimcast_server.fidelity import Measure, floored
 from slimcast_server.graphs import Backward, Floats, Runner, Tensors
 from slimcast_server.packing.resources.cores import on_every_core
-from slimcast_server.packing.resources.paging import page_out
+from slimcast_server.packing.resources.paging import page_out, trim_heap
 
 T = TypeVar("T")
 # Takes one batch's tensors and gradients, and its own source of chance.
@@ -63,6 +64,10 @@ class Trace:
         self._run_plainly = cache(lambda: Runner(make(), reads, place="gpu if any"))
         self._complain = cache(log.info)
         self.unknown = self._backward.unknown
+        if lent:  # a graph's nodes refer to each other, so only a collection frees its model
+            del model
+            gc.collect()
+            trim_heap()
 
     def over(self, feeds: Sequence[Tensors], digest: Digest[T], seed: int = 0) -> Iterator[T]:
         """Trace the batches on every core, and yield what `digest` keeps of each, in order."""
