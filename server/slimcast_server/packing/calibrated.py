@@ -31,7 +31,13 @@ from slimcast_server.packing.int8.selection import Int8Options, in_int8
 from slimcast_server.packing.options import FP32, Goal, Precision
 from slimcast_server.packing.quantiser.model import Grids, fit_grids
 from slimcast_server.packing.search.allocation import Allocation, allocate
-from slimcast_server.packing.search.goals import HEADROOM, MARGIN, SIZE_TOLERANCE, Searcher
+from slimcast_server.packing.search.goals import (
+    HEADROOM,
+    INT8_SHARE,
+    MARGIN,
+    SIZE_TOLERANCE,
+    Searcher,
+)
 from slimcast_server.packing.self_test.probes import shape_ranges
 from slimcast_server.packing.splits import SampleRoles, divide, split, split_again
 from slimcast_server.packing.verification import Verified, Verifier
@@ -45,9 +51,6 @@ from slimcast_server.packing.widening import (
 from slimcast_server.progress import Progress, silent
 from slimcast_server.samples import Feeds
 
-# Of a budget for both, INT8 may take this share of the loss. Twice the loss buys the codec only
-# half a bit a weight, so it is the one that gives way.
-INT8_SHARE = 0.8
 SHARED_HEADROOM = 0.9  # of the budget: FP16 may take half of what new grids leave unused
 FEW_FLOATS = 0.1  # of a quantised model's weights: rounding so few is not worth other outputs
 

@@ -30,6 +30,9 @@ HEADROOM = 0.8
 # That holds only near the trial, so its loss must be within this factor of the one wanted.
 MANY_WEIGHTS, FURTHEST_TRIAL, QUICK_TRIALS = 500_000, 2.0, 3
 FORESEEN_SHARE = 0.96  # of the aim: where a search that measures ends, on average
+# Of a budget for both, INT8 may take this share of the loss. Twice the loss buys the codec only
+# half a bit a weight, so it is the one that gives way.
+INT8_SHARE = 0.8
 ROUNDS = 6
 COMPLETION_BYTES = 2000  # room for the self-test and the drift, which a trial's package lacks
 COEFFICIENT_SHARE = 0.97  # of a package, as a first guess
@@ -164,7 +167,16 @@ class Searcher:
         ):
             return allocation.at(level, self.progress, self.trellis)
         search = Search(slope=2 / measure.power, tolerance=0.08, resolution=0.02)
-        trial = search.run(attempt, budget, start, allocation.level_range())
+        finest, coarsest = allocation.level_range()
+        if self.shipped.int8 and not self.refused:
+            # Each rounding draws INT8's noise anew. Steps finer than these would only chase it, so
+            # they may use the headroom instead.
+            floor = allocation.level_for((1 - INT8_SHARE) * budgets**measure.power)
+            trial = search.run(attempt, budget, start, (floor, coarsest))
+            if trial.rounding and trial.value <= budget / HEADROOM:
+                return trial.rounding
+            start = 0.75 * floor
+        trial = search.run(attempt, budget, start, (finest, coarsest))
         if allocation.sensitivities and (trial.value > budget or not trial.rounding):
             log.warning(
                 "Even the finest steps drift too far, so the weights are not rounded; give a "
