@@ -47,7 +47,7 @@ def main(packages: tuple[Path, ...], runs: int, data: Path | None) -> None:
     working = [f.topic for f in findings if f.topic in FASTEST_FIRST and f.detail == RUNS]
     problems = [f"{finding.topic}: {finding.repair}" for finding in findings if finding.repair]
     if not set(working) - {"cpu"}:
-        problems.append("No runtime uses the GPU.")
+        problems.append("No runtime uses the GPU; see the row for tensorrt.")
     for path in packages:
         try:
             for name, package in packages_in(path):
@@ -72,7 +72,9 @@ def packages_in(path: Path) -> Iterator[tuple[str, Path]]:
             suitable = [m for m in variants if not m.target or any(map(m.target.suits, own))]
             if not suitable:
                 offered = listed(member.target for member in variants)
-                raise SlimcastError(f"It is for {offered}, and this device is {listed(own)}.")
+                raise SlimcastError(
+                    f"It is for {offered}, and this device's target is {listed(own)}."
+                )
             for member in suitable:
                 with package.open("wb") as out:
                     bundle.extract(member, out)

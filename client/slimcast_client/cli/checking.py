@@ -84,7 +84,7 @@ def bench(
 def echo_benchmark(result: Benchmark) -> None:
     shapes = ", ".join(f"{name} {shape}" for name, shape in result.input_shapes.items())
     click.echo(printable(f"{result.runs_in}, {shapes}, on {result.hardware.name}"))
-    heading = ("runtime", "load", "p50", "p99", "per second", "peak memory", "off the CPU's by")
+    heading = ("runtime", "load", "p50", "p99", "per second", "peak memory", "gap to the CPU")
     rows = [
         (
             timing.runtime,

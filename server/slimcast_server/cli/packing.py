@@ -187,7 +187,7 @@ def _packed_rows(packed: Packed) -> list[tuple[str, object]]:
     layers = f": {len(packed.int8_layers)} layers in INT8" if packed.int8 else ""
     rows.append(("runs in", packed.runs_in + layers))
     if packed.built_by:
-        rows.append(("trial build", packed.built_by))
+        rows.append(("trial build", f"passed in {packed.built_by} on this computer; not run"))
     if packed.fidelity:
         rows += _figure_rows(packed.fidelity, packed.task)
     if packed.patch_bytes == packed.bytes:

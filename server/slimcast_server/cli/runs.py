@@ -148,7 +148,7 @@ def accuracy_rows(result: "Result") -> list[tuple[str, str]]:
     shares = {
         "top-1": result.top1,
         "original's top-1": result.original_top1,
-        "agreement with it": result.agreement,
+        "agreement with the original": result.agreement,
     }
     change = result.change
     faster = change.times_faster if change else None

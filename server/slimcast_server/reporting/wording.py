@@ -142,7 +142,7 @@ def _whole_cost(report: Report) -> Headline:
         details.append(f"The samples show only {scenes} scene{'s' if scenes > 1 else ''}.")
     if kept := len(report.kept_classes):
         which = "The live release" if report.against_release else "It"
-        details.append(f"{which} keeps {kept} of its classes, and only those are judged.")
+        details.append(f"{which} keeps {kept} of the classes, and no other is judged.")
     more = any(round(each.drop, 1) > 0 for each in report.earlier_changes)
     answer = f"{cost.answer}, after an earlier loss" if more else cost.answer
     if report.lost_classes:
