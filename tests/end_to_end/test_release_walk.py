@@ -124,11 +124,11 @@ class Stock:
         self.numbers = {file_sha256(fs[r]): r for fs in self.files.values() for r in RELEASES}
         self._patches = {}
 
-    def make_patch(self, base, target, out):
+    def make_patch(self, base, target, out, predicting):
         """Make each patch once, since that is most of the time that publishing takes."""
-        pair = (base.model_sha256, target.model_sha256)
+        pair = (base.model_sha256, target.model_sha256, predicting)
         if pair not in self._patches:
-            make_patch(base, target, patch := io.BytesIO())
+            make_patch(base, target, patch := io.BytesIO(), predicting=predicting)
             self._patches[pair] = patch.getvalue()
         out.write(self._patches[pair])
 

@@ -1,7 +1,6 @@
 """CURL for an ONNX model: several smaller cuts, each refitted and trained before the next."""
 
 import logging
-import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -30,8 +29,7 @@ log = logging.getLogger(__name__)
 
 MOST_CUTS = 8
 # A cut costs as much as training on the images that it is fitted to, so a run of few epochs on few
-# images has fewer cuts, and fits each to fewer images. It still has so many cuts, as each shows the
-# next what has become important.
+# images has fewer cuts. It still has so many, as each shows the next what has become important.
 FEWEST_CUTS = 3
 CUTTING_SHARE = 1 / 3  # of the training comes between the cuts
 SCORING_SHARE = 0.15  # of the time, at most, goes to choosing them
@@ -44,17 +42,14 @@ def gradual(
 ) -> Pruned:
     """Prune a copy of the source's trunk, whose `channels` these are."""
     trunk = source.module.to(run.world.device)
-    cuts = _most_cuts(run, source)
-    fitting_images = math.ceil(source.fitting_samples * cuts / MOST_CUTS)
-    now, places, number = channels, dict[str, Tensor](), 0
+    now, places, number, cuts = channels, dict[str, Tensor](), 0, _most_cuts(run, source)
     cutting = run.progress.part("Cutting")
     while number < cuts:
         number, started = number + 1, time.monotonic()
         seed = run.card.recipe.seed + number
-        images = source.samples(fitting_images + source.fitting_samples, seed)
+        moments = input_moments(trunk, now, source.samples(source.fitting_samples, seed))
         # On the images that they are fitted to, a wide layer's inputs all seem to be redundant.
-        moments = input_moments(trunk, now, images[:fitting_images])
-        proxy = images[fitting_images:]
+        proxy = source.samples(source.fitting_samples, seed + MOST_CUTS)
         torch.manual_seed(seed)
         scores = remembered(
             run.stages / f"scores-{number}.npz",
