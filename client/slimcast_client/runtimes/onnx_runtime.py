@@ -65,7 +65,8 @@ def require(runtime: str) -> Any:
             raise RuntimeUnavailableError(f"{installed.SHADOWED}; {installed.UNSHADOW}.")
         raise RuntimeUnavailableError(
             f"ONNX Runtime {onnxruntime.__version__} has no {PROVIDERS[runtime]}; "
-            "with an NVIDIA GPU, install onnxruntime-gpu in its place."
+            "if you need this runtime, install onnxruntime-gpu in its place (NVIDIA's build on a "
+            "Jetson)."
         )
     return onnxruntime
 
