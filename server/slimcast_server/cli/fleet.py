@@ -24,7 +24,7 @@ from slimcast_client.system import (
     secrets_option,
 )
 from slimcast_codec.releases.records import MAX_LABEL, short, title
-from slimcast_server.cli.publishing import WHEN
+from slimcast_server.cli.publishing.releases import WHEN
 from slimcast_server.errors import some_of
 
 if TYPE_CHECKING:

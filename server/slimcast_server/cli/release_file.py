@@ -14,8 +14,9 @@ import msgspec
 from slimcast_client.stores import scheme_of
 from slimcast_client.system import FROM_ENVIRONMENT, local_path
 from slimcast_codec.redaction import has_private_key, redacted
-from slimcast_server.cli import packing, publishing, reporting
+from slimcast_server.cli import packing, reporting
 from slimcast_server.cli.model_options import PATH, pop_image_options
+from slimcast_server.cli.publishing import releases, rollouts
 from slimcast_server.releasing import Plan, ReleaseError
 
 MAX_FILE_BYTES = 1_000_000
@@ -29,8 +30,8 @@ _SOURCES: dict[str, Sequence[click.Parameter]] = {
     "plan": _OWN,
     "pack": packing.pack.params,
     "report": reporting.report.params,
-    "publish": publishing.publish.params,
-    "watch": publishing.rollout.params,
+    "publish": releases.publish.params,
+    "watch": rollouts.rollout.params,
 }
 _SHARED = ("data", "labels", "key", "channel", "trust")  # by several steps, so the plan holds them
 _NOT_KEYS = {
@@ -78,7 +79,7 @@ def read_plan(path: str | Path) -> Plan:
         pack={**steps["pack"], "preprocess": images},
         report=reporting.report_keywords(steps["report"]),
         publish=steps["publish"],
-        watch=publishing.watch_keywords(steps["watch"]) if watching else None,
+        watch=rollouts.watch_keywords(steps["watch"]) if watching else None,
     )
 
 

@@ -18,12 +18,9 @@ from slimcast_client.system import (
 from slimcast_codec.releases.records import title
 from slimcast_server.cli.model_options import PATH
 from slimcast_server.cli.progress import progress_bar
-from slimcast_server.cli.publishing import (
-    echo_channel,
-    echo_watched,
-    store_and_name,
-    tidy_if_stopped,
-)
+from slimcast_server.cli.publishing.options import store_and_name
+from slimcast_server.cli.publishing.releases import echo_channel, tidy_if_stopped
+from slimcast_server.cli.publishing.rollouts import echo_watched
 
 if TYPE_CHECKING:
     from slimcast_server.releasing import Released
